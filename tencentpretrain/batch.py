@@ -1,0 +1,135 @@
+"""What flows between the data and the model. There is no padding: B sequences lie end to end in T rows.
+
+Shapes are noted as: T real tokens, B sequences, L the longest of them, D any width, N labels.
+"""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+Ints = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each sequence lies in the flat stream. Lengths stay on the host, so no shape waits for the device."""
+
+    lengths: Ints  # [B]
+    positions: Tensor  # [T], each token's position in its sequence
+    width: int  # The seq_length that the original would have padded to. Backward RNNs depend on it.
+
+    @classmethod
+    def of(cls, lengths: npt.ArrayLike, width: int | None = None) -> "Layout":
+        lengths = np.asarray(lengths, dtype=np.int64)
+        positions = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        return cls(lengths, torch.from_numpy(positions), max(width or 0, int(lengths.max(initial=0))))
+
+    @functools.cached_property
+    def offsets(self) -> Ints:
+        """[B + 1]: sequence b is rows offsets[b] to offsets[b + 1]."""
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    @property
+    def tokens(self) -> int:
+        return len(self.positions)
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max(initial=0))
+
+    def tensor(self, host: npt.NDArray[np.generic]) -> Tensor:
+        return torch.from_numpy(host).to(self.positions.device)
+
+    def slots(self, width: int) -> Tensor:
+        """[T]: where each token lies in a flattened [B, width] rectangle."""
+        return self.tensor(np.flatnonzero(np.arange(width) < self.lengths[:, None]))
+
+    def pad(self, flat: Tensor, fill: float = 0, width: int | None = None) -> Tensor:
+        """[T, ...] -> [B, L, ...]"""
+        width = width or self.longest
+        padded = flat.new_full((len(self.lengths) * width, *flat.shape[1:]), fill)
+        return padded.index_copy(0, self.slots(width), flat).unflatten(0, (len(self.lengths), width))
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """[B, L, ...] -> [T, ...]"""
+        return padded.flatten(0, 1).index_select(0, self.slots(padded.shape[1]))
+
+    def to(self, device: torch.device) -> "Layout":
+        return Layout(self.lengths, self.positions.to(device), self.width)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One input of the model."""
+
+    ids: Tensor  # [T]
+    segments: Tensor  # [T], 1 or 2
+    layout: Layout
+
+    def with_padding(self, pad_id: int) -> "Stream":
+        """The same sequences with their padding spelled out as tokens of segment 0."""
+        width = self.layout.width
+        full = Layout.of(np.full_like(self.layout.lengths, width)).to(self.ids.device)
+        ids, segments = self.layout.pad(self.ids, pad_id, width), self.layout.pad(self.segments, 0, width)
+        return Stream(ids.flatten(), segments.flatten(), full)
+
+    def to(self, device: torch.device) -> "Stream":
+        return Stream(self.ids.to(device), self.segments.to(device), self.layout.to(device))
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What to predict, and at which rows of the output stream. A sequence's label sits at its first row."""
+
+    rows: Tensor  # [N]
+    values: Tensor  # [N]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to(self, device: torch.device) -> "Labels":
+        return Labels(self.rows.to(device), self.values.to(device))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Streams are `src`, with `tgt` for a decoder, or `src_0` and `src_1`. Labels go by their loss term's name."""
+
+    streams: Mapping[str, Stream]
+    labels: Mapping[str, Labels]
+
+    @property
+    def output(self) -> str:
+        """The stream that the labels' rows refer to."""
+        return "tgt" if "tgt" in self.streams else next(iter(self.streams))
+
+    @property
+    def tokens(self) -> int:
+        return sum(stream.layout.tokens for stream in self.streams.values())
+
+    def to(self, device: torch.device) -> "Batch":
+        streams = {name: stream.to(device) for name, stream in self.streams.items()}
+        return Batch(streams, {name: labels.to(device) for name, labels in self.labels.items()})
+
+
+@dataclass(frozen=True)
+class LossTerm:
+    """A sum and a count, never a mean: terms then add exactly across uneven batches."""
+
+    total: Tensor
+    count: int
+    correct: Tensor
+
+    def __add__(self, other: "LossTerm") -> "LossTerm":
+        return LossTerm(self.total + other.total, self.count + other.count, self.correct + other.correct)
+
+    def detach(self) -> "LossTerm":
+        return LossTerm(self.total.detach(), self.count, self.correct)
+
+
+Terms = dict[str, LossTerm]

@@ -1,0 +1,37 @@
+"""The names under which weights are stored."""
+
+import re
+
+from torch import Tensor
+
+from tencentpretrain.model import Model
+
+# UER-py's names, and those that some of the original's own scripts write by mistake.
+_OLD_NAMES = [
+    (r"target\.decoder\.", "decoder."),
+    (r"target\.embedding\.", "tgt_embedding."),
+    (r"embedding\.(embedding_[01]\.|stream_[01]_layer_norm\.)", r"embedding.dual.\1"),
+    (r"((?:tgt_)?embedding\.(?:dual\.embedding_[01]\.)?)(word|pos|seg)(?:ition|ment)?_embedding\.", r"\1\2.embedding."),
+    (r"target\.(?:mlm_)?(linear_[12]\.|layer_norm\.)", r"target.mlm.\1"),
+    (r"target\.(?:sp|nsp|sop)_(linear_[12]\.)", r"target.sp.\1"),
+    (r"target\.output_layer\.", "target.lm.output_layer."),
+]
+
+
+def modern_name(name: str) -> str:
+    for old, new in _OLD_NAMES:
+        name = re.sub(f"^{old}", new, name)
+    return name
+
+
+def stored_tensors(model: Model) -> dict[str, Tensor]:
+    """The model's own tensors by their stored names. A shared tensor appears under each of its names."""
+    return {stored_name(model, name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def stored_name(model: Model, name: str) -> str:
+    for target_name, target in model.targets.items():
+        for inner, outer in target.stored_as.items():
+            if name.startswith(prefix := f"target.{target_name}.{inner}."):
+                return f"{outer}.{name.removeprefix(prefix)}"
+    return name

@@ -1,0 +1,101 @@
+"""Put a checkpoint's weights into a model, strictly: only heads may come and go."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from tencentpretrain.checkpoint.keys import stored_name, stored_tensors
+from tencentpretrain.checkpoint.weights import Checkpoint
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.lora import is_adapter_key
+from tencentpretrain.model import Model
+
+logger = logging.getLogger(__name__)
+
+_HEAD_PREFIXES = ("target.", "output_layer", "classifier.", "crf.")
+_DECODER_PREFIXES = ("decoder.", "tgt_embedding.")
+_LM_OUTPUT = "target.lm.output_layer.weight"
+
+
+@torch.no_grad()
+def load_weights(
+    model: Model,
+    checkpoint: Checkpoint,
+    allow_new_heads: bool = False,
+    allow_partial: bool = False,
+    fresh_heads: Collection[str] = (),
+) -> None:
+    """Heads in `fresh_heads` start anew even if the file has them. On the meta device, this only checks."""
+    _keep_stored_output_apart(model, checkpoint)
+    own, stored = stored_tensors(model), dict(checkpoint.tensors)
+    new_heads = []
+    for head in model.targets:
+        names = {stored_name(model, f"target.{head}.{name}") for name in model.targets[head].state_dict()}
+        if head in fresh_heads or not names & stored.keys():
+            if not allow_new_heads:
+                raise InputError(f"{checkpoint.path}: has no {head} head ({_list(sorted(names))}); fine-tune it first")
+            new_heads.append(head)
+            own = {name: tensor for name, tensor in own.items() if name not in names}
+    # Adapters start anew on a base model.
+    own = {name: tensor for name, tensor in own.items() if name in stored or not is_adapter_key(name)}
+    spare = _HEAD_PREFIXES + (_DECODER_PREFIXES if model.decoder is None else ())
+    left_over = [name for name in stored if name not in own and name.startswith(spare)]
+    _copy(own, {name: tensor for name, tensor in stored.items() if name not in left_over}, checkpoint, allow_partial)
+    if new_heads:
+        logger.info("%s: new head, trained from scratch: %s", checkpoint.path, ", ".join(new_heads))
+    if left_over:
+        parts = (".".join(name.split(".")[: 2 if name.startswith("target.") else 1]) for name in left_over)
+        logger.info("%s: old head, left over: %s", checkpoint.path, ", ".join(dict.fromkeys(parts)))
+
+
+@torch.no_grad()
+def load_adapter(model: Model, checkpoint: Checkpoint) -> None:
+    if not checkpoint.is_adapter:
+        raise InputError(f"{checkpoint.path}: is not a LoRA adapter")
+    own = {name: tensor for name, tensor in stored_tensors(model).items() if is_adapter_key(name)}
+    _copy(own, dict(checkpoint.tensors), checkpoint, allow_partial=False)
+
+
+def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpoint, allow_partial: bool) -> None:
+    path = checkpoint.path
+    aliases = defaultdict(list)  # A shared tensor needs only one of its names in the file.
+    for name, tensor in own.items():
+        aliases[tensor].append(name)
+        if name in stored and stored[name].shape != tensor.shape:
+            hint = "" if checkpoint.about else "; check --config_path and the vocabulary"
+            raise InputError(f"{path}: {name} is {[*stored[name].shape]}, but the model's is {[*tensor.shape]}{hint}")
+    missing = [names[0] for names in aliases.values() if not stored.keys() & names]
+    if len(missing) == len(aliases):
+        raise InputError(f"{path}: has none of this model's weights; its names begin {_list(stored)}")
+    extra = [name for name in stored if name not in own]
+    for names, fault in ((missing, "lacks weights of the model"), (extra, "has weights that the model lacks")):
+        if names and not allow_partial:
+            raise InputError(f"{path}: {fault}: {_list(names)}; check the config, or pass --allow_partial_load")
+        if names:
+            logger.warning("%s: %s: %s", path, fault, _list(names))
+    for tensor, names in aliases.items():
+        if present := [name for name in names if name in stored]:
+            # As in the original, the last name wins.
+            differing = [name for name in present[:-1] if not torch.equal(stored[name], stored[present[-1]])]
+            if differing and "relative_pos_emb" not in differing[0]:
+                logger.warning("%s: %s differs from %s, which is tied to it and wins", path, differing[0], present[-1])
+            tensor.copy_(stored[present[-1]])
+
+
+def _keep_stored_output_apart(model: Model, checkpoint: Checkpoint) -> None:
+    """With share_embedding the original fails to tie the output layer, and trains it on its own. Honour that."""
+    if not (model.config.tie_weights and model.config.share_embedding and model.decoder and "lm" in model.targets):
+        return
+    output, table = checkpoint.tensors.get(_LM_OUTPUT), checkpoint.tensors.get("embedding.word.embedding.weight")
+    if output is not None and table is not None and not torch.equal(output, table):
+        logger.info("%s: its output layer differs from its word table, so the two stay untied", checkpoint.path)
+        tied = model.get_parameter(_LM_OUTPUT)
+        model.get_submodule("target.lm.output_layer").weight = nn.Parameter(tied.clone(), tied.requires_grad)
+
+
+def _list(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,69 @@
+"""The command line. Flags derive from the config dataclasses; torch is imported only once they have been parsed."""
+
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+from tencentpretrain import __version__
+from tencentpretrain.cli.commands import COMMANDS, Command
+from tencentpretrain.cli.parser import parse_flags
+from tencentpretrain.cli.process import import_plugins, logging_to
+from tencentpretrain.config import Settings
+from tencentpretrain.config.options import options_of
+from tencentpretrain.config.run import ProcessConfig
+from tencentpretrain.errors import Failure, InputError, Interrupted, suggest
+
+
+def main(command: str | None = None) -> NoReturn:
+    """Run `command`, or the one that the first arguments name, and exit."""
+    signal.signal(signal.SIGTERM, _interrupt)  # So that partial files are removed on the way out.
+    sys.exit(run([*(command or "").split(), *sys.argv[1:]]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line in this process, and return its exit code."""
+    if not arguments or arguments[0] in ("-h", "--help", "--version"):
+        print(__version__ if "--version" in arguments else _overview())
+        return 0
+    try:
+        name, command, flags = _find_command(arguments)
+        kinds = (*command.kinds, ProcessConfig)
+        typed = parse_flags(f"tencentpretrain {name}", command.summary, kinds, flags)
+        process = ProcessConfig(**{key: typed[key] for key in options_of(ProcessConfig) if key in typed})
+        with logging_to(process):
+            import_plugins(process.plugins)
+            command.run(Settings(kinds, typed))
+    except (Failure, OSError, KeyboardInterrupt) as error:
+        if "--debug" in arguments:
+            raise
+        failure = _as_failure(error)
+        print("error:", " ".join(str(failure).splitlines()), file=sys.stderr)
+        return failure.exit_code
+    return 0
+
+
+def _find_command(arguments: Sequence[str]) -> tuple[str, Command, Sequence[str]]:
+    for words in (1, 2):
+        if (name := " ".join(arguments[:words]).replace("-", "_")) in COMMANDS:
+            return name, COMMANDS[name], arguments[words:]
+    asked = " ".join(word for word in arguments[:2] if not word.startswith("-")) or arguments[0]
+    raise InputError(f"no command {asked!r}{suggest(asked, COMMANDS)} (there are: {', '.join(COMMANDS)})")
+
+
+def _overview() -> str:
+    lines = [f"  {name:22}{command.summary}" for name, command in COMMANDS.items()]
+    return "\n".join(["usage: tencentpretrain COMMAND [--help] [flags]", "", *lines])
+
+
+def _as_failure(error: BaseException) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError):
+        return InputError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    return Interrupted("interrupted", signal.SIGINT)
+
+
+def _interrupt(number: int, _: FrameType | None) -> None:
+    raise Interrupted(f"stopped by {signal.Signals(number).name}", number)

@@ -1,0 +1,94 @@
+"""Settings of tokenizers, corpora and the examples drawn from them."""
+
+from dataclasses import dataclass
+
+from tencentpretrain.config.options import REQUIRED, Config, option
+
+_SPAN = {"span_masking": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerConfig(Config):
+    """Tokenizer (datasets and checkpoints carry their own)"""
+
+    tokenizer: str = option("bert", "kind of tokenizer, such as bert, char or space")
+    vocab_path: str | None = option(None, "vocabulary: a text file with one token per line")
+    merges_path: str | None = option(None, "merges of the bpe tokenizer", when={"tokenizer": "bpe"})
+    spm_model_path: str | None = option(None, "SentencePiece model, in place of a vocabulary")
+    do_lower_case: str = option("true", "lower-case and strip accents", choices=("true", "false"))
+    special_tokens_map: str | None = option(None, "JSON file that names the special tokens, if they are unusual")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetTokenizerConfig(Config):
+    """Target-side tokenizer of mt"""
+
+    tgt_tokenizer: str = option("bert", "as --tokenizer")
+    tgt_vocab_path: str | None = option(None, "as --vocab_path")
+    tgt_merges_path: str | None = option(None, "as --merges_path", when={"tgt_tokenizer": "bpe"})
+    tgt_spm_model_path: str | None = option(None, "as --spm_model_path")
+    tgt_do_lower_case: str = option("true", "as --do_lower_case", choices=("true", "false"))
+    tgt_special_tokens_map: str | None = option(None, "as --special_tokens_map")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingConfig(Config):
+    """Reading text"""
+
+    encoding: str | None = option(None, "encoding of the files that are not Unicode, if detection is unsure")
+    skip_bad_rows: bool = option(False, "count and skip unreadable rows instead of stopping")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataConfig(Config):
+    """Examples (stored in the dataset)"""
+
+    data_processor: str = option("bert", "objective, such as bert, mlm or lm")
+    seq_length: int = option(128, "most tokens in an example", minimum=2)
+    tgt_seq_length: int = option(128, "most tokens on the decoder's side", minimum=3)
+    full_sentences: bool = option(False, "join lines, so that every row is full")
+    sentence_selection_strategy: str = option("lead", "which sentences gsg hides", choices=("lead", "random"))
+    short_seq_prob: float = option(0.1, "share of sentence pairs that aim at a shorter length", minimum=0, maximum=1)
+    whole_word_masking: bool = option(False, "mask whole words")
+    span_masking: bool = option(False, "mask spans of tokens")
+    span_geo_prob: float = option(0.2, "chance that a span ends at each token", minimum=1e-6, maximum=1, when=_SPAN)
+    span_max_length: int = option(10, "longest span", minimum=1, when=_SPAN)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorpusConfig(Config):
+    """Corpus"""
+
+    corpus_path: tuple[str, ...] = option(REQUIRED, "text or JSON Lines files, compressed or not, or folders of them")
+    json_format_corpus: bool = option(False, "read JSON Lines even where the name and first line do not show it")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreprocessConfig(Config):
+    """Preprocessing"""
+
+    dataset_path: str = option("dataset.pt", "dataset to write")
+    processes_num: int = option(1, "tokenizing processes; the dataset does not depend on it", minimum=1)
+    seed: int = option(7, "seed of gsg's random selection; all else is drawn during training", minimum=0)
+    dup_factor: int = option(5, "how many random selections gsg stores; all else is drawn in every epoch", minimum=1)
+    dynamic_masking: bool = option(False, needless="masking is always dynamic")
+    docs_buffer_size: int = option(100000, needless="preprocessing streams, and pairs draw on all documents")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VocabularyConfig(Config):
+    """Vocabulary"""
+
+    output_path: str = option(REQUIRED, "vocabulary or SentencePiece model to write")
+    delimiter: str = option(
+        REQUIRED,
+        "count characters or words, or train subwords",
+        choices=("char", "space", "wordpiece", "sentencepiece"),
+    )
+    vocab_size: int | None = option(None, "most entries (default: 30000 subwords, or all that are counted)", minimum=8)
+    min_count: int = option(1, "leave out rarer tokens", minimum=1, when={"delimiter": ("char", "space", "wordpiece")})
+    do_lower_case: str = option(
+        "true", "lower-case and strip accents", choices=("true", "false"), when={"delimiter": "wordpiece"}
+    )
+    sentinels_num: int = option(0, "add <extra_id_0> and so on, which the t5 objective needs", minimum=0)
+    workers_num: int = option(1, "counting processes, or SentencePiece's threads", minimum=1)

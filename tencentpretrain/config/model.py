@@ -1,0 +1,139 @@
+"""The architecture: everything that `build_model` needs."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from tencentpretrain.config.options import Config, option, options_of
+from tencentpretrain.errors import InputError, suggest
+
+_ATTENTION = {"encoder": ("transformer", "dual"), "decoder": "transformer"}
+_TRANSFORMER = {"encoder": ("transformer", "dual")}
+_DECODER = {"decoder": "transformer"}
+_DUAL = {"encoder": "dual"}
+_GATED_CNN = {"encoder": ("gatedcnn", "dual")}
+_LM = {"target": ("lm", "bilm")}
+_CLR = {"target": "clr"}
+_LORA = {"use_lora": True}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(Config):
+    """Model (usually set by the config file)"""
+
+    # The five parts.
+    embedding: tuple[str, ...] = option(("word",), "embedding parts to sum, such as word pos seg")
+    encoder: str = option("transformer", "encoder, such as transformer, lstm or gatedcnn")
+    tgt_embedding: tuple[str, ...] = option(("word",), "embedding parts of the decoder", when=_DECODER)
+    decoder: str | None = option(None, "decoder: transformer, or none")
+    target: tuple[str, ...] = option(("mlm",), "heads whose losses are summed, such as mlm sp")
+
+    # Sizes. A part asks with `require` for those that it needs.
+    emb_size: int | None = option(None, "width of the embeddings", minimum=1)
+    hidden_size: int | None = option(None, "width of the encoder and decoder", minimum=2)
+    feedforward_size: int | None = option(None, "inner width of the feed-forward blocks", minimum=1, when=_ATTENTION)
+    layers_num: int | None = option(None, "depth of the encoder", minimum=1)
+    decoder_layers_num: int | None = option(None, "depth of the decoder", minimum=1, when=_DECODER)
+    heads_num: int | None = option(None, "attention heads", minimum=1, when=_ATTENTION)
+    local_kv_heads_num: int | None = option(None, "key and value heads, if fewer", minimum=1, when=_ATTENTION)
+    attention_head_size: int | None = option(None, "width of a head, if not hidden_size / heads_num", minimum=1)
+    max_seq_length: int = option(512, "rows of the position table", minimum=1)
+    labels_num: int | None = option(None, "classes of a classification head", minimum=1)
+    vocab_size: int | None = option(None, "taken from the tokenizer", minimum=0)
+    tgt_vocab_size: int | None = option(None, "taken from the target-side tokenizer", minimum=1)
+    pad_id: int = option(0, "taken from the tokenizer", minimum=0)
+    dropout: float = option(0.1, "rate of every dropout site", minimum=0, maximum=0.99)
+
+    # Embeddings.
+    remove_embedding_layernorm: bool = option(False, "no norm after the embeddings")
+    factorized_embedding_parameterization: bool = option(False, "project emb_size up to hidden_size")
+    share_embedding: bool = option(False, "one word table for encoder and decoder", when=_DECODER)
+    tie_weights: bool = option(False, "the output layer is the word table; dual sides are one model")
+
+    # Transformer layers.
+    mask: str = option(
+        "fully_visible",
+        "which tokens a token attends to",
+        choices=("fully_visible", "causal", "causal_with_prefix"),
+        aliases={"prefix": "causal_with_prefix"},
+        when=_TRANSFORMER,
+    )
+    hidden_act: str | None = option(None, "activation: gelu, gelu_fast, relu, silu or linear")
+    feed_forward: str = option("dense", "kind of feed-forward block", choices=("dense", "gated"), when=_ATTENTION)
+    layernorm: str = option("normal", "norm of the layers: normal, t5 or rms", when=_ATTENTION)
+    layernorm_eps: float = option(1e-6, "epsilon of that norm", minimum=0, when=_ATTENTION)
+    layernorm_positioning: str = option("post", "where that norm stands", choices=("pre", "post"), when=_ATTENTION)
+    relative_position_embedding: bool = option(False, "T5's bucketed attention bias", when=_ATTENTION)
+    relative_attention_buckets_num: int = option(
+        32, "buckets of that bias", minimum=4, when={"relative_position_embedding": True}
+    )
+    rotary_position_embedding: bool = option(False, "rotate queries and keys by position", when=_TRANSFORMER)
+    alibi_position_embedding: bool = option(False, "ALiBi's linear attention bias", when=_TRANSFORMER)
+    has_residual_attention: bool = option(False, "attention scores accumulate over depth", when=_TRANSFORMER)
+    remove_attention_scale: bool = option(False, "do not divide scores by sqrt(head size)", when=_ATTENTION)
+    remove_transformer_bias: bool = option(False, "no biases in attention and feed-forward", when=_ATTENTION)
+    parameter_sharing: bool = option(False, "apply one layer layers_num times", when=_TRANSFORMER)
+
+    # Other encoders.
+    bidirectional: bool = option(False, "read both ways", when={"encoder": ("rnn", "lstm", "gru", "dual")})
+    kernel_size: int | None = option(None, "taps of the gated convolutions", minimum=1, when=_GATED_CNN)
+    block_size: int | None = option(None, "layers per residual block", minimum=1, when=_GATED_CNN)
+    stream_0: dict[str, Any] | None = option(None, "settings of a dual model's first side", when=_DUAL)
+    stream_1: dict[str, Any] | None = option(None, "settings of its second side", when=_DUAL)
+
+    # Targets.
+    pooling: str = option("first", "how a text becomes one vector", choices=("mean", "max", "first", "last"))
+    has_lmtarget_bias: bool = option(False, "a bias in the language model's output layer", when=_LM)
+    prefix_lm_loss: bool = option(False, "learn to predict the second segment only", when=_LM)
+    label_smoothing: float | None = option(None, "share spread over other tokens", minimum=0, maximum=1, when=_LM)
+    ignore_index: bool = option(False, "with label_smoothing, PAD targets cost nothing", when=_LM)
+    projection: bool = option(False, "project both sides before comparing them", when=_CLR)
+    feature_size: int | None = option(None, "width of that projection", minimum=1, when={"projection": True})
+
+    # LoRA.
+    use_lora: bool = option(False, "train only low-rank adapters on queries and values")
+    lora_r: int = option(8, "rank of the adapters", minimum=1, when=_LORA)
+    lora_alpha: int = option(16, "adapters are scaled by lora_alpha / lora_r", minimum=1, when=_LORA)
+    lora_dropout: float = option(0.0, "dropout on the adapters' input", minimum=0, maximum=0.99, when=_LORA)
+
+    plugin_options: dict[str, Any] | None = option(None, "free-form settings for parts from --plugins")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("embedding", "tgt_embedding", "target"):
+            parts = getattr(self, name)
+            if not parts or len(set(parts)) < len(parts):
+                raise InputError(f"{name} must list at least one part, and each part once, not {list(parts)}")
+        if (self.encoder == "dual") != ("dual" in self.embedding):
+            raise InputError("the dual embedding and the dual encoder only work together")
+        if self.heads_num and self.hidden_size and not self.attention_head_size and self.hidden_size % self.heads_num:
+            raise InputError(f"heads_num {self.heads_num} does not divide hidden_size {self.hidden_size}")
+        if self.heads_num and self.local_kv_heads_num and self.heads_num % self.local_kv_heads_num:
+            raise InputError(f"local_kv_heads_num {self.local_kv_heads_num} does not divide heads_num {self.heads_num}")
+
+    def require(self, name: str) -> Any:
+        """The value of a setting that has no default."""
+        value = getattr(self, name)
+        if value is None:
+            raise InputError(f"this model needs {name}, which neither the config nor a flag sets")
+        return value
+
+    def side(self, index: int) -> "ModelConfig":
+        """One side of a dual model: these settings overlaid with `stream_<index>`."""
+        overlay = self.require(f"stream_{index}")
+        known = options_of(ModelConfig)
+        for key in overlay:
+            if key not in known:
+                raise InputError(f"stream_{index} has the unknown key {key!r}{suggest(key, known)}")
+        # The tokenizer decides these two, whatever a stock config says.
+        fixed = {"vocab_size": self.vocab_size, "pad_id": self.pad_id} if self.vocab_size is not None else {}
+        side = dataclasses.replace(self, **{**overlay, **fixed, "stream_0": None, "stream_1": None})
+        if side.encoder == "dual":
+            raise InputError(f"stream_{index} must name its own embedding and encoder")
+        return side
+
+    def check_length(self, length: int, name: str = "seq_length") -> None:
+        """Only a learned position table limits the length."""
+        parts = self.embedding if name == "seq_length" else self.tgt_embedding
+        if "pos" in parts and length > self.max_seq_length:
+            raise InputError(f"{name} {length} is above the model's max_seq_length {self.max_seq_length}")

@@ -1,0 +1,106 @@
+"""How a setting is declared and checked."""
+
+import dataclasses
+import functools
+import math
+import os
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tencentpretrain.errors import InputError
+
+REQUIRED: Any = dataclasses.MISSING
+_TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string", bool: "true or false", dict: "an object"}
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    default: Any
+    type: type
+    is_list: bool
+    is_nullable: bool
+    help: str
+    choices: tuple[str, ...] = ()
+    minimum: float | None = None
+    maximum: float | None = None
+    aliases: Mapping[str, str] | None = None
+    """Other spellings of a value."""
+    when: Mapping[str, Any] | None = None
+    """The option has an effect only if one of these other settings has the value, or one of the values, given."""
+    needless: str | None = None
+    """Why the option never has an effect."""
+    refused: str | None = None
+    """Why only the default is accepted."""
+
+    def check(self, value: Any) -> Any:
+        """Return `value` in its canonical type, or raise."""
+        if value is None and self.is_nullable:
+            return None
+        if self.is_list:
+            value = tuple(map(self._check_one, value if isinstance(value, list | tuple) else [value]))
+        else:
+            value = self._check_one(value)
+        if self.refused and value != self.default:
+            raise InputError(f"{self.name} is not supported: {self.refused}")
+        return value
+
+    def _check_one(self, value: Any) -> Any:
+        value = self._convert(value)
+        if type(value) is not self.type or (isinstance(value, float) and not math.isfinite(value)):
+            raise InputError(f"{self.name} must be {_TYPE_NAMES[self.type]}, not {value!r}")
+        if self.aliases:
+            value = self.aliases.get(value, value)
+        if self.choices and value not in self.choices:
+            raise InputError(f"{self.name} must be one of {', '.join(self.choices)}, not {value!r}")
+        if self.minimum is not None and value < self.minimum:
+            raise InputError(f"{self.name} must be at least {self.minimum}, not {value}")
+        if self.maximum is not None and value > self.maximum:
+            raise InputError(f"{self.name} must be at most {self.maximum}, not {value}")
+        return value
+
+    def _convert(self, value: Any) -> Any:
+        """JSON writers disagree on 1 and 1.0, and on true and "true"."""
+        if self.type is float and type(value) is int and abs(value) < 1e308:
+            return float(value)
+        if self.type is int and isinstance(value, float) and value.is_integer():
+            return int(value)
+        if self.choices == ("true", "false") and isinstance(value, bool):
+            return str(value).lower()
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def option(default: Any, help: str = "", **rules: Any) -> Any:
+    """Declare a field of a Config; `rules` are the optional fields of Option."""
+    return dataclasses.field(default=default, metadata={"help": help, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A group of settings. The first line of a subclass's docstring heads its group in `--help`."""
+
+    def __post_init__(self) -> None:
+        for name, declared in options_of(type(self)).items():
+            object.__setattr__(self, name, declared.check(getattr(self, name)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON would hold them."""
+        values = dataclasses.asdict(self)
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
+
+
+@functools.cache
+def options_of(kind: type[Config]) -> dict[str, Option]:
+    options = {}
+    for field in dataclasses.fields(kind):
+        annotation: Any = field.type
+        is_nullable = isinstance(annotation, types.UnionType)
+        if is_nullable:
+            annotation = typing.get_args(annotation)[0]
+        is_list = typing.get_origin(annotation) is tuple
+        value_type = typing.get_args(annotation)[0] if is_list else typing.get_origin(annotation) or annotation
+        options[field.name] = Option(field.name, field.default, value_type, is_list, is_nullable, **field.metadata)
+    return options

@@ -1,0 +1,135 @@
+"""Settings of a training or prediction run."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from tencentpretrain.config.options import REQUIRED, Config, option
+from tencentpretrain.errors import InputError
+
+DEFAULT_CONFIG = "models/bert/base_config.json"
+_LOG_LEVELS = ("ERROR", "INFO", "DEBUG", "NOTSET")
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimConfig(Config):
+    """Optimisation"""
+
+    learning_rate: float = option(2e-5, "peak rate", minimum=0)
+    optimizer: str = option("adamw", "adamw (without bias correction) or adafactor")
+    scheduler: str = option("linear", "rate schedule, such as linear, cosine or constant")
+    warmup: float = option(0.1, "share of the updates spent warming up", minimum=0, maximum=1)
+    lr_decay: float = option(0.5, "share spent decaying", minimum=0, maximum=1, when={"scheduler": "tri_stage"})
+    weight_decay: float = option(0.01, "decay of all weights but biases and norms", minimum=0)
+    max_grad_norm: float = option(0.0, "clip gradients to this norm; 0 is off", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRunConfig(Config):
+    """What every command that runs a model has."""
+
+    config_path: str = option(DEFAULT_CONFIG, "JSON config, or a bundled one such as bert/mini; checkpoints carry one")
+    precision: str = option("auto", "auto is bf16 where it is fast", choices=("auto", "fp32", "bf16", "fp16"))
+    allow_partial_load: bool = option(False, "load a checkpoint whose layers differ from the model's")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(ModelRunConfig):
+    """What pre-training and fine-tuning share."""
+
+    pretrained_model_path: str | None = option(None, "checkpoint to start from")
+    output_model_path: str = option(REQUIRED, "path from which the names of all output files derive")
+    batch_size: int = option(32, "examples per step and process", minimum=1)
+    accumulation_steps: int = option(1, "steps per update", minimum=1)
+    report_steps: int = option(100, "steps between log lines", minimum=1)
+    save_checkpoint_steps: int = option(10000, "steps between saves", minimum=1)
+    eval_steps: int | None = option(None, "steps between validations", minimum=1)
+    seed: int = option(7, "seed of initialisation, data order, masking and dropout", minimum=0, maximum=2**63 - 1)
+    resume: bool = option(False, "continue this output path's run, or start it if there is none")
+    resume_from_checkpoint: str | None = option(None, "continue the run in another .state folder")
+    stop_at_step: int | None = option(None, "save and exit there, leaving the schedule as it is", minimum=1)
+    overwrite: bool = option(False, "start afresh over an unfinished run")
+    checkpoint_activations: bool = option(False, "recompute transformer layers in the backward pass, to save memory")
+    compile: bool = option(False, "compile feed-forward blocks with torch.compile")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.resume and self.overwrite:
+            raise InputError("--resume and --overwrite contradict each other")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PretrainConfig(RunConfig):
+    """Pre-training"""
+
+    dataset_path: str = option("dataset.pt", "dataset from preprocess.py")
+    split: str | None = option(None, "shares of the documents for training, validation and test, such as 98,2,0")
+    valid_dataset_path: str | None = option(None, "a separate dataset for validation")
+    total_steps: int = option(100000, "batches to train on, per process", minimum=1)
+    keep_checkpoints: int = option(0, "keep only this many numbered checkpoints; 0 keeps all", minimum=0)
+    deep_init: bool = option(False, "scale the initial output projections down by depth")
+    lora_pretrained_model_path: str | None = option(None, "adapter to start from, on top of --pretrained_model_path")
+    dry_run: bool = option(False, "check everything and print the plan, without allocating weights")
+    instances_buffer_size: int = option(25600, needless="the dataset is memory-mapped and shuffled whole")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.shares[1] and self.valid_dataset_path:
+            raise InputError(f"--split {self.split} and --valid_dataset_path both name validation data; drop one")
+
+    @property
+    def shares(self) -> tuple[float, float, float]:
+        """Weights of the training, validation and test documents."""
+        if self.split is None:
+            return (98, 2, 0) if self.eval_steps and not self.valid_dataset_path else (1, 0, 0)
+        try:
+            train, valid, test = [*map(float, re.split("[,/]", self.split, maxsplit=2)), 0, 0][:3]
+        except ValueError:
+            train = valid = test = 0
+        if not (train > 0 and valid >= 0 and test >= 0 and math.isfinite(train + valid + test)):
+            raise InputError(f"split must be up to three shares such as 98,2,0, the first above 0, not {self.split!r}")
+        return train, valid, test
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneConfig(RunConfig):
+    """Fine-tuning"""
+
+    output_model_path: str = option("models/finetuned_model.bin", "where the best model is saved")
+    train_path: str = option(REQUIRED, "table to train on")
+    dev_path: str = option(REQUIRED, "table that picks the best model")
+    test_path: str | None = option(None, "table to score that model on")
+    epochs_num: int = option(3, "passes over the training table", minimum=1)
+    seq_length: int = option(128, "most tokens in an example", minimum=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictConfig(ModelRunConfig):
+    """Prediction"""
+
+    load_model_path: str = option(REQUIRED, "fine-tuned checkpoint")
+    test_path: str = option(REQUIRED, "table to predict")
+    prediction_path: str = option(REQUIRED, "table to write, a row for each row of --test_path")
+    batch_size: int = option(64, "examples per batch", minimum=1)
+    seq_length: int = option(128, "most tokens in an example; checkpoints carry theirs", minimum=2)
+    output_logits: bool = option(False, "add a column of logits")
+    output_prob: bool = option(False, "add a column of probabilities")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(Config):
+    """Demo"""
+
+    output_dir: str = option("demo_output", "folder for the corpus, vocabulary, dataset and model")
+    total_steps: int = option(1500, "batches to train on", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProcessConfig(Config):
+    """Logging and plugins"""
+
+    plugins: tuple[str, ...] = option((), "Python modules or .py files to import; they register their own parts")
+    log_path: str | None = option(None, "also append the log to this file")
+    log_level: str = option("INFO", "level on standard error", choices=_LOG_LEVELS)
+    log_file_level: str = option("INFO", "level in that file", choices=_LOG_LEVELS)
+    debug: bool = option(False, "show the traceback of an error")

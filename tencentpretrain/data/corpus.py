@@ -1,0 +1,144 @@
+"""Read a corpus, from any number of plain or JSON Lines files, as one stream of rows."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+from tencentpretrain.config.data import CorpusConfig, ReadingConfig
+from tencentpretrain.data.table import json_cells, normalize_name
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_text import parse_object
+from tencentpretrain.files.text import TextFile
+
+_LINE_END = re.compile("\r\n?|\n")
+Lines = Iterable[tuple[int, str]]
+
+
+@dataclass(frozen=True)
+class CorpusFormat:
+    description: str
+    columns: tuple[str, ...] = ("text",)
+    """Tab-separated in this order, or the keys of JSON Lines."""
+    optional: tuple[str, ...] = ()
+    has_documents: bool = False
+    """Whether examples span the lines of a document. A JSON record's text is then cut into lines."""
+    json_only: bool = False
+
+    @property
+    def required(self) -> list[str]:
+        return [name for name in self.columns if name not in self.optional]
+
+
+LINES = CorpusFormat("one text per line, or JSON Lines with a text key")
+DOCUMENTS = CorpusFormat("one sentence per line, with a blank line between documents", has_documents=True)
+PAIRS = CorpusFormat("source TAB target, or JSON Lines with source and target keys", ("source", "target"))
+
+
+class Row(NamedTuple):
+    cells: dict[str, str]
+    document: int  # Rises at each blank line, JSON record and file.
+
+
+class Corpus:
+    def __init__(self, config: CorpusConfig, reading: ReadingConfig, format: CorpusFormat, tally: Tally) -> None:
+        self.name = " ".join(config.corpus_path)
+        self.files = [TextFile(path, reading.encoding) for name in config.corpus_path for path in _list_files(name)]
+        self.size = sum(file.path.stat().st_size for file in self.files)
+        self.format, self.tally = format, tally
+        self.has_separators = False
+        """Whether the files themselves mark documents; final once all rows are read."""
+        self._is_json = config.json_format_corpus or format.json_only
+        self._document = self._finished_bytes = 0
+        self._current: TextFile | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        return self._finished_bytes + (self._current.bytes_read if self._current else 0)
+
+    def __iter__(self) -> Iterator[Row]:
+        for self._current in self.files:
+            self._document += 1
+            lines = self._current.lines(self.tally.bad_row)
+            if first := next((line for line in lines if not _is_blank(line[1])), None):
+                read = self._json_rows if self._holds_json(self._current.path, first[1]) else self._plain_rows
+                for row in read(self._current.path, chain([first], lines)):
+                    self.tally.read += 1
+                    yield row
+            self._finished_bytes, self._current = self.bytes_read, None
+
+    def _holds_json(self, path: Path, first_line: str) -> bool:
+        if self._is_json or {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
+            return True
+        try:
+            return any(normalize_name(key) in self.format.columns for key in parse_object(first_line, path))
+        except InputError:
+            return False
+
+    def _json_rows(self, path: Path, lines: Lines) -> Iterator[Row]:
+        for number, line in lines:
+            if _is_blank(line):
+                continue
+            try:
+                cells = json_cells(line.lstrip("\ufeff"), path, number, self.format.required, self.format.optional)
+            except InputError as error:
+                self.tally.bad_row(str(error))
+                continue
+            self._document += 1
+            if _is_blank(cells.get("label", "none")):
+                self.tally.bad_row(f"{path}:{number}: the label is empty")
+            elif all(map(_is_blank, cells.values())):
+                self.tally.read += 1
+                self.tally.dropped += 1
+            elif self.format.has_documents:
+                sentences = (text for text in _LINE_END.split(cells["text"]) if not _is_blank(text))
+                yield from (Row({"text": text}, self._document) for text in sentences)
+            else:
+                yield Row(cells, self._document)
+
+    def _plain_rows(self, path: Path, lines: Lines) -> Iterator[Row]:
+        columns: Sequence[str] = self.format.columns
+        required, after_blank, is_first = self.format.required, False, True
+        for number, line in lines:
+            if _is_blank(line):
+                after_blank = True
+                continue
+            if after_blank:
+                self._document += 1
+                self.has_separators, after_blank = True, False
+            line = line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
+            if len(columns) == 1:
+                yield Row({columns[0]: line}, self._document)
+                continue
+            cells = line.rstrip("\t").split("\t")
+            if is_first and set(required) <= set(names := [normalize_name(cell) for cell in cells]):
+                columns = names  # The original allows no header, but one must not be taken for data.
+            elif len(cells) <= len(columns) and all(name in columns[: len(cells)] for name in required):
+                named = dict(zip(columns, cells, strict=False))
+                if _is_blank(named.get("label", "none")):
+                    self.tally.bad_row(f"{path}:{number}: the label is empty")
+                else:
+                    yield Row(named, self._document)
+            else:
+                # The original passes over such lines, and users' corpora count on it.
+                self.tally.skip(f"{path}:{number}: {len(cells)} columns, but expected {self.format.description}")
+            is_first = False
+
+
+def _is_blank(text: str) -> bool:
+    return not text or text.isspace() or text == "\ufeff"
+
+
+def _list_files(name: str) -> list[Path]:
+    root = Path(name)
+    if not root.is_dir():
+        return [root]
+    visible = (path for path in root.rglob("*") if not any(part[0] == "." for part in path.relative_to(root).parts))
+    files = [path for path in visible if not path.is_dir()]
+    if not files:
+        raise InputError(f"{root}: the folder holds no files")
+    # part-2 comes before part-10.
+    return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))

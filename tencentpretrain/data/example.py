@@ -1,0 +1,69 @@
+"""One example on the host, and how examples become a Batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from tencentpretrain.batch import Batch, Ints, Labels, Layout, Stream
+
+
+class Text(NamedTuple):
+    ids: Ints
+    first_segment: int | None = None  # Its length; the rest is the second segment. None if there is only one.
+
+    @property
+    def segments(self) -> Ints:
+        boundary = len(self.ids) if self.first_segment is None else self.first_segment
+        return 1 + (np.arange(len(self.ids)) >= boundary)
+
+
+class Answers(NamedTuple):
+    """Labels, at positions of the example's output stream."""
+
+    positions: Ints
+    values: Ints
+
+    @classmethod
+    def from_position(cls, start: int, values: npt.ArrayLike) -> "Answers":
+        values = np.asarray(values, dtype=np.int64)
+        return cls(np.arange(start, start + len(values)), values)
+
+    @classmethod
+    def of_sequence(cls, value: int) -> "Answers":
+        return cls.from_position(0, [value])
+
+
+@dataclass(frozen=True)
+class Example:
+    """Named as in a Batch."""
+
+    streams: dict[str, Text]
+    labels: dict[str, Answers]
+
+
+def join(*parts: int | Sequence[int] | Ints) -> Ints:
+    """Ids and runs of ids, end to end."""
+    return np.concatenate([np.asarray(part, dtype=np.int64).reshape(-1) for part in parts])
+
+
+def collate(examples: Sequence[Example], seq_length: int | None = None) -> Batch:
+    streams = {}
+    for name in examples[0].streams:
+        texts = [example.streams[name] for example in examples]
+        ids, segments = _tensor([text.ids for text in texts]), _tensor([text.segments for text in texts])
+        streams[name] = Stream(ids, segments, Layout.of([len(text.ids) for text in texts], seq_length))
+    starts = streams[Batch(streams, {}).output].layout.offsets
+    labels = {}
+    for name in examples[0].labels:
+        answers = [example.labels[name] for example in examples]
+        rows = [start + own.positions for start, own in zip(starts, answers, strict=False)]
+        labels[name] = Labels(_tensor(rows), _tensor([own.values for own in answers]))
+    return Batch(streams, labels)
+
+
+def _tensor(parts: list[Ints]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate(parts, dtype=np.int64))

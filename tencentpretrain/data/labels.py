@@ -1,0 +1,40 @@
+"""Class labels as users spell them, and their ids."""
+
+import re
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
+
+_NUMBER = re.compile(r"[+-]?\d{1,30}([.,]\d{1,30})?")
+
+
+class LabelSet:
+    """`1`, `1.0` and `1,0` are one label. Numbers sort by value, so 0..K-1 keep their ids."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = list(names)
+        self._ids = {_identity(name): number for number, name in enumerate(names)}
+
+    @classmethod
+    def of(cls, seen: Iterable[str]) -> "LabelSet":
+        """The shortest spelling stands for each label."""
+        spellings = sorted({label.strip() for label in seen}, key=lambda name: (len(name), name), reverse=True)
+        names = {_identity(name): name for name in spellings}
+        return cls([names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))])
+
+    @classmethod
+    def numbered(cls, count: int) -> "LabelSet":
+        return cls([str(number) for number in range(count)])
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def find(self, label: str) -> int | None:
+        return self._ids.get(_identity(label))
+
+    def __str__(self) -> str:
+        return ", ".join(self.names[:10]) + ", ..." * (len(self) > 10)
+
+
+def _identity(label: str) -> Decimal | str:
+    label = label.strip()
+    return Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else label

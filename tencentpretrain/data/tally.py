@@ -1,0 +1,47 @@
+"""An account of what became of the rows of a file, so that none is lost without a word."""
+
+import logging
+from dataclasses import dataclass
+
+from tencentpretrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_NAMED_SKIPS = 10
+_SUSPICIOUS_UNKNOWN_SHARE = 0.2
+
+
+@dataclass
+class Tally:
+    skip_bad_rows: bool = False
+    read: int = 0
+    truncated: int = 0
+    dropped: int = 0
+    skipped: int = 0  # Those of the dropped rows that could not be read.
+    tokens: int = 0
+    unknown_tokens: int = 0
+
+    def bad_row(self, message: str) -> None:
+        """Stop at a row that cannot be read or, under --skip_bad_rows, count it."""
+        if not self.skip_bad_rows:
+            raise InputError(f"{message} (--skip_bad_rows skips such rows)")
+        self.skip(message)
+
+    def skip(self, message: str) -> None:
+        self.read += 1
+        self.dropped += 1
+        self.skipped += 1
+        if self.skipped <= _NAMED_SKIPS:
+            logger.warning("%s; skipped%s", message, " (more are only counted)" * (self.skipped == _NAMED_SKIPS))
+
+    def count_tokens(self, ids: list[int], unknown_id: int | None) -> None:
+        self.tokens += len(ids)
+        if unknown_id is not None:
+            self.unknown_tokens += ids.count(unknown_id)
+
+    def log(self, source: object) -> None:
+        share = self.unknown_tokens / max(1, self.tokens)
+        counts = f"{self.read} rows read, {self.read - self.dropped} kept, {self.truncated} truncated"
+        logger.info("%s: %s, %d dropped; %.2f%% unknown tokens", source, counts, self.dropped, 100 * share)
+        if share > _SUSPICIOUS_UNKNOWN_SHARE:
+            logger.warning("%s: so many unknown tokens suggest the wrong vocabulary, tokenizer or encoding", source)

@@ -1,0 +1,142 @@
+"""Build a vocabulary from a corpus: count characters or words, or train WordPiece or SentencePiece."""
+
+import contextlib
+import functools
+import io
+import logging
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from tencentpretrain.config import Settings
+from tencentpretrain.config.data import CorpusConfig, ReadingConfig, VocabularyConfig
+from tencentpretrain.data.corpus import LINES, Corpus, Row
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.data.workers import map_corpus
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.tokenizers.base import BERT_SPECIALS
+from tencentpretrain.tokenizers.simple import CharTokenizer, SpaceTokenizer
+from tencentpretrain.tokenizers.word_piece import CHUNK, split_chunk
+
+logger = logging.getLogger(__name__)
+
+_DEFAULT_SUBWORDS = 30000
+_SPECIALS = [BERT_SPECIALS[role] for role in ("pad", "unk", "cls", "sep", "mask")]
+# Counted vocabularies begin as Google's do.
+_RESERVED = [_SPECIALS[0], *(f"[unused{number}]" for number in range(1, 100)), *_SPECIALS[1:]]
+_SENTENCEPIECE_LINES = 2_000_000  # It holds its input in memory, so it samples a larger corpus.
+_SENTENCEPIECE_LINE = re.compile(r"\S.{0,999}(?!\S)|\S{1,1000}")  # And it ignores long lines, so they are cut.
+
+
+def build_vocabulary(settings: Settings) -> None:
+    config, reading = settings.build(VocabularyConfig), settings.build(ReadingConfig)
+    tally = Tally(reading.skip_bad_rows)
+    corpus = Corpus(settings.build(CorpusConfig), reading, LINES, tally)
+    check_output(config.output_path, [file.path for file in corpus.files])
+    settings.log_needless()
+    sentinels = [f"<extra_id_{number}>" for number in range(config.sentinels_num)]
+    if config.delimiter == "sentencepiece":
+        content, size = _train_sentencepiece(corpus, config, sentinels)
+    else:
+        build = _train_wordpiece if config.delimiter == "wordpiece" else _count_tokens
+        tokens = build(corpus, config, sentinels) + sentinels
+        if config.vocab_size and len(tokens) > config.vocab_size:
+            raise InputError(f"--vocab_size {config.vocab_size} is too small: this corpus needs {len(tokens)} or more")
+        content, size = "".join(f"{token}\n" for token in tokens).encode(), len(tokens)
+    with write_atomically(config.output_path) as file:
+        file.write(content)
+    logger.info("Wrote %s: %d tokens, from %d lines (%d skipped)", config.output_path, size, tally.read, tally.skipped)
+
+
+def _count_tokens(corpus: Corpus, config: VocabularyConfig, sentinels: list[str]) -> list[str]:
+    split = CharTokenizer.split if config.delimiter == "char" else SpaceTokenizer.split
+    taken = {*_RESERVED, *sentinels}
+    # A vocabulary line ends at the token's first white space, so only tokens without any, or of nothing else, fit.
+    tokens = [
+        token
+        for token, count in _count(corpus, split, config.workers_num).most_common()
+        if count >= config.min_count and token not in taken and _fits_a_line(token)
+    ]
+    return _RESERVED + tokens[: max(1, config.vocab_size - len(taken)) if config.vocab_size else None]
+
+
+def _fits_a_line(token: str) -> bool:
+    return token.split() == [token] or (token.isspace() and not set(token) & set("\r\n"))
+
+
+def _train_wordpiece(corpus: Corpus, config: VocabularyConfig, sentinels: list[str]) -> list[str]:
+    import tokenizers
+
+    words: Counter[str] = Counter()
+    for chunk, count in _count(corpus, CHUNK.findall, config.workers_num).items():
+        for word in split_chunk(chunk, config.do_lower_case == "true"):
+            words[word] += count
+    # The trainer would number these in hash order, and break ties by number. Listing them makes it reproducible.
+    alphabet = sorted({char for word in words for char in word})
+    continuations = sorted({f"##{char}" for word in words for char in word[1:]})
+    trainer = tokenizers.trainers.WordPieceTrainer(
+        vocab_size=max(1, (config.vocab_size or _DEFAULT_SUBWORDS) - len(sentinels)),
+        min_frequency=config.min_count,
+        special_tokens=_SPECIALS + alphabet + continuations,
+        show_progress=False,
+    )
+    learner = tokenizers.Tokenizer(tokenizers.models.WordPiece())
+    learner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    repeats = ((word, min(1000, count - done)) for word, count in words.items() for done in range(0, count, 1000))
+    learner.train_from_iterator((f"{word} " * count for word, count in repeats), trainer)
+    ids = learner.get_vocab()
+    return sorted(ids, key=ids.get)
+
+
+def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: list[str]) -> tuple[bytes, int]:
+    import sentencepiece
+
+    failures: list[BaseException] = []
+
+    def lines() -> Iterator[str]:
+        try:
+            yield from (line for row in corpus for line in _SENTENCEPIECE_LINE.findall(row.cells["text"]))
+            _check_not_empty(corpus)
+        except BaseException as error:  # The trainer would flatten it into its own message.
+            failures.append(error)
+            raise
+
+    model = io.BytesIO()
+    try:
+        sentencepiece.set_random_generator_seed(0)
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=lines(),
+            model_writer=model,
+            vocab_size=config.vocab_size or _DEFAULT_SUBWORDS,
+            hard_vocab_limit=False,
+            input_sentence_size=_SENTENCEPIECE_LINES,
+            num_threads=config.workers_num,
+            **dict(zip(("pad_id", "unk_id", "bos_id", "eos_id"), range(4), strict=True)),
+            **dict(zip(("pad_piece", "unk_piece", "bos_piece", "eos_piece"), _SPECIALS, strict=False)),
+            control_symbols=[BERT_SPECIALS["mask"], *sentinels],
+            minloglevel=2,
+        )
+    except (RuntimeError, InputError) as error:
+        cause = str(error).rpartition("] ")[2]
+        raise failures[0] if failures else InputError(f"{corpus.name}: SentencePiece cannot train: {cause}") from error
+    return model.getvalue(), sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).get_piece_size()
+
+
+def _count(corpus: Corpus, split: Callable[[str], list[str]], processes: int) -> Counter[str]:
+    """Equal counts stay in order of first appearance."""
+    counts: Counter[str] = Counter()
+    with contextlib.closing(map_corpus(corpus, functools.partial(_count_block, split), processes)) as results:
+        for _, block_counts in results:
+            counts.update(block_counts)
+    _check_not_empty(corpus)
+    return counts
+
+
+def _count_block(split: Callable[[str], list[str]], rows: list[Row]) -> Counter[str]:
+    return Counter(token for row in rows for token in split(row.cells["text"]))
+
+
+def _check_not_empty(corpus: Corpus) -> None:
+    if corpus.tally.read == corpus.tally.dropped:
+        raise InputError(f"{corpus.name}: holds no text; expected {LINES.description}")

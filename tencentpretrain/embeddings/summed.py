@@ -1,0 +1,41 @@
+"""An embedding is the sum of its parts, then a norm and dropout."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Stream
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.embeddings.text import PosEmbedding, SegEmbedding, SinusoidalPosEmbedding, WordEmbedding
+from tencentpretrain.layers.dropout import Dropout
+from tencentpretrain.layers.norms import LayerNorm
+from tencentpretrain.registry import Registry
+
+str2embedding: Registry[Callable[[ModelConfig], nn.Module]] = Registry(
+    "embedding",
+    {"word": WordEmbedding, "pos": PosEmbedding, "seg": SegEmbedding, "sinusoidalpos": SinusoidalPosEmbedding},
+)
+
+
+def build_embedding_norm(config: ModelConfig) -> nn.Module:
+    return nn.Identity() if config.remove_embedding_layernorm else LayerNorm(config.require("emb_size"))
+
+
+class Embedding(nn.Module):
+    def __init__(self, config: ModelConfig, parts: Sequence[str]) -> None:
+        super().__init__()
+        self.parts = tuple(parts)
+        self.layer_norm = build_embedding_norm(config)
+        for name in parts:
+            self.add_module(name, str2embedding[name](config))
+        self.dropout = Dropout(config.dropout)
+
+    @property
+    def word_table(self) -> nn.Embedding | None:
+        return self.get_submodule("word.embedding") if "word" in self.parts else None  # type: ignore[return-value]
+
+    def forward(self, stream: Stream) -> Tensor:
+        total = functools.reduce(torch.add, (self.get_submodule(name)(stream) for name in self.parts))
+        return self.dropout(self.layer_norm(total))

@@ -1,0 +1,59 @@
+"""The parts of a text embedding."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Stream
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError
+
+
+class WordEmbedding(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        size = config.require("emb_size")
+        self.embedding = nn.Embedding(config.require("vocab_size"), size)
+        self.scale = math.sqrt(size) if "sinusoidalpos" in config.embedding else None
+
+    def forward(self, stream: Stream) -> Tensor:
+        vectors = self.embedding(stream.ids)
+        return vectors if self.scale is None else vectors * self.scale
+
+
+class PosEmbedding(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(config.max_seq_length, config.require("emb_size"))
+
+    def forward(self, stream: Stream) -> Tensor:
+        if stream.layout.longest > (rows := self.embedding.num_embeddings):
+            raise InputError(f"a sequence of {stream.layout.longest} tokens is above the model's max_seq_length {rows}")
+        return self.embedding(stream.layout.positions)
+
+
+class SegEmbedding(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(3, config.require("emb_size"))  # Row 0 is the padding's.
+
+    def forward(self, stream: Stream) -> Tensor:
+        return self.embedding(stream.segments)
+
+
+class SinusoidalPosEmbedding(nn.Module):
+    """The original's table, quirks included, computed on demand so that no length is too long."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.size: int = config.require("emb_size")
+        self.pad_id = config.pad_id
+
+    def forward(self, stream: Stream) -> Tensor:
+        device, half = stream.ids.device, self.size // 2
+        rows = torch.arange(2, stream.layout.longest + 2, device=device)[:, None]  # Position t takes row t + 2.
+        angles = rows * (torch.arange(half, device=device) * (-math.log(10000) / max(1, half - 1))).exp()
+        table = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1) * (rows != self.pad_id)
+        table = nn.functional.pad(table, (0, self.size % 2))
+        return table[stream.layout.positions] * (stream.segments > 0)[:, None]

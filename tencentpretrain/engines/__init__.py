@@ -1,0 +1,1 @@
+"""Engines own one whole update: device, precision, backward pass, clipping and optimizer."""

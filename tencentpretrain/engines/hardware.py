@@ -1,0 +1,64 @@
+"""Choose the device and the precision."""
+
+import contextlib
+import ctypes
+import logging
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tencentpretrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str = "auto"
+
+    def dtype(self, training: bool) -> torch.dtype:
+        """Of the matrix products; weights are fp32 throughout."""
+        if self.precision != "auto":
+            return _DTYPES[self.precision]
+        if self.device.type == "cuda":
+            return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
+        # Without these instructions bf16 is emulated, and far slower than fp32.
+        return torch.bfloat16 if training and torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+    def autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:
+        dtype = self.dtype(training)
+        return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype)
+
+    def __str__(self) -> str:
+        precision = next(name for name, dtype in _DTYPES.items() if dtype == self.dtype(training=True))
+        return f"{self.device} in {precision}"
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+def requested_device(gpu: int | None) -> torch.device:
+    """The device of --gpu_ranks."""
+    if gpu is None or not torch.cuda.is_available():
+        if gpu is not None:
+            logger.warning("--gpu_ranks is set, but torch sees no GPU: training on the CPU")
+        elif torch.cuda.is_available():
+            logger.warning("Training on the CPU although there is a GPU; --gpu_ranks 0 uses it")
+        return torch.device("cpu")
+    if gpu >= torch.cuda.device_count():
+        raise InputError(f"--gpu_ranks asks for GPU {gpu}, but torch sees only {torch.cuda.device_count()}")
+    return torch.device("cuda", gpu)
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's activations back to the kernel, which must then zero them again."""
+    trim_threshold, mmap_threshold = -1, -3
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(mmap_threshold, 1 << 26)

@@ -1,0 +1,74 @@
+"""The one way to write a file: under a private name, flushed to disk, then renamed."""
+
+import contextlib
+import errno
+import fcntl
+import glob
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import IO, BinaryIO
+
+from tencentpretrain.errors import InputError
+
+
+@contextlib.contextmanager
+def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
+    """Yield a file that replaces `path` if the block succeeds, and vanishes if it does not."""
+    path = Path(path)
+    if path.exists() and not path.is_file() and not path.is_dir():
+        with path.open("wb") as device:  # /dev/stdout or a pipe must not be replaced.
+            yield device
+        return
+    check_output(path)
+    target = path.resolve()
+    _remove_abandoned(target)
+    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            try_lock(file)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            partial.replace(target)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise InputError(f"{path}: cannot be written: {error.strerror}") from error
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_output(path: str | Path, inputs: Iterable[str | Path | None] = ()) -> None:
+    """Create the folder of `path`, and fail before the long work if the file could not or should not be written."""
+    path = Path(path)
+    if path.is_dir():
+        raise InputError(f"{path}: is a folder; name a file to write")
+    if path.is_file() and any(source and Path(source).exists() and path.samefile(source) for source in inputs):
+        raise InputError(f"{path}: is also an input of this command; name another file to write")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{path}: cannot create its folder: {error.strerror}") from error
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"{path}: cannot be written: permission denied")
+
+
+def try_lock(file: IO[bytes]) -> bool:
+    """Hold `file` until it is closed or this process dies. False if another process holds it."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # Some cluster file systems have no locks; that must not stop a run.
+    return True
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Delete what a killed writer of the same file left behind."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
+        with contextlib.suppress(OSError), partial.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            partial.unlink()

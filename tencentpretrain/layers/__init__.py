@@ -1,0 +1,1 @@
+"""Building blocks on flat [T, D] streams. Attribute names are the original's checkpoint keys."""

@@ -1,0 +1,104 @@
+"""The one attention: self or cross, any mask or bias, grouped-query or residual.
+
+Shapes: T tokens, b sequences in a group, n query heads, g key-value heads, d head width, Q queries, K keys.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.attention_plan import AttentionPlan, select_rows
+from tencentpretrain.layers.dropout import Dropout
+from tencentpretrain.layers.lora import LoraLinear
+from tencentpretrain.layers.positions import rotate
+
+Scores = list[Tensor | None]
+"""Per group, what residual attention hands to the next layer."""
+
+
+def head_size_of(config: ModelConfig) -> int:
+    return config.attention_head_size or config.require("hidden_size") // config.require("heads_num")
+
+
+def scale_of(config: ModelConfig) -> float:
+    return 1.0 if config.remove_attention_scale else head_size_of(config) ** -0.5
+
+
+class Attention(nn.Module):
+    def __init__(self, config: ModelConfig, is_residual: bool = False) -> None:
+        super().__init__()
+        hidden, bias = config.require("hidden_size"), not config.remove_transformer_bias
+        self.head_size, self.scale, self.is_residual = head_size_of(config), scale_of(config), is_residual
+        self.heads_num: int = config.require("heads_num")
+        self.kv_heads_num = config.local_kv_heads_num or self.heads_num
+
+        def projection(heads_num: int, adapted: bool) -> nn.Linear:
+            width = heads_num * self.head_size
+            return LoraLinear(hidden, width, bias, config) if adapted else nn.Linear(hidden, width, bias)
+
+        self.linear_layers = nn.ModuleList(
+            [
+                projection(self.heads_num, config.use_lora),
+                projection(self.kv_heads_num, False),
+                projection(self.kv_heads_num, config.use_lora),
+            ]
+        )
+        self.final_linear = nn.Linear(self.heads_num * self.head_size, hidden, bias)
+        self.dropout = Dropout(config.dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        plan: AttentionPlan,
+        memory: Tensor | None = None,
+        rows: Tensor | None = None,
+        previous: Scores | None = None,
+    ) -> tuple[Tensor, Scores]:
+        """Attend from x to itself, or to `memory`. Only `rows` of the result are computed in full and returned."""
+        n, g = self.heads_num, self.kv_heads_num
+        if memory is None:
+            heads = self._project(x, 0, 3)  # [T, n + 2g, d]
+            if plan.turns is not None:
+                turned, values = heads.split([n + g, g], dim=1)
+                heads = torch.cat([rotate(turned, plan.turns), values], dim=1)
+            groups = [rectangle.split([n, g, g], dim=2) for rectangle in plan.queries.split(heads)]
+        else:
+            queries, pairs = plan.queries.split(self._project(x, 0, 1)), plan.keys.split(self._project(memory, 1, 3))
+            groups = [(query, *pair.split([g, g], dim=2)) for query, pair in zip(queries, pairs, strict=True)]
+        contexts, scores = [], []
+        for group, bias, earlier in zip(groups, plan.biases, previous or [None] * len(groups), strict=True):
+            query, key, value = (part.transpose(1, 2) for part in group)  # [b, n or g, Q or K, d]
+            context, score = self._attend(query, key, value, bias, earlier, plan.is_plain_causal)
+            contexts.append(context.transpose(1, 2).flatten(2))
+            scores.append(score)
+        return self.final_linear(select_rows(plan.queries.join(contexts), rows)), scores
+
+    def _project(self, x: Tensor, start: int, stop: int) -> Tensor:
+        """Query, key and value projections `start` to `stop`, side by side and cut into heads."""
+        layers: list[nn.Linear] = list(self.linear_layers)[start:stop]  # type: ignore[arg-type]
+        # One product instead of three, unless there are too few rows to repay joining the weights.
+        if len(x) >= x.shape[1] and all(type(layer) is nn.Linear for layer in layers):
+            bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
+            projected = F.linear(x, torch.cat([layer.weight for layer in layers]), bias)
+        else:
+            projected = torch.cat([layer(x) for layer in layers], dim=1)
+        return projected.unflatten(1, (-1, self.head_size))
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, earlier: Tensor | None, is_causal: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        repeats = self.heads_num // self.kv_heads_num
+        if repeats > 1:
+            key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+        # The fused kernel hides its scores, and on a CPU it falls back to torch's slow dropout.
+        if not self.is_residual and not (self.dropout.is_active and query.device.type == "cpu"):
+            mask = None if is_causal or bias is None else bias.to(query.dtype)
+            rate = self.dropout.rate if self.training else 0.0
+            return F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal, scale=self.scale), None
+        scores = (query * self.scale) @ key.transpose(2, 3)  # [b, n, Q, K]
+        for addend in (bias, earlier):
+            if addend is not None:
+                scores = scores + addend
+        weights = self.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype))
+        return weights @ value, scores if self.is_residual else None

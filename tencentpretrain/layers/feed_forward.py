@@ -1,0 +1,37 @@
+"""Activations and the feed-forward block."""
+
+import functools
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.registry import Registry
+
+str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
+    "hidden_act",
+    {
+        "gelu": F.gelu,
+        "gelu_fast": functools.partial(F.gelu, approximate="tanh"),
+        "relu": F.relu,
+        "silu": F.silu,
+        "linear": nn.Identity().forward,
+    },
+)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        outer, inner = config.require("hidden_size"), config.require("feedforward_size")
+        bias = not config.remove_transformer_bias
+        self.act = str2act[config.require("hidden_act")]
+        self.linear_gate = nn.Linear(outer, inner, bias) if config.feed_forward == "gated" else None
+        self.linear_1 = nn.Linear(outer, inner, bias)
+        self.linear_2 = nn.Linear(inner, outer, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.linear_gate is None:
+            return self.linear_2(self.act(self.linear_1(x)))
+        return self.linear_2(self.act(self.linear_gate(x)) * self.linear_1(x))

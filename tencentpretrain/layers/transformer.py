@@ -1,0 +1,61 @@
+"""One transformer layer, for encoders and decoders alike."""
+
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.attention import Attention, Scores
+from tencentpretrain.layers.attention_plan import AttentionPlan, select_rows
+from tencentpretrain.layers.dropout import Dropout
+from tencentpretrain.layers.feed_forward import FeedForward
+from tencentpretrain.layers.norms import build_norm
+
+Memory = tuple[Tensor, AttentionPlan]
+"""The encoder's output, and the plan for attending to it."""
+
+
+class TransformerLayer(nn.Module):
+    def __init__(self, config: ModelConfig, is_decoder: bool = False) -> None:
+        super().__init__()
+        self.is_pre_norm = config.layernorm_positioning == "pre"
+        self.recompute = False  # Set by the engine, for --checkpoint_activations.
+        self.self_attn = Attention(config, is_residual=config.has_residual_attention and not is_decoder)
+        self.context_attn = Attention(config) if is_decoder else None
+        self.feed_forward = FeedForward(config)
+        self.layer_norm_1 = build_norm(config)
+        self.layer_norm_2 = build_norm(config)
+        self.layer_norm_3 = build_norm(config) if is_decoder else None
+        self.dropout = Dropout(config.dropout)
+
+    def forward(
+        self,
+        x: Tensor,
+        plan: AttentionPlan,
+        rows: Tensor | None = None,
+        previous: Scores | None = None,
+        memory: Memory | None = None,
+    ) -> tuple[Tensor, Scores]:
+        """[T, H] -> [rows, H]. After the last attention, rows do not interact, so the others are dropped there."""
+        if self.recompute and self.training:
+            return checkpoint(self._forward, x, plan, rows, previous, memory, use_reentrant=False)
+        return self._forward(x, plan, rows, previous, memory)
+
+    def _forward(
+        self, x: Tensor, plan: AttentionPlan, rows: Tensor | None, previous: Scores | None, memory: Memory | None
+    ) -> tuple[Tensor, Scores]:
+        norm, early_rows = self.layer_norm_1, rows if memory is None else None
+        change, scores = self.self_attn(self._enter(x, norm), plan, rows=early_rows, previous=previous)
+        x = self._leave(select_rows(x, early_rows), change, norm)
+        if self.context_attn is not None and memory is not None:
+            norm, (encoded, cross_plan) = self.layer_norm_2, memory
+            change, _ = self.context_attn(self._enter(x, norm), cross_plan, encoded, rows)
+            x = self._leave(select_rows(x, rows), change, norm)
+        norm = self.layer_norm_3 or self.layer_norm_2
+        return self._leave(x, self.feed_forward(self._enter(x, norm)), norm), scores
+
+    def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:
+        return norm(x) if self.is_pre_norm else x
+
+    def _leave(self, x: Tensor, change: Tensor, norm: nn.Module) -> Tensor:
+        x = self.dropout(change, residual=x)
+        return x if self.is_pre_norm else norm(x)

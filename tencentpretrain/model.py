@@ -1,0 +1,67 @@
+"""The five-part model: embedding, encoder, optionally tgt_embedding and decoder, and targets."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Batch
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.attention_plan import select_rows
+from tencentpretrain.targets import Read, Target
+
+
+class Model(nn.Module):
+    def __init__(
+        self,
+        config: ModelConfig,
+        embedding: nn.Module,
+        encoder: nn.Module,
+        tgt_embedding: nn.Module | None,
+        decoder: nn.Module | None,
+        targets: Mapping[str, Target],
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.embedding = embedding
+        self.encoder = encoder
+        self.tgt_embedding = tgt_embedding
+        self.decoder = decoder
+        self.target = nn.ModuleDict(targets)
+        self.targets = dict(targets)
+
+    def forward(self, batch: Batch, predict: bool = False) -> dict[str, Any]:
+        """A LossTerm per term name or, with `predict`, its logits. Every head runs, on zero rows if need be."""
+        reads = [target.reads(batch) for target in self.targets.values()]
+        wanted = defaultdict(list)
+        for read in (read for own in reads for read in own):
+            wanted[read.stream].append(read)
+        states = {name: iter(self._read(batch, name, own)) for name, own in wanted.items()}
+        outputs = {}
+        for target, own in zip(self.targets.values(), reads, strict=True):
+            outputs |= target(batch, [next(states[read.stream]) for read in own], predict)
+        return outputs
+
+    def states(self, batch: Batch, name: str, rows: Tensor | None = None) -> Tensor:
+        """[rows, H]: final states of the stream `name`."""
+        stream = batch.streams[name]
+        if name == "tgt" and self.decoder is not None and self.tgt_embedding is not None:
+            encoded = self.states(batch, "src")
+            return self.decoder(self.tgt_embedding(stream), stream, encoded, batch.streams["src"], rows)
+        side = {"src": (), "src_0": (0,), "src_1": (1,)}[name]
+        encoder = self.encoder.get_submodule(f"encoder_{side[0]}") if side else self.encoder
+        if encoder.reads_padding:
+            rows = select_rows(stream.layout.slots(stream.layout.width), rows)
+            stream = stream.with_padding(self.config.pad_id)
+        return encoder(self.embedding(stream, *side), stream, rows)
+
+    def _read(self, batch: Batch, name: str, reads: list[Read]) -> list[Tensor]:
+        """One pass serves all reads of a stream, and finishes only their rows if they are fewer than all."""
+        chosen = [read.rows for read in reads if read.rows is not None]
+        sizes = [len(rows) for rows in chosen]
+        if len(chosen) == len(reads) and sum(sizes) < batch.streams[name].layout.tokens:
+            return list(self.states(batch, name, torch.cat(chosen)).split(sizes))
+        every_row = self.states(batch, name)
+        return [select_rows(every_row, read.rows) for read in reads]

@@ -1,0 +1,95 @@
+"""From a config to a model: assembly, weight tying and initialisation."""
+
+import dataclasses
+import math
+
+import torch
+from torch import nn
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.decoders import str2decoder
+from tencentpretrain.embeddings import DualEmbedding, Embedding
+from tencentpretrain.encoders import str2encoder
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.lora import is_adapter_key
+from tencentpretrain.layers.norms import LayerNorm, RMSNorm
+from tencentpretrain.model import Model
+from tencentpretrain.targets import str2target
+from tencentpretrain.targets.language_model import TokenTarget
+
+INITIAL_DEVIATION = 0.02
+
+
+def build_model(config: ModelConfig, initialize: bool = True, deep_init: bool = False) -> Model:
+    """Without `initialize`, weights keep torch's defaults: what a new head gets beside a loaded checkpoint."""
+    embedding: nn.Module
+    encoder: nn.Module
+    if config.encoder == "dual":
+        embedding, encoder = DualEmbedding(config), _build_dual_encoder(config)
+    else:
+        embedding, encoder = Embedding(config, config.embedding), str2encoder[config.encoder](config)
+    tgt_embedding = decoder = None
+    if config.decoder is not None:
+        target_side = dataclasses.replace(config, vocab_size=config.tgt_vocab_size or config.vocab_size)
+        tgt_embedding, decoder = Embedding(target_side, config.tgt_embedding), str2decoder[config.decoder](config)
+    targets = {name: str2target[name](config) for name in config.target}
+    model = Model(config, embedding, encoder, tgt_embedding, decoder, targets)
+    _tie_word_tables(model)
+    if initialize:
+        _initialize(model, deep_init)
+    if config.use_lora:
+        _freeze_all_but_adapters(model)
+    return model
+
+
+def _build_dual_encoder(config: ModelConfig) -> nn.ModuleDict:
+    first, second = config.side(0), config.side(1)
+    if config.tie_weights and dataclasses.replace(second, pooling=first.pooling) != first:
+        raise InputError("tie_weights makes both sides of a dual model one, but stream_0 and stream_1 differ")
+    encoder = str2encoder[first.encoder](first)
+    other = encoder if config.tie_weights else str2encoder[second.encoder](second)
+    return nn.ModuleDict({"encoder_0": encoder, "encoder_1": other})
+
+
+def _tie_word_tables(model: Model) -> None:
+    config = model.config
+    source, target = (
+        embedding.word_table if isinstance(embedding, Embedding) else None
+        for embedding in (model.embedding, model.tgt_embedding)
+    )
+    if config.share_embedding and source and target:
+        _share(source, target, "share_embedding")
+    head, table = (
+        (model.targets["mlm"], source) if "mlm" in model.targets else (model.targets.get("lm"), target or source)
+    )
+    if config.tie_weights and isinstance(head, TokenTarget) and table:
+        _share(table, head.vocabulary_layer, "tie_weights")
+
+
+def _share(table: nn.Embedding, user: nn.Embedding | nn.Linear, setting: str) -> None:
+    if table.weight.shape != user.weight.shape:
+        raise InputError(f"{setting} cannot join tables of shape {[*table.weight.shape]} and {[*user.weight.shape]}")
+    user.weight = table.weight
+
+
+@torch.no_grad()
+def _initialize(model: Model, deep_init: bool) -> None:
+    """Everything is N(0, 0.02²), biases too, except what has a meaningful start of its own."""
+    norms = (module for module in model.modules() if isinstance(module, LayerNorm | RMSNorm | nn.LayerNorm))
+    untouched = {parameter for norm in norms for parameter in norm.parameters()}
+    for name, parameter in model.named_parameters():
+        if parameter in untouched or is_adapter_key(name) or name.endswith("logit_scale"):
+            continue
+        if deep_init and name.endswith(("linear_2.bias", "final_linear.bias")):
+            parameter.zero_()
+        elif deep_init and name.endswith(("linear_2.weight", "final_linear.weight")):
+            parameter.normal_(0, INITIAL_DEVIATION / math.sqrt(2 * model.config.require("layers_num")))
+        else:
+            parameter.normal_(0, INITIAL_DEVIATION)
+
+
+def _freeze_all_but_adapters(model: Model) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = is_adapter_key(name)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError(f"use_lora adapts attention, which the {model.config.encoder} encoder does not have")

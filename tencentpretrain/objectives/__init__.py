@@ -1,0 +1,27 @@
+"""Pre-training objectives. Each file holds a dataset builder, a data loader and a Trainer; this table names them."""
+
+from tencentpretrain.objectives import bart, bert, bilm, cls, gsg, lm, mlm, mt, prefixlm, sft, t5
+from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Objective, PretrainTrainer
+from tencentpretrain.registry import Registry
+
+__all__ = ["CorpusLoader", "DatasetBuilder", "Objective", "PretrainTrainer", "str2objective"]
+
+str2objective: Registry[Objective] = Registry(
+    "data_processor",
+    {
+        "bert": Objective(bert.BertDataset, bert.BertDataLoader, bert.BertTrainer),
+        "albert": Objective(bert.AlbertDataset, bert.AlbertDataLoader, bert.BertTrainer),
+        "mlm": Objective(mlm.MlmDataset, mlm.MlmDataLoader, mlm.MlmTrainer),
+        "lm": Objective(lm.LmDataset, lm.LmDataLoader, lm.LmTrainer),
+        "llm_pretrain": Objective(lm.LlmPretrainDataset, lm.LmDataLoader, lm.LmTrainer),
+        "llm_sft": Objective(sft.SftDataset, sft.SftDataLoader, sft.SftTrainer),
+        "bilm": Objective(bilm.BilmDataset, bilm.BilmDataLoader, bilm.BilmTrainer),
+        "prefixlm": Objective(prefixlm.PrefixlmDataset, prefixlm.PrefixlmDataLoader, prefixlm.PrefixlmTrainer),
+        "mt": Objective(mt.MtDataset, mt.MtDataLoader, mt.Seq2seqTrainer),
+        "t5": Objective(t5.T5Dataset, t5.T5DataLoader, mt.Seq2seqTrainer),
+        "gsg": Objective(gsg.GsgDataset, mt.MtDataLoader, mt.Seq2seqTrainer),
+        "bart": Objective(bart.BartDataset, bart.BartDataLoader, mt.Seq2seqTrainer),
+        "cls": Objective(cls.ClsDataset, cls.ClsDataLoader, cls.ClsTrainer),
+        "cls_mlm": Objective(cls.ClsMlmDataset, cls.ClsMlmDataLoader, cls.ClsMlmTrainer),
+    },
+)

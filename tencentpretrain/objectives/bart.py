@@ -1,0 +1,50 @@
+"""BART's denoising: restore a passage whose sentences are shuffled and whose masked runs are one MASK each."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tencentpretrain.batch import Ints
+from tencentpretrain.data.corpus import DOCUMENTS
+from tencentpretrain.data.example import Example, join
+from tencentpretrain.data.legacy import Record
+from tencentpretrain.data.masking import MASKING_SETTINGS
+from tencentpretrain.objectives.base import DatasetBuilder, Items, Line
+from tencentpretrain.objectives.masked import MaskingLoader
+from tencentpretrain.objectives.mt import seq2seq_example
+
+
+class BartDataset(DatasetBuilder):
+    format = DOCUMENTS
+    special_tokens = ("cls", "sep", "mask")
+    settings = MASKING_SETTINGS
+
+    def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
+        room = self.config.seq_length - 2
+        group: Items = []
+        for sentence in (line.ids["text"] for line in lines):
+            if len(sentence) > room:
+                self.tally.dropped += 1
+                continue
+            if group and sum(map(len, group)) + len(sentence) >= room:
+                yield group
+                group = []
+            group.append(sentence)
+        if group:
+            yield group
+
+
+class BartDataLoader(MaskingLoader):
+    record_shapes = ("XXL",)
+
+    def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
+        shuffled = [items[index] for index in rng.permutation(len(items))]
+        return self._example(join(self.cls, *shuffled, self.sep), join(self.cls, *items, self.sep), rng)
+
+    def from_record(self, record: Record, rng: np.random.Generator) -> Example:
+        return self._example(self.record_ids(record[0]), self.record_ids(record[1]), rng)
+
+    def _example(self, source: Ints, target: Ints, rng: np.random.Generator) -> Example:
+        noised, _ = self.mask(source, rng)
+        is_mask = noised == self.recipe.tokenizer.special("mask")
+        return seq2seq_example(np.delete(noised, 1 + np.flatnonzero(is_mask[1:] & is_mask[:-1])), target)

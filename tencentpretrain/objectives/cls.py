@@ -1,0 +1,81 @@
+"""Supervised pre-training on labelled texts or pairs, alone or with masked language modelling."""
+
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from tencentpretrain.batch import Ints
+from tencentpretrain.data.corpus import CorpusFormat
+from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.legacy import Record
+from tencentpretrain.data.masking import MASKING_SETTINGS
+from tencentpretrain.errors import InputError
+from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer
+from tencentpretrain.objectives.masked import MaskingLoader
+
+
+class ClsDataset(DatasetBuilder):
+    format = CorpusFormat("label TAB text, or label TAB text TAB text", ("label", "text_a", "text_b"), ("text_b",))
+    closes_single_text: ClassVar[bool] = False  # The original leaves this SEP out, in cls only.
+
+    def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
+        for line in lines:
+            second = [*line.ids["text_b"], self.sep] if "text_b" in line.ids else []
+            first = [self.cls, *line.ids["text_a"], *([self.sep] if second or self.closes_single_text else [])]
+            ids = self.cut(first + second, self.config.seq_length)
+            label = self.labels.setdefault(line.texts["label"].strip(), len(self.labels))
+            yield [ids[: len(first)], ids[len(first) :], [label]]
+
+
+class ClsMlmDataset(ClsDataset):
+    special_tokens = ("cls", "sep", "mask")
+    settings = MASKING_SETTINGS
+    closes_single_text = True
+
+
+class ClsDataLoader(CorpusLoader):
+    record_shapes: ClassVar[tuple[str, ...]] = ("XnL",)
+
+    def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
+        first, second, (label,) = items
+        return self.labelled(join(first, second), len(first), self.dataset.about["labels"][label])
+
+    def from_record(self, record: Record, rng: np.random.Generator) -> Example:
+        row, label, lengths = record
+        if sum(lengths) != len(row[0]):
+            raise ValueError("the lengths do not add up")
+        return self.labelled(self.record_ids(row), lengths[0], str(label))
+
+    def labelled(self, ids: Ints, first_segment: int, label: str) -> Example:
+        number = self.recipe.labels.find(label) if self.recipe.labels else None
+        if number is None:
+            raise InputError(f"{self.dataset.path}: the label {label!r} is not among the model's: {self.recipe.labels}")
+        return Example({"src": Text(ids, first_segment)}, {"cls": Answers.of_sequence(number)})
+
+
+class ClsMlmDataLoader(ClsDataLoader, MaskingLoader):
+    record_shapes = ("XYnL", "XnL")
+
+    def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
+        first, second, (label,) = items
+        return self._example(*self.mask(join(first, second), rng), len(first), self.dataset.about["labels"][label])
+
+    def from_record(self, record: Record, rng: np.random.Generator) -> Example:
+        label, lengths = record[-2:]
+        return self._example(*self.mask_record(record, sum(lengths), rng), lengths[0], str(label))
+
+    def _example(self, ids: Ints, originals: Answers, first_segment: int, label: str) -> Example:
+        example = self.labelled(ids, first_segment, label)
+        return Example(example.streams, {"mlm": originals, **example.labels})
+
+
+class ClsTrainer(PretrainTrainer):
+    targets = ("cls",)
+    log_fields = (("acc", "acc:"),)
+
+
+class ClsMlmTrainer(PretrainTrainer):
+    targets = ("mlm", "cls")
+    log_fields = tuple((name, f"{name}:") for name in ("loss_mlm", "loss_cls", "acc_mlm", "acc_cls"))
+    perplexity_of = ("loss_mlm",)

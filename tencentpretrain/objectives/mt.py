@@ -1,0 +1,57 @@
+"""Translation, and what all encoder-decoder objectives share."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tencentpretrain.batch import Ints
+from tencentpretrain.data.corpus import PAIRS
+from tencentpretrain.data.example import Answers, Example, Text
+from tencentpretrain.data.legacy import Record
+from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer, Recipe
+from tencentpretrain.tokenizers import Tokenizer
+
+
+def seq2seq_example(source: Ints, target: Ints) -> Example:
+    """The decoder reads each id of `target` but the last, and predicts the next."""
+    return Example({"src": Text(source), "tgt": Text(target[:-1])}, {"lm": Answers.from_position(0, target[1:])})
+
+
+class MtDataset(DatasetBuilder):
+    format = PAIRS
+    settings = ("tgt_seq_length",)
+    has_target_tokenizer = True
+
+    @classmethod
+    def check(cls, recipe: Recipe) -> None:
+        super().check(recipe)
+        for role in cls.special_tokens:
+            recipe.tgt_tokenizer.special(role)
+
+    def tokenizer_of(self, column: str) -> Tokenizer:
+        return self.recipe.tgt_tokenizer if column == "target" else self.recipe.tokenizer
+
+    def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
+        special = self.recipe.tgt_tokenizer.special
+        for line in lines:
+            source = [self.cls, *line.ids["source"], self.sep]
+            target = [special("cls"), *line.ids["target"], special("sep")]
+            kept = [source[: self.config.seq_length], target[: self.config.tgt_seq_length + 1]]
+            self.tally.truncated += kept != [source, target]
+            yield kept
+
+
+class MtDataLoader(CorpusLoader):
+    record_shapes = ("XXL",)
+
+    def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
+        return seq2seq_example(*items)
+
+    def from_record(self, record: Record, rng: np.random.Generator) -> Example:
+        return seq2seq_example(self.record_ids(record[0]), self.record_ids(record[1]))
+
+
+class Seq2seqTrainer(PretrainTrainer):
+    targets = ("lm",)
+    needs_decoder = True
+    perplexity_of = ("loss",)

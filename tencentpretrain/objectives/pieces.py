@@ -1,0 +1,44 @@
+"""Shared by the objectives that frame each line as CLS text SEP and cut it into pieces."""
+
+from collections.abc import Iterable, Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from tencentpretrain.data.example import Example
+from tencentpretrain.data.legacy import LegacyDataset
+from tencentpretrain.data.store import Dataset
+from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, Recipe
+
+
+class PieceDataset(DatasetBuilder):
+    settings: ClassVar[tuple[str, ...]] = ("full_sentences",)
+    surplus: ClassVar[int] = 0
+    """Ids in a piece that are only labels, not input."""
+
+    def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
+        for line in lines:
+            ids = [self.cls, *line.ids["text"], self.sep]
+            # Full rows are cut by the loader, from each split's own tokens.
+            size = len(ids) if self.config.full_sentences else self.config.seq_length + self.surplus
+            yield from ([ids[start : start + size]] for start in range(0, len(ids) - self.surplus, size))
+
+
+class PieceLoader(CorpusLoader):
+    def __init__(self, dataset: Dataset | LegacyDataset, documents: range, recipe: Recipe) -> None:
+        super().__init__(dataset, documents, recipe)
+        self._starts: range | None = None  # Of the full rows, in the stream of tokens.
+        if isinstance(dataset, Dataset) and self.config.full_sentences:
+            start, self._stop = (dataset.items[dataset.examples[at]] for at in (self.indices.start, self.indices.stop))
+            size = self.seq_length + self.record_surplus
+            # As in the original, a language model drops the short remainder and a masked one keeps it.
+            self._starts = range(start, self._stop - (size - 1) * self.record_surplus, size)
+
+    def __len__(self) -> int:
+        return super().__len__() if self._starts is None else len(self._starts)
+
+    def from_store(self, dataset: Dataset, index: int, rng: np.random.Generator) -> Example:
+        if self._starts is None:
+            return super().from_store(dataset, index, rng)
+        start = self._starts[index]
+        return self.from_items([dataset.tokens.read(start, min(start + self._starts.step, self._stop))], rng)

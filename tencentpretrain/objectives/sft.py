@@ -1,0 +1,53 @@
+"""Supervised fine-tuning of a language model on instructions."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tencentpretrain.batch import Ints
+from tencentpretrain.data.corpus import CorpusFormat
+from tencentpretrain.data.example import Example, join
+from tencentpretrain.data.legacy import Record
+from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line
+from tencentpretrain.objectives.lm import LmTrainer, next_token_example
+
+_KEYS = ("instruction", "input", "output")
+
+
+class SftDataset(DatasetBuilder):
+    format = CorpusFormat("JSON Lines with instruction, input and output keys", _KEYS, optional=_KEYS, json_only=True)
+
+    def encode(self, texts: dict[str, str]) -> dict[str, list[int]]:
+        instruction, given, output = (texts.get(key, "").replace("\\n", "\n") for key in _KEYS)
+        encode = self.recipe.tokenizer.encode
+        return {"prompt": encode(instruction + given), "output": encode(output)}
+
+    def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
+        for line in lines:
+            prompt = [self.cls, *line.ids["prompt"]]
+            if len(prompt) > self.config.seq_length:
+                self.tally.dropped += 1
+            else:
+                yield [prompt, self.cut([*line.ids["output"], self.sep], self.config.seq_length - len(prompt))]
+
+
+class SftDataLoader(CorpusLoader):
+    record_shapes = ("XL",)
+
+    def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
+        return self._example(join(*items), len(items[0]))
+
+    def from_record(self, record: Record, rng: np.random.Generator) -> Example:
+        row, (prompt_length, length) = record
+        if not 0 < prompt_length <= length:
+            raise ValueError("not a prompt and its output")
+        return self._example(self.record_ids(row, length), prompt_length)
+
+    def _example(self, ids: Ints, prompt_length: int) -> Example:
+        # The second segment begins at the position that predicts the first token of the output.
+        turn = prompt_length - 1
+        return next_token_example(ids, turn, turn if self.recipe.prefix_lm_loss else 0)
+
+
+class SftTrainer(LmTrainer):
+    honours_prefix_lm_loss = True

@@ -1,0 +1,135 @@
+"""Open a run's datasets, check them against the settings, and split them by document."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from itertools import accumulate, pairwise
+
+from tencentpretrain.config import DataConfig, Settings
+from tencentpretrain.config.run import PretrainConfig
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.legacy import LegacyDataset
+from tencentpretrain.data.masking import MASKING_SETTINGS
+from tencentpretrain.data.order import Draw
+from tencentpretrain.data.store import MAGIC, Dataset
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.text import check_file
+from tencentpretrain.objectives import CorpusLoader, Objective, str2objective
+from tencentpretrain.objectives.base import Recipe
+
+logger = logging.getLogger(__name__)
+
+AnyDataset = Dataset | LegacyDataset
+
+# These decided how the corpus was cut, so training cannot change them.
+_FIXED = ("data_processor", "seq_length", "tgt_seq_length", "full_sentences", "sentence_selection_strategy")
+_PROBED_EXAMPLES = 64
+
+
+def open_dataset(name: str) -> AnyDataset:
+    path = check_file(name)
+    with path.open("rb") as file:
+        head = file.read(len(MAGIC))
+    if head == MAGIC:
+        return Dataset(path)
+    if head.startswith(b"\x80"):  # The first opcode of a pickle.
+        return LegacyDataset(path)
+    raise InputError(f"{path}: is {'not a dataset' if head else 'empty'}; preprocess.py makes one from a corpus")
+
+
+def settle_data_config(settings: Settings, dataset: AnyDataset) -> DataConfig:
+    if isinstance(dataset, LegacyDataset):
+        fixed = _deduce_settings(settings, dataset)
+    else:
+        settings.inherit(dataset.about["settings"], dataset.path, weakest=True)
+        fixed = {name: value for name, value in dataset.about["settings"].items() if name in _FIXED}
+    for name, value in fixed.items():
+        if settings[name] != value and settings.is_typed(name):
+            raise InputError(
+                f"{dataset.path}: was made with {name} {value}, but the command has {settings.describe(name)}"
+            )
+        if settings[name] != value:
+            settings.mark_needless([name], f"{dataset.path} was made with {name} {value}")
+    return settings.build(DataConfig, **fixed)
+
+
+def _deduce_settings(settings: Settings, dataset: LegacyDataset) -> dict[str, object]:
+    loader = str2objective[settings["data_processor"]].dataloader
+    if dataset.shape not in loader.record_shapes:
+        fitting = [name for name, one in str2objective.items() if dataset.shape in one.dataloader.record_shapes]
+        raise InputError(
+            f"{dataset.path}: its records do not fit {settings.describe('data_processor')}"
+            + (f"; they fit {', '.join(fitting)}" if fitting else "")
+        )
+    rows = [field for field, letter in zip(dataset.record(0), dataset.shape, strict=True) if letter == "X"]
+    lengths = [len(ids) + padding for ids, padding in rows]
+    fixed: dict[str, object] = {"seq_length": lengths[0] - loader.record_surplus}
+    if len(lengths) > 1 and not settings.is_given("tgt_seq_length"):
+        fixed["tgt_seq_length"] = lengths[1] - 1
+    settled = ["full_sentences", "sentence_selection_strategy", "short_seq_prob", "tgt_seq_length"]
+    settled += MASKING_SETTINGS if "Y" in dataset.shape else ()
+    settings.mark_needless(settled, f"the original settled that when it wrote {dataset.path}")
+    return fixed
+
+
+def find_labels(dataset: AnyDataset, labels_num: int | None) -> LabelSet:
+    """Labels that are already ids below `labels_num` stay so, even if some never occur."""
+    seen = list(map(str, dataset.numbers)) if isinstance(dataset, LegacyDataset) else dataset.about.get("labels", [])
+    labels = LabelSet.of(seen)
+    if labels_num is None or labels_num == len(labels):
+        return labels
+    numbered = LabelSet.numbered(labels_num)
+    if any(numbered.find(label) is None for label in seen):
+        raise InputError(f"{dataset.path}: has {len(labels)} labels ({labels}), but labels_num is {labels_num}")
+    return numbered
+
+
+def build_loaders(
+    datasets: Mapping[str, AnyDataset], config: PretrainConfig, objective: Objective, recipe: Recipe
+) -> dict[str, CorpusLoader]:
+    """`datasets` has `train`, and `valid` if that is a file of its own."""
+    dataset = datasets["train"]
+    ranges = split_documents(dataset.documents_num, config.shares)
+    parts = {split: (dataset, documents) for split, documents in ranges.items()}
+    if len(ranges["train"]) < objective.dataset.least_documents:
+        raise InputError(f"{dataset.path}: {dataset.documents_num} documents are too few for the split {config.shares}")
+    if len(parts) > 1 and isinstance(dataset, LegacyDataset):
+        logger.warning("%s: is split by record, so --dup_factor's copies of a text may be on both sides", dataset.path)
+    if "valid" in datasets:
+        _check_same_kind(dataset, datasets["valid"])
+        parts["valid"] = datasets["valid"], range(datasets["valid"].documents_num)
+    loaders = {}
+    for split, (source, documents) in parts.items():
+        _check_ids(source, recipe)
+        own = {name: value for name, value in source.about.get("settings", {}).items() if name in _FIXED}
+        own_recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **own))
+        loaders[split] = loader = objective.dataloader(source, documents, own_recipe)
+        if not len(loader):
+            raise InputError(f"{source.path}: the {split} split is too short for one row of seq_length tokens")
+        loader.batch([Draw(0, index) for index in range(min(len(loader), _PROBED_EXAMPLES))], 0)  # Fails early.
+        logger.info("%s: %d %s examples from %d documents", source.path, len(loader), split, len(documents))
+    return loaders
+
+
+def split_documents(count: int, shares: tuple[float, float, float]) -> dict[str, range]:
+    """Consecutive ranges, in file order. A split with any share gets a document, and training gets the rest."""
+    held_out = [max(1, round(count * share / sum(shares))) if share else 0 for share in shares[1:]]
+    edges = accumulate([count - sum(held_out), *held_out], initial=0)
+    splits = zip(("train", "valid", "test"), shares, pairwise(edges), strict=True)
+    return {split: range(*edge) for split, share, edge in splits if share}
+
+
+def _check_same_kind(train: AnyDataset, valid: AnyDataset) -> None:
+    kinds = [dataset.about.get("settings", {}).get("data_processor") for dataset in (train, valid)]
+    if None not in kinds and kinds[0] != kinds[1]:
+        raise InputError(f"{valid.path}: was made with data_processor {kinds[1]}, but {train.path} with {kinds[0]}")
+
+
+def _check_ids(dataset: AnyDataset, recipe: Recipe) -> None:
+    """The original's files carry no tokenizer, so this is all that can be checked."""
+    if isinstance(dataset, LegacyDataset):
+        for largest, tokenizer in zip(dataset.largest_ids, (recipe.tokenizer, recipe.tgt_tokenizer), strict=True):
+            if largest >= len(tokenizer):
+                raise InputError(
+                    f"{dataset.path}: has the id {largest}, but {tokenizer.source} has {len(tokenizer)} tokens"
+                )

@@ -1,0 +1,48 @@
+"""What `--dry_run` prints."""
+
+import json
+
+import torch
+
+from tencentpretrain.data.order import Order
+from tencentpretrain.pretraining.plan import Plan
+
+_SAMPLED_EXAMPLES = 256
+
+
+def describe_plan(plan: Plan) -> str:
+    with torch.device("meta"):
+        model = plan.model()
+    config, loader, global_batch = plan.config, plan.loaders["train"], plan.order.global_batch
+    draws = Order(len(loader), min(len(loader), _SAMPLED_EXAMPLES), config.seed).draws(0)
+    sample = loader.batch(draws, config.seed)
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    longest_batch = config.batch_size * sum(stream.layout.longest for stream in sample.streams.values())
+    memory = {
+        "weights": 4 * parameters,
+        "gradients": 4 * trained,
+        "optimizer": 8 * trained if plan.optim.optimizer == "adamw" else 0,
+        "activations": longest_batch * _bytes_per_token(plan),
+    }
+    parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory.items())
+    return "\n".join(
+        [
+            json.dumps({name: value for name, value in plan.resolved.items() if value is not None}, indent=2),
+            f"parameters: {parameters:,} ({trained:,} trained)",
+            f"tokens per update: about {sample.tokens / len(draws) * global_batch:,.0f} in {global_batch} examples",
+            f"epochs: {config.total_steps / config.accumulation_steps * global_batch / len(loader):.2f}",
+            f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB on {plan.hardware} ({parts})",
+        ]
+    )
+
+
+def _bytes_per_token(plan: Plan) -> int:
+    """What a token leaves for the backward pass, counting every layer as a transformer's."""
+    config = plan.model_config
+    hidden, depth = config.hidden_size or 0, config.layers_num or 0
+    per_layer = 10 * hidden + (config.feedforward_size or hidden) * (4 if config.feed_forward == "gated" else 2)
+    if config.has_residual_attention or (config.dropout and plan.hardware.device.type == "cpu"):
+        per_layer += 2 * (config.heads_num or 0) * plan.recipe.config.seq_length
+    values = depth * hidden + per_layer if plan.config.checkpoint_activations else depth * per_layer
+    return values * plan.hardware.dtype(training=True).itemsize

@@ -1,0 +1,126 @@
+"""Resolve and check everything about a pre-training run, before any weight is allocated."""
+
+import dataclasses
+import logging
+
+from tencentpretrain.checkpoint import read_checkpoint
+from tencentpretrain.checkpoint.loading import load_adapter
+from tencentpretrain.config import ModelConfig, OptimConfig, Settings
+from tencentpretrain.config.run import PretrainConfig
+from tencentpretrain.data.order import Order
+from tencentpretrain.engines.hardware import Hardware
+from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.model import Model
+from tencentpretrain.objectives import str2objective
+from tencentpretrain.pretraining.datasets import build_loaders, find_labels, open_dataset, settle_data_config
+from tencentpretrain.pretraining.fit import check_fit, choose_targets
+from tencentpretrain.pretraining.recipe import choose_recipe, describe_tokenizers
+from tencentpretrain.training import Job
+from tencentpretrain.training.run_files import RunFiles
+from tencentpretrain.training.start import Start, inheritable
+
+logger = logging.getLogger(__name__)
+
+_ADAPTER_SETTINGS = ("use_lora", "lora_r", "lora_alpha", "lora_dropout")
+
+
+class Plan:
+    def __init__(self, settings: Settings, files: RunFiles, hardware: Hardware) -> None:
+        self.settings, self.files = settings, files
+        self.start = Start(settings, settings["pretrained_model_path"], files.state)
+        self.config, self.optim = settings.build(PretrainConfig), settings.build(OptimConfig)
+        self.hardware = dataclasses.replace(hardware, precision=self.config.precision)
+        self.adapter = None
+        if self.config.lora_pretrained_model_path and files.state is None:
+            self.adapter = read_checkpoint(self.config.lora_pretrained_model_path)
+            stored = self.adapter.about.get("config", {"use_lora": True})
+            settings.inherit({name: stored[name] for name in _ADAPTER_SETTINGS if name in stored}, self.adapter.path)
+
+        paths = {"train": self.config.dataset_path, "valid": self.config.valid_dataset_path}
+        self.datasets = {split: open_dataset(path) for split, path in paths.items() if path}
+        data = settle_data_config(settings, self.datasets["train"])
+        self.objective = str2objective[data.data_processor]
+        stored_files = [*((dataset.path, dataset.about) for dataset in self.datasets.values()), self.start.stored]
+        self.recipe = choose_recipe(settings, data, self.objective.dataset, stored_files)
+        self.model_config = self._settle_model()
+        self.loaders = build_loaders(self.datasets, self.config, self.objective, self.recipe)
+        global_batch = self.config.batch_size * self.config.accumulation_steps
+        self.order = Order(len(self.loaders["train"]), global_batch, self.config.seed)
+        self._check_lengths()
+        self.start.check_resumable(self.identity)
+        if "valid" not in self.loaders:
+            settings.mark_needless(["eval_steps"], "there is no validation split")
+
+    @property
+    def resolved(self) -> dict[str, object]:
+        return inheritable(self.model_config, self.recipe.config, self.optim, self.config)
+
+    @property
+    def identity(self) -> dict[str, object]:
+        data = {name: getattr(self.recipe.config, name) for name in self.objective.dataset.settings}
+        return {
+            "dataset": self.datasets["train"].fingerprint[:16],
+            "validation dataset": self.datasets["valid"].fingerprint[:16] if "valid" in self.datasets else None,
+            "split": [len(loader.documents) for loader in self.loaders.values()],
+            "data_processor": self.recipe.config.data_processor,
+            **data,
+            **self.start.identity(self.order, self.optim, self.model_config),
+        }
+
+    def model(self) -> Model:
+        """With its starting weights. Under torch.device("meta") this checks them and allocates nothing."""
+        labels = self.recipe.labels
+        relabelled = labels is not None and self.start.about.get("labels", labels.names) != labels.names
+        model = self.start.model(self.model_config, self.config.seed, self.config.deep_init, ["cls"] * relabelled)
+        check_fit(model, self.objective.trainer, self.recipe.config.data_processor)
+        if self.adapter is not None:
+            load_adapter(model, self.adapter)
+        if self.model_config.use_lora and self.start.checkpoint is None:
+            logger.warning("LoRA without --pretrained_model_path adapts a random model, which is not saved")
+        self.settings.log_needless()
+        return model
+
+    def job(self) -> Job:
+        config, recipe = self.config, self.recipe
+        engine = NativeEngine(
+            self.model(), self.optim, self.hardware, True, config.checkpoint_activations, config.compile
+        )
+        about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
+        if recipe.labels is not None:
+            about["labels"] = recipe.labels.names
+        return Job(
+            config=config,
+            optim=self.optim,
+            engine=engine,
+            files=self.files,
+            order=self.order,
+            total_steps=config.total_steps,
+            loaders=self.loaders,
+            about=about,
+            settings=self.resolved,
+            identity=self.identity,
+            keep_checkpoints=config.keep_checkpoints,
+        )
+
+    def _settle_model(self) -> ModelConfig:
+        """Also tells the recipe what the loaders need to know of the model."""
+        settings, recipe, trainer = self.settings, self.recipe, self.objective.trainer
+        dataset, processor = self.datasets["train"], recipe.config.data_processor
+        targets = choose_targets(settings, trainer, f"{dataset.path}, made with data_processor {processor},")
+        settings.mark_needless(["prefix_lm_loss"] * (not trainer.honours_prefix_lm_loss), "only llm_sft uses it")
+        labels = None
+        if "label" in self.objective.dataset.format.columns:
+            is_stated = settings.is_given("labels_num") or self.files.state is not None
+            labels = find_labels(dataset, settings["labels_num"] if is_stated else None)
+        elif targets == trainer.targets:
+            settings.mark_needless(["labels_num", "pooling"], f"data_processor {processor} has no class labels")
+        self.recipe = dataclasses.replace(recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels)
+        tgt_tokenizer = recipe.tgt_tokenizer if self.objective.dataset.has_target_tokenizer else None
+        decided = {"labels_num": len(labels)} if labels else {}
+        return self.start.model_config(recipe.tokenizer, tgt_tokenizer, target=targets, **decided)
+
+    def _check_lengths(self) -> None:
+        for loader in self.loaders.values():
+            self.model_config.check_length(loader.seq_length)
+            if "tgt_seq_length" in self.objective.dataset.settings:
+                self.model_config.check_length(loader.config.tgt_seq_length, "tgt_seq_length")

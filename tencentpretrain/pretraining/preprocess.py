@@ -1,0 +1,108 @@
+"""From a corpus to a dataset file, in one streaming pass.
+
+Worker processes only tokenize. Examples are cut here, in corpus order, so the file does not depend on their number.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+
+from tencentpretrain.config import DataConfig, Settings
+from tencentpretrain.config.data import CorpusConfig, PreprocessConfig, ReadingConfig
+from tencentpretrain.data.corpus import Corpus, Row
+from tencentpretrain.data.store import ColumnWriter, DatasetWriter
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.data.workers import map_corpus
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.objectives import DatasetBuilder, str2objective
+from tencentpretrain.objectives.base import Line
+from tencentpretrain.pretraining.recipe import choose_recipe, describe_tokenizers
+
+logger = logging.getLogger(__name__)
+
+# Blank lines rarer than this are strays, not the ends of documents.
+_LINES_PER_DOCUMENT = 1000
+_LEAST_MARKED_DOCUMENTS = 3
+
+Blocks = Iterable[tuple[list[Row], list[dict[str, list[int]]]]]
+
+
+def preprocess(settings: Settings) -> None:
+    config, data, reading = settings.build(PreprocessConfig), settings.build(DataConfig), settings.build(ReadingConfig)
+    builder_class = str2objective[data.data_processor].dataset
+    recipe, tally = choose_recipe(settings, data, builder_class), Tally(reading.skip_bad_rows)
+    builder = builder_class(recipe, config, tally)
+    corpus = Corpus(settings.build(CorpusConfig), reading, builder.format, tally)
+    path = Path(config.dataset_path)
+    check_output(path, [*(file.path for file in corpus.files), settings["vocab_path"], settings["spm_model_path"]])
+    if not builder.draws_at_random:
+        settings.mark_needless(["seed", "dup_factor"], "masks and pairs are drawn anew in every epoch of training")
+    settings.log_needless()
+
+    blocks = map_corpus(corpus, functools.partial(_encode_block, builder), config.processes_num)
+    with write_atomically(path) as file, DatasetWriter(path.parent) as writer, contextlib.closing(blocks):
+        documents = _write_examples(builder, _lines(builder, blocks), corpus, writer)
+        _check_yield(builder, corpus, writer, len(documents) - 1)
+        used = ("data_processor", "seq_length", *builder.settings)
+        about = {"settings": {name: getattr(data, name) for name in used}, **describe_tokenizers(recipe)}
+        writer.write(file, documents, about | ({"labels": list(builder.labels)} if builder.labels else {}))
+    tally.log(corpus.name)
+    counts = f"{len(writer.tokens)} tokens in {len(documents) - 1} documents"
+    logger.info("Wrote %s: %s, %d bytes", path, counts, path.stat().st_size)
+
+
+def _encode_block(builder: DatasetBuilder, rows: list[Row]) -> list[dict[str, list[int]]]:
+    return [builder.encode(row.cells) for row in rows]
+
+
+def _lines(builder: DatasetBuilder, blocks: Blocks) -> Iterator[tuple[int, Line]]:
+    """Each line that has any token, with the number of its document."""
+    unknown_id = functools.cache(lambda column: builder.tokenizer_of(column).find_special("unk"))
+    for rows, encoded in blocks:
+        for row, ids in zip(rows, encoded, strict=True):
+            for column, column_ids in ids.items():
+                builder.tally.count_tokens(column_ids, unknown_id(column))
+            if any(ids.values()):
+                yield row.document, Line(row.cells, ids)
+            else:
+                builder.tally.dropped += 1
+
+
+def _write_examples(
+    builder: DatasetBuilder, lines: Iterator[tuple[int, Line]], corpus: Corpus, writer: DatasetWriter
+) -> ColumnWriter:
+    """Return the offsets of the documents. Where a corpus marks none, each line is one; that shows only at its end."""
+    by_blank_line, by_line = writer.new_column([0]), writer.new_column([0])
+    for _, numbered in groupby(lines, itemgetter(0)):
+        document, document_start = (line for _, line in numbered), writer.examples_num
+        for unit in [document] if builder.format.has_documents else ([line] for line in document):
+            unit_start = writer.examples_num
+            for example in builder.examples(unit):
+                writer.add_example(example)
+            if writer.examples_num > unit_start:
+                by_line.extend((writer.examples_num,))
+        if writer.examples_num > document_start:
+            by_blank_line.extend((writer.examples_num,))
+    least = max(_LEAST_MARKED_DOCUMENTS, len(by_line) // _LINES_PER_DOCUMENT)
+    return by_blank_line if corpus.has_separators and len(by_blank_line) - 1 >= least else by_line
+
+
+def _check_yield(builder: DatasetBuilder, corpus: Corpus, writer: DatasetWriter, documents_num: int) -> None:
+    tally, config = builder.tally, builder.config
+    expected = f"the {config.data_processor} processor expects {builder.format.description}"
+    if not writer.examples_num:
+        cause = (
+            f" ({tally.dropped} rows were dropped; is seq_length too small?)" if tally.dropped > tally.skipped else ""
+        )
+        raise InputError(f"{corpus.name}: yields no example{cause}; {expected}")
+    if documents_num < builder.least_documents:
+        raise InputError(f"{corpus.name}: is one single document; {expected}")
+    if 2 * tally.skipped > tally.read and not tally.skip_bad_rows:
+        raise InputError(f"{corpus.name}: most lines have the wrong number of columns; {expected}")
+    if builder.format.has_documents and 2 * documents_num > tally.read:
+        logger.warning("%s: most documents have a single line; %s", corpus.name, expected)

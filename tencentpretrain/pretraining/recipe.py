@@ -1,0 +1,37 @@
+"""Settle the tokenizers and data settings that an objective works with."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tencentpretrain.config import DataConfig, Settings
+from tencentpretrain.config.data import TargetTokenizerConfig
+from tencentpretrain.config.options import options_of
+from tencentpretrain.objectives import DatasetBuilder
+from tencentpretrain.objectives.base import Recipe
+from tencentpretrain.tokenizers import choose_tokenizer
+from tencentpretrain.tokenizers.loading import Stored
+
+
+def choose_recipe(
+    settings: Settings, config: DataConfig, builder: type[DatasetBuilder], stored: Sequence[Stored] = ()
+) -> Recipe:
+    tokenizer = tgt_tokenizer = choose_tokenizer(settings, stored)
+    unread = options_of(DataConfig).keys() - {"data_processor", "seq_length", *builder.settings}
+    if builder.has_target_tokenizer:
+        tgt_tokenizer = choose_tokenizer(settings, stored, prefix="tgt_")
+    else:
+        unread |= options_of(TargetTokenizerConfig).keys()
+    if config.whole_word_masking:
+        settings.mark_needless(["span_masking", "span_geo_prob", "span_max_length"], "whole-word masking wins")
+    settings.mark_needless(unread, f"the {config.data_processor} processor has no use for it")
+    recipe = Recipe(config, tokenizer, tgt_tokenizer)
+    builder.check(recipe)
+    return recipe
+
+
+def describe_tokenizers(recipe: Recipe) -> dict[str, Any]:
+    """As datasets and checkpoints carry them."""
+    about = {"tokenizer": recipe.tokenizer.to_dict()}
+    if recipe.tgt_tokenizer is not recipe.tokenizer:
+        about["tgt_tokenizer"] = recipe.tgt_tokenizer.to_dict()
+    return about

@@ -1,0 +1,22 @@
+"""Targets: heads that turn final states into loss terms or logits."""
+
+from tencentpretrain.registry import Registry
+from tencentpretrain.targets.base import Read, Target
+from tencentpretrain.targets.contrastive import ContrastiveTarget
+from tencentpretrain.targets.language_model import BilmTarget, LmTarget, MlmTarget
+from tencentpretrain.targets.sequence import ClassifierTarget, ClsTarget, SpTarget
+
+__all__ = ["Read", "Target", "str2target"]
+
+str2target: Registry[type[Target]] = Registry(
+    "target",
+    {
+        "mlm": MlmTarget,
+        "sp": SpTarget,
+        "lm": LmTarget,
+        "bilm": BilmTarget,
+        "cls": ClsTarget,
+        "clr": ContrastiveTarget,
+        "classifier": ClassifierTarget,
+    },
+)

@@ -1,0 +1,46 @@
+"""What the model asks of a target."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.cross_entropy import cross_entropy
+
+
+class Read(NamedTuple):
+    """Final states that a target needs: some rows of a stream, or with None all of them."""
+
+    stream: str
+    rows: Tensor | None
+
+
+class Target(nn.Module, ABC):
+    terms: ClassVar[tuple[str, ...]]
+    """The names of its loss terms, which are also those of the labels that it needs."""
+    stored_as: ClassVar[Mapping[str, str]] = {}
+    """Top-level checkpoint names of the submodules, for heads that the original keeps outside `target.<name>`."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    @abstractmethod
+    def reads(self, batch: Batch) -> list[Read]:
+        """The model computes only these states, and passes them in this order to `logits` and `loss`."""
+
+    @abstractmethod
+    def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
+        """By the name of the loss term."""
+
+    def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
+        """A term counts as many items as the batch has labels under its name."""
+        logits = self.logits(batch, states)
+        return {name: cross_entropy(scores, batch.labels[name].values) for name, scores in logits.items()}
+
+    def forward(self, batch: Batch, states: list[Tensor], predict: bool) -> Terms | dict[str, Tensor]:
+        # Sharding engines gather a module's weights only for the length of its forward call.
+        return self.logits(batch, states) if predict else self.loss(batch, states)

@@ -1,0 +1,51 @@
+"""The contrastive target of dual models: each item must pick its partner out of the batch, in both directions."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Batch, LossTerm, Terms
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.cross_entropy import cross_entropy
+from tencentpretrain.layers.pooling import pool, pooled_rows
+from tencentpretrain.targets.base import Read, Target
+
+
+class ContrastiveTarget(Target):
+    terms = ("clr",)
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        sides = [config.side(0), config.side(1)]
+        widths = [side.require("hidden_size") for side in sides]
+        if widths[0] != widths[1] and not config.projection:
+            raise InputError(f"sides of hidden_size {widths[0]} and {widths[1]} cannot be compared without projection")
+        self.poolings = [side.pooling for side in sides]
+        self.encoder_0_projection, self.encoder_1_projection = (
+            nn.Parameter(torch.randn(width, config.require("feature_size"))) if config.projection else None
+            for width in widths
+        )
+        self.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
+
+    def reads(self, batch: Batch) -> list[Read]:
+        return [Read(f"src_{side}", pooled_rows(batch.streams[f"src_{side}"], self.poolings[side])) for side in (0, 1)]
+
+    def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
+        first, second = self._features(batch, states)
+        return {"clr": self.logit_scale.exp() * first @ second.T}
+
+    def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
+        scores = self.logits(batch, states)["clr"]
+        partners = torch.arange(len(scores), device=scores.device)
+        onward, back = cross_entropy(scores, partners), cross_entropy(scores.T, partners)
+        return {"clr": LossTerm((onward.total + back.total) / 2, onward.count, onward.correct)}
+
+    def _features(self, batch: Batch, states: list[Tensor]) -> list[Tensor]:
+        features = []
+        for side, projection in enumerate([self.encoder_0_projection, self.encoder_1_projection]):
+            pooled = pool(states[side], batch.streams[f"src_{side}"], self.poolings[side])
+            features.append(F.normalize(pooled if projection is None else pooled @ projection, dim=-1))
+        return features

@@ -1,0 +1,86 @@
+"""Targets that predict tokens."""
+
+from abc import abstractmethod
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.cross_entropy import linear_cross_entropy
+from tencentpretrain.layers.feed_forward import str2act
+from tencentpretrain.layers.norms import LayerNorm
+from tencentpretrain.targets.base import Read, Target
+
+
+class TokenTarget(Target):
+    """Reads the labelled rows only, and in training never materialises their logits."""
+
+    smoothing = 0.0
+    free_id: int | None = None
+
+    @property
+    @abstractmethod
+    def vocabulary_layer(self) -> nn.Linear: ...
+
+    def features(self, states: list[Tensor]) -> list[Tensor]:
+        """The input of the vocabulary layer, for each term."""
+        return states
+
+    def reads(self, batch: Batch) -> list[Read]:
+        return [Read(batch.output, batch.labels[term].rows) for term in self.terms]
+
+    def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
+        return dict(zip(self.terms, map(self.vocabulary_layer, self.features(states)), strict=True))
+
+    def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
+        weight, bias = self.vocabulary_layer.weight, self.vocabulary_layer.bias
+        return {
+            term: linear_cross_entropy(features, weight, bias, batch.labels[term].values, self.smoothing, self.free_id)
+            for term, features in zip(self.terms, self.features(states), strict=True)
+        }
+
+
+class MlmTarget(TokenTarget):
+    terms = ("mlm",)
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        width = config.require("emb_size" if config.factorized_embedding_parameterization else "hidden_size")
+        self.act = str2act[config.require("hidden_act")]
+        self.linear_1 = nn.Linear(config.require("hidden_size"), width)
+        self.layer_norm = LayerNorm(width)
+        self.linear_2 = nn.Linear(width, config.require("vocab_size"))
+
+    @property
+    def vocabulary_layer(self) -> nn.Linear:
+        return self.linear_2
+
+    def features(self, states: list[Tensor]) -> list[Tensor]:
+        return [self.layer_norm(self.act(self.linear_1(states[0])))]
+
+
+class LmTarget(TokenTarget):
+    terms: ClassVar[tuple[str, ...]] = ("lm",)
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        width = config.require("hidden_size") // len(self.terms)
+        vocab_size = config.tgt_vocab_size or config.require("vocab_size")
+        self.output_layer = nn.Linear(width, vocab_size, config.has_lmtarget_bias)
+        self.smoothing = config.label_smoothing or 0.0
+        self.free_id = config.pad_id if config.ignore_index and config.label_smoothing is not None else None
+
+    @property
+    def vocabulary_layer(self) -> nn.Linear:
+        return self.output_layer
+
+
+class BilmTarget(LmTarget):
+    """One layer serves both halves of the state: the first predicts the next token, the second the previous."""
+
+    terms = ("forward", "backward")
+
+    def features(self, states: list[Tensor]) -> list[Tensor]:
+        half = self.output_layer.in_features
+        return [states[0][:, :half], states[1][:, half:]]

@@ -1,0 +1,9 @@
+"""Fine-tuning tasks. Dev scoring and prediction go through the same Task, so they cannot disagree."""
+
+from tencentpretrain.registry import Registry
+from tencentpretrain.tasks.base import Task
+from tencentpretrain.tasks.classifier import ClassifierTask
+
+__all__ = ["Task", "str2task"]
+
+str2task: Registry[type[Task]] = Registry("task", {"classifier": ClassifierTask})

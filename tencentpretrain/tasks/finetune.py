@@ -1,0 +1,170 @@
+"""Fine-tuning: a Task on the one Trainer."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+
+from tencentpretrain.checkpoint import load_weights, read_checkpoint
+from tencentpretrain.config import OptimConfig, Settings
+from tencentpretrain.config.data import ReadingConfig
+from tencentpretrain.config.run import FinetuneConfig
+from tencentpretrain.data.example import Example
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.loader import ListLoader
+from tencentpretrain.data.order import Order
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.engines.hardware import Hardware, default_device
+from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output
+from tencentpretrain.model_builder import build_model
+from tencentpretrain.tasks.base import Task
+from tencentpretrain.tasks.predict import compute_logits, task_model_config
+from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
+from tencentpretrain.training import Job, Trainer
+from tencentpretrain.training.meter import Metrics
+from tencentpretrain.training.run_files import RunFiles
+from tencentpretrain.training.start import Start, inheritable
+
+logger = logging.getLogger(__name__)
+
+
+class TaskTrainer(Trainer):
+    """Validates and saves its state after each epoch, and keeps only the best model."""
+
+    validation_split = "dev"
+    validates_at_start = False
+
+    def __init__(self, job: Job, task: Task, examples: Mapping[str, list[Example]]) -> None:
+        super().__init__(job)
+        self.task, self.examples = task, examples
+
+    def is_save_due(self) -> bool:
+        return self.progress.updates % self.job.order.updates_per_epoch == 0
+
+    def is_validation_due(self) -> bool:
+        return self.is_save_due() or super().is_validation_due()
+
+    def evaluate(self, split: str) -> Metrics:
+        model, hardware = self.engine.model, self.engine.hardware
+        if split == "test":
+            logger.info("Test set evaluation.")
+            model = build_model(model.config, initialize=False)
+            load_weights(model, read_checkpoint(self.best_path()))
+            model.to(hardware.device)
+        outputs = compute_logits(model, hardware, self.examples[split], self.config.batch_size, self.task)
+        return self.task.score(self.examples[split], torch.cat(list(outputs)))
+
+    def score(self, metrics: Metrics) -> float:
+        return metrics[self.task.metric]
+
+    def report_line(self, metrics: Metrics) -> str:
+        epoch, done = divmod(self.progress.updates - 1, self.job.order.updates_per_epoch)
+        steps = (done + 1) * self.config.accumulation_steps
+        return f"Epoch id: {epoch + 1}, Training steps: {steps}, Avg loss: {metrics['loss']:.3f}"
+
+    def best_path(self) -> Path:
+        return self.files.output
+
+    def numbered_path(self, step: int) -> None:
+        return None
+
+
+def finetune(task_class: type[Task], settings: Settings) -> None:
+    with RunFiles(settings) as files:
+        start = Start(settings, settings["pretrained_model_path"], files.state)
+        config, optim, reading = (
+            settings.build(FinetuneConfig),
+            settings.build(OptimConfig),
+            settings.build(ReadingConfig),
+        )
+        check_output(files.output, [config.train_path, config.dev_path, config.test_path])
+        tokenizer = choose_tokenizer(settings, [start.stored])
+        task, examples = _read_tables(task_class, config, reading, tokenizer)
+        if settings.is_given("labels_num") and settings["labels_num"] != len(task.labels):
+            raise InputError(
+                f"{config.train_path}: has {len(task.labels)} labels, not {settings.describe('labels_num')}"
+            )
+        model_config = task_model_config(start, task)
+        order = Order(len(examples["train"]), config.batch_size * config.accumulation_steps, config.seed, True)
+        identity = {
+            **{f"{split} set": _fingerprint(examples[split]) for split in ("train", "dev")},
+            "set of labels": task.labels.names,
+            **start.identity(order, optim, model_config),
+        }
+        start.check_resumable(identity)
+        model = start.model(model_config, config.seed, fresh_heads=[task.target] * _has_other_labels(start, task))
+        settings.log_needless()
+        hardware = Hardware(default_device(), config.precision)
+        job = Job(
+            config=config,
+            optim=optim,
+            engine=NativeEngine(model, optim, hardware, False, config.checkpoint_activations, config.compile),
+            files=files,
+            order=order,
+            total_steps=config.epochs_num * order.updates_per_epoch * config.accumulation_steps,
+            loaders={split: ListLoader(own, config.seq_length) for split, own in examples.items()},
+            about={
+                "tokenizer": tokenizer.to_dict(),
+                "task": task.target,
+                "labels": task.labels.names,
+                "settings": {"seq_length": config.seq_length},
+            },
+            settings=inheritable(model_config, optim, config, reading),
+            identity=identity,
+        )
+        TaskTrainer(job, task, examples).train()
+
+
+def _read_tables(
+    task_class: type[Task], config: FinetuneConfig, reading: ReadingConfig, tokenizer: Tokenizer
+) -> tuple[Task, dict[str, list[Example]]]:
+    paths = {"train": config.train_path, "dev": config.dev_path, "test": config.test_path}
+    tallies = {split: Tally(reading.skip_bad_rows) for split, path in paths.items() if path}
+    tables = {split: _labelled_rows(task_class, str(paths[split]), reading, tally) for split, tally in tallies.items()}
+    labels = LabelSet.of(row.cells["label"] for row in tables["train"])
+    if len(labels) < 2:
+        raise InputError(f"{config.train_path}: has only the label {labels}; a classifier needs two or more")
+    task, examples = task_class(tokenizer, config.seq_length, labels), {}
+    for split, rows in tables.items():
+        if (columns := rows[0].cells.keys()) != (expected := tables["train"][0].cells.keys()):
+            raise InputError(f"{paths[split]}: has the columns {[*columns]}, but {config.train_path} has {[*expected]}")
+        examples[split] = list(task.examples(rows, tallies[split]))
+        tallies[split].log(paths[split])
+        if not examples[split]:
+            raise InputError(f"{paths[split]}: has no usable row")
+    return task, examples
+
+
+def _labelled_rows(task_class: type[Task], path: str, reading: ReadingConfig, tally: Tally) -> list[TableRow]:
+    rows = []
+    for row in task_class.rows(path, reading, tally, labelled=True):
+        if row.cells["label"].strip():
+            rows.append(row)
+        else:
+            tally.bad_row(f"{row.place}: the label is empty")
+    if not rows:
+        raise InputError(f"{path}: has no usable row below its header")
+    return rows
+
+
+def _has_other_labels(start: Start, task: Task) -> bool:
+    """A stored head is kept only if its classes are the task's."""
+    head = start.checkpoint.tensors.get("output_layer_2.weight") if start.checkpoint else None
+    stored = start.about.get("labels", task.labels.names)
+    return stored != task.labels.names or (head is not None and len(head) != len(task.labels))
+
+
+def _fingerprint(examples: Iterable[Example]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        for array in (
+            *(text.ids for text in example.streams.values()),
+            *(own.values for own in example.labels.values()),
+        ):
+            digest.update(array.tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,94 @@
+"""Run a fine-tuned model over a table. Rows stream through, so memory does not grow with the file."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from tencentpretrain.checkpoint import load_weights
+from tencentpretrain.config import ModelConfig, Settings
+from tencentpretrain.config.data import ReadingConfig
+from tencentpretrain.config.run import PredictConfig
+from tencentpretrain.data.example import Example, collate
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.engines.hardware import Hardware, default_device
+from tencentpretrain.errors import Diverged, InputError
+from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.model import Model
+from tencentpretrain.model_builder import build_model
+from tencentpretrain.tasks.base import Task
+from tencentpretrain.tokenizers import choose_tokenizer
+from tencentpretrain.training.start import Start
+
+logger = logging.getLogger(__name__)
+
+_OF_PRETRAINING = ("target", "tie_weights", "decoder", "tgt_embedding", "decoder_layers_num", "share_embedding")
+_OF_LANGUAGE_MODELS = ("has_lmtarget_bias", "prefix_lm_loss", "label_smoothing", "ignore_index")
+
+
+def predict(task_class: type[Task], settings: Settings) -> None:
+    start = Start(settings, settings["load_model_path"])
+    config, reading, checkpoint = settings.build(PredictConfig), settings.build(ReadingConfig), start.checkpoint
+    assert checkpoint is not None
+    check_output(config.prediction_path, [config.test_path, config.load_model_path])
+    head = checkpoint.tensors.get("output_layer_2.weight")
+    if head is None:
+        raise InputError(f"{checkpoint.path}: has no {task_class.target} head (output_layer_2); fine-tune it first")
+    labels = LabelSet(start.about["labels"]) if "labels" in start.about else LabelSet.numbered(len(head))
+    if settings.is_given("labels_num") and settings["labels_num"] != len(labels):
+        raise InputError(f"{checkpoint.path}: has {len(labels)} labels, but got {settings.describe('labels_num')}")
+    tokenizer = choose_tokenizer(settings, [start.stored])
+    task = task_class(tokenizer, config.seq_length, labels)
+    model = build_model(task_model_config(start, task), initialize=False)
+    load_weights(model, checkpoint, allow_partial=config.allow_partial_load)
+    settings.mark_needless(["dropout"], "prediction has no dropout")
+    settings.log_needless()
+
+    hardware, tally = Hardware(default_device(), config.precision), Tally(reading.skip_bad_rows)
+    rows = task.rows(config.test_path, reading, tally, labelled=False)
+    examples = tqdm(task.examples(rows, tally), unit="row", disable=None, leave=False)
+    with write_atomically(config.prediction_path) as file:
+        file.write(_table_line(task.header(config)))
+        for outputs in compute_logits(model.to(hardware.device), hardware, examples, config.batch_size, task):
+            file.writelines(_table_line(task.decode(output, config)) for output in outputs)
+    tally.log(config.test_path)
+    logger.info("Wrote %s", config.prediction_path)
+
+
+def task_model_config(start: Start, task: Task) -> ModelConfig:
+    """The embedding and encoder of the config, under the task's head."""
+    settings = start.settings
+    if settings["use_lora"]:
+        raise InputError("use_lora works in pretrain.py only")
+    if settings["encoder"] == "dual":
+        raise InputError("this task has one input, but the dual encoder takes two")
+    settings.mark_needless((*_OF_PRETRAINING, *_OF_LANGUAGE_MODELS), "the task brings its own head")
+    config = start.model_config(task.tokenizer, target=(task.target,), decoder=None, labels_num=len(task.labels))
+    config.check_length(task.seq_length)
+    if config.pooling == "first" and config.encoder == "transformer" and config.mask == "causal":
+        raise InputError("under a causal mask the first token sees no text; pass --pooling last or --pooling mean")
+    return config
+
+
+def compute_logits(
+    model: Model, hardware: Hardware, examples: Iterable[Example], batch_size: int, task: Task
+) -> Iterator[Tensor]:
+    """A tensor per batch, on the host. There is no padding to save by sorting, so the order stays."""
+    model.eval()
+    remaining = iter(examples)
+    while group := list(islice(remaining, batch_size)):
+        with torch.no_grad(), hardware.autocast(training=False):
+            (logits,) = model(collate(group, task.seq_length).to(hardware.device), predict=True).values()
+        if not logits.isfinite().all():
+            raise Diverged("the model's outputs are not finite")
+        yield logits.float().cpu()
+
+
+def _table_line(cells: list[str]) -> bytes:
+    # A label from a quoted cell or from JSON may hold what would break the table.
+    return ("\t".join(re.sub(r"[\t\r\n]", " ", cell) for cell in cells) + "\n").encode()

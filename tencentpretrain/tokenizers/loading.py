@@ -1,0 +1,137 @@
+"""From flags, or from what a dataset or checkpoint carries, to a tokenizer."""
+
+import base64
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tencentpretrain.config import Settings, TokenizerConfig
+from tencentpretrain.config.options import options_of
+from tencentpretrain.errors import InputError, suggest
+from tencentpretrain.files.json_text import read_object
+from tencentpretrain.files.text import check_file
+from tencentpretrain.registry import Registry
+from tencentpretrain.tokenizers.base import ROLES, Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.library import BpeTokenizer, HuggingFaceTokenizer, read_huggingface
+from tencentpretrain.tokenizers.sentence_piece import SentencePieceTokenizer, XlmRobertaTokenizer
+from tencentpretrain.tokenizers.simple import CharTokenizer, SpaceTokenizer
+from tencentpretrain.tokenizers.vocabulary import check_exists, read_lines, read_vocabulary
+from tencentpretrain.tokenizers.word_piece import WordPieceTokenizer
+
+
+def _bert_tokenizer(spec: TokenizerSpec, source: str) -> Tokenizer:
+    return WordPieceTokenizer(spec, source) if spec.vocabulary else SentencePieceTokenizer(spec, source)
+
+
+str2tokenizer: Registry[Callable[[TokenizerSpec, str], Tokenizer]] = Registry(
+    "tokenizer",
+    {
+        "bert": _bert_tokenizer,
+        "char": CharTokenizer,
+        "space": SpaceTokenizer,
+        "bpe": BpeTokenizer,
+        "xlmroberta": XlmRobertaTokenizer,
+        "hfpretrained": HuggingFaceTokenizer,
+    },
+)
+
+Stored = tuple[object, Mapping[str, Any]]
+"""A dataset or checkpoint by name, and what it says about itself."""
+
+_FILES = {"vocabulary": None, "sentencepiece": None, "huggingface": None}
+
+
+def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    return _from_flags({name: value for name, value in config.to_dict().items() if value is not None}, None, "", None)
+
+
+def restore_tokenizer(stored: Mapping[str, Any], source: object) -> Tokenizer:
+    try:
+        spec = TokenizerSpec(**stored)
+    except TypeError as error:
+        raise InputError(f"{source}: its tokenizer is damaged") from error
+    return str2tokenizer[spec.kind](spec, str(source))
+
+
+def choose_tokenizer(settings: Settings, stored: Sequence[Stored] = (), prefix: str = "") -> Tokenizer:
+    """The one tokenizer on which the stored files and the flags agree. `prefix` is `tgt_` for the target side."""
+    flags = {name: settings[prefix + name] for name in options_of(TokenizerConfig) if settings.is_given(prefix + name)}
+    flags = {name: value for name, value in flags.items() if value is not None}
+    key = f"{prefix}tokenizer"
+    candidates = [restore_tokenizer(about[key], source) for source, about in stored if key in about]
+    if flags or not candidates:
+        encoding = settings["encoding"] if settings.is_typed("encoding") else None
+        candidates.append(_from_flags(flags, candidates[0] if candidates else None, prefix, encoding))
+    chosen = candidates[0]
+    for other in candidates[1:]:
+        if other.spec != chosen.spec:
+            raise InputError(f"the tokenizers of {chosen.source} and {other.source} differ: {_contrast(chosen, other)}")
+    if not chosen.uses_lower_case:
+        settings.mark_needless([f"{prefix}do_lower_case"], "this tokenizer never changes case")
+    if "spm_model_path" in flags:
+        settings.mark_needless([f"{prefix}vocab_path"], "the SentencePiece model holds the vocabulary")
+    return chosen
+
+
+def _from_flags(flags: Mapping[str, str], base: Tokenizer | None, prefix: str, encoding: str | None) -> Tokenizer:
+    """What the flags leave open is taken from `base`."""
+    spec = base.spec if base else TokenizerSpec("bert")
+    changes: dict[str, Any] = {"kind": flags.get("tokenizer", spec.kind)}
+    build = str2tokenizer[changes["kind"]]
+    if "do_lower_case" in flags:
+        changes["lower_case"] = flags["do_lower_case"] == "true"
+    if "merges_path" in flags and changes["kind"] == "bpe":
+        changes["merges"] = _read_merges(flags["merges_path"], encoding)
+    if path := flags.get("spm_model_path"):
+        model = check_file(check_exists(path)).read_bytes()
+        changes |= _FILES | {"sentencepiece": base64.b64encode(model).decode()}
+    elif (path := flags.get("vocab_path")) and changes["kind"] == "hfpretrained":
+        content, specials = read_huggingface(path)
+        changes |= _FILES | {"huggingface": content, "special_tokens": specials | spec.special_tokens}
+    elif path:
+        changes |= _FILES | {"vocabulary": read_vocabulary(path, encoding)}
+    elif base is None:
+        raise InputError(
+            f"no vocabulary: give --{prefix}vocab_path or --{prefix}spm_model_path; scripts/build_vocab.py trains one"
+        )
+    spec = dataclasses.replace(spec, **changes)
+    if "special_tokens_map" in flags:
+        spec = dataclasses.replace(spec, special_tokens=spec.special_tokens | _read_map(flags["special_tokens_map"]))
+    return build(spec, path or " ".join(f"--{prefix}{name} {value}" for name, value in flags.items()))
+
+
+def _read_merges(path: str, encoding: str | None) -> list[str]:
+    merges = []
+    for number, line in enumerate(read_lines(path, encoding)[1:], 2):  # The first line names a version.
+        if len(pair := line.split()) == 2:
+            merges.append(" ".join(pair))
+        elif pair:
+            raise InputError(f"{path}:{number}: a merge is two symbols, not {len(pair)}")
+    return merges
+
+
+def _read_map(path: str) -> dict[str, str]:
+    specials, keys = {}, [f"{role}_token" for role in ROLES]
+    for key, token in read_object(path).items():
+        if key not in keys:
+            raise InputError(f"{path}: unknown key {key!r}{suggest(key, keys)}")
+        if not isinstance(token, str):
+            raise InputError(f"{path}: {key} must be a string, not {token!r}")
+        specials[key.removesuffix("_token")] = token
+    return specials
+
+
+def _contrast(first: Tokenizer, second: Tokenizer) -> str:
+    one, other = first.spec, second.spec
+    if one.kind != other.kind:
+        return f"{one.kind} against {other.kind}"
+    if len(first) != len(second):
+        return f"{len(first)} tokens against {len(second)}"
+    for number, (token, rival) in enumerate(zip(first.tokens, second.tokens, strict=True)):
+        if token != rival:
+            return f"id {number} is {token!r} against {rival!r}"
+    if one.lower_case != other.lower_case:
+        return f"do_lower_case {one.lower_case} against {other.lower_case}".lower()
+    if one.special_tokens != other.special_tokens:
+        return f"special tokens {[*one.special_tokens.values()]} against {[*other.special_tokens.values()]}"
+    return "they have the same tokens but split text by different rules"

@@ -1,0 +1,64 @@
+"""Tokenizers on a SentencePiece model."""
+
+import base64
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from tencentpretrain.errors import InputError
+from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
+
+_WORD_START = "▁"
+
+
+class SentencePieceTokenizer(Tokenizer):
+    def __init__(self, spec: TokenizerSpec, source: str) -> None:
+        self._model = model = _load(spec, source)
+        pieces = _pieces(model)
+        spec = dataclasses.replace(spec, special_tokens={"unk": pieces[model.unk_id()]} | spec.special_tokens)
+        super().__init__(spec, self._renumber(pieces), source)
+        self._own_ids = [self.ids[piece] for piece in pieces]
+        # The original takes the comma off a piece such as "12,". The word-start mark that this adds is kept,
+        # for equal ids.
+        self._replacements = {
+            number: [*model.encode(piece[:-1].replace(_WORD_START, "")), model.piece_to_id(",")]
+            for number, piece in enumerate(pieces)
+            if piece.endswith(",") and piece[-2:-1].isdigit()
+        }
+
+    def _renumber(self, pieces: list[str]) -> list[str]:
+        return pieces
+
+    def _encode(self, text: str) -> list[int]:
+        ids = self._model.encode(text)
+        if not self._replacements.keys().isdisjoint(ids):
+            ids = [part for number in ids for part in self._replacements.get(number, (number,))]
+        return list(map(self._own_ids.__getitem__, ids))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._model.decode_pieces([self.tokens[number] for number in ids])
+
+
+class XlmRobertaTokenizer(SentencePieceTokenizer):
+    def _renumber(self, pieces: list[str]) -> list[str]:
+        first, last = ["<s>", "<pad>", "</s>", "<unk>"], ["<mask>"]
+        return first + [piece for piece in pieces if piece not in first and piece not in last] + last
+
+
+def vocabulary_of(spec: TokenizerSpec, source: str) -> list[str]:
+    return spec.vocabulary or _pieces(_load(spec, source))
+
+
+def _load(spec: TokenizerSpec, source: str) -> Any:
+    from sentencepiece import SentencePieceProcessor
+
+    if not spec.sentencepiece:
+        raise InputError(f"the {spec.kind} tokenizer needs a SentencePiece model in --spm_model_path")
+    try:
+        return SentencePieceProcessor(model_proto=base64.b64decode(spec.sentencepiece))
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"{source}: is not a SentencePiece model") from error
+
+
+def _pieces(model: Any) -> list[str]:
+    return model.id_to_piece(list(range(model.get_piece_size())))

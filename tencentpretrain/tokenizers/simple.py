@@ -1,0 +1,29 @@
+"""Tokenizers that look whole characters or whole words up."""
+
+from collections.abc import Iterable
+
+from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.sentence_piece import vocabulary_of
+
+
+class CharTokenizer(Tokenizer):
+    separator = ""
+
+    def __init__(self, spec: TokenizerSpec, source: str) -> None:
+        super().__init__(spec, vocabulary_of(spec, source), source)
+        self._unknown = self.special("unk")
+
+    @classmethod
+    def split(cls, text: str) -> list[str]:
+        return text.strip().split(cls.separator) if cls.separator else list(text.strip())
+
+    def _encode(self, text: str) -> list[int]:
+        find, unknown = self.ids.get, self._unknown
+        return [find(token, unknown) for token in self.split(text)]
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self.separator.join(self.tokens[number] for number in ids)
+
+
+class SpaceTokenizer(CharTokenizer):
+    separator = " "

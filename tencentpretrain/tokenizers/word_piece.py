@@ -1,0 +1,80 @@
+"""BERT's tokenizer.
+
+The `tokenizers` library's normaliser differs from the original's on private-use characters, the final sigma and
+some ideographs, so only its WordPiece matching is used. Text repeats itself, so the rest is done once per distinct
+chunk and cached, which is also faster than the library's whole pipeline.
+"""
+
+import re
+import string
+import unicodedata
+from collections.abc import Callable, Iterable
+from itertools import chain, groupby
+
+from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
+
+IDEOGRAPHS = "\u4e00-\u9fff\u3400-\u4dbf\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f"
+CHUNK = re.compile(f"[{IDEOGRAPHS}]|[^{IDEOGRAPHS} \t\n\r]+")
+"""An ideograph, or a run of anything else up to plain white space. No token crosses a chunk's edge."""
+
+_LONGEST_WORD = 200
+_CACHED_CHUNKS = 1 << 17
+_LONGEST_CACHED_CHUNK = 64
+_SPACE_BETWEEN_IDEOGRAPHS = re.compile(f"(?<=[{IDEOGRAPHS}]) (?=[{IDEOGRAPHS}])")
+
+
+def split_chunk(chunk: str, lower_case: bool) -> list[str]:
+    """The cleaned words and punctuation marks of one CHUNK."""
+    if chunk.isascii() and chunk.isalnum():
+        return [chunk.lower() if lower_case else chunk]
+    chunk = "".join(char for char in chunk if char != "\ufffd" and unicodedata.category(char) not in ("Cc", "Cf"))
+    words: list[str] = []
+    for word in chunk.split():
+        if lower_case:
+            decomposed = unicodedata.normalize("NFD", word.lower())
+            word = "".join(char for char in decomposed if unicodedata.category(char) != "Mn")
+        for is_punctuation, run in groupby(word, _is_punctuation):
+            words += run if is_punctuation else ["".join(run)]
+    return words
+
+
+def _is_punctuation(char: str) -> bool:
+    return char in string.punctuation or unicodedata.category(char).startswith("P")
+
+
+class WordPieceTokenizer(Tokenizer):
+    uses_lower_case = True
+
+    def __init__(self, spec: TokenizerSpec, source: str) -> None:
+        from tokenizers.models import WordPiece
+
+        super().__init__(spec, spec.vocabulary or [], source)
+        unknown = self.tokens[self.special("unk")]
+        self._pieces = WordPiece(self.ids, unk_token=unknown, max_input_chars_per_word=_LONGEST_WORD)
+        self._cache = _ChunkCache(self._encode_chunk)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(chain.from_iterable(map(self._cache.__getitem__, CHUNK.findall(text))))
+
+    def _encode_chunk(self, chunk: str) -> tuple[int, ...]:
+        words = split_chunk(chunk, self.spec.lower_case)
+        return tuple(piece.id for word in words for piece in self._pieces.tokenize(word))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        text = " ".join(self.tokens[number] for number in ids).replace(" ##", "")
+        return _SPACE_BETWEEN_IDEOGRAPHS.sub("", text)
+
+
+class _ChunkCache(dict[str, tuple[int, ...]]):
+    """Bounded, and unlike functools.lru_cache no dearer than a dict on a hit."""
+
+    def __init__(self, encode: Callable[[str], tuple[int, ...]]) -> None:
+        self._encode = encode
+
+    def __missing__(self, chunk: str) -> tuple[int, ...]:
+        if len(self) >= _CACHED_CHUNKS:
+            self.clear()
+        ids = self._encode(chunk)
+        if len(chunk) <= _LONGEST_CACHED_CHUNK:
+            self[chunk] = ids
+        return ids

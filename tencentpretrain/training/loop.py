@@ -1,0 +1,236 @@
+"""The training loop.
+
+A step is one batch in one process, as in the original; an update is `accumulation_steps` of them. Everything that an
+update does follows from the seed and its number, so a resumed run repeats an unbroken one bit for bit.
+"""
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import nn
+from tqdm import tqdm
+
+from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.checkpoint import save_checkpoint
+from tencentpretrain.checkpoint.weights import host_tensors
+from tencentpretrain.config import OptimConfig, RunConfig
+from tencentpretrain.data.loader import DataLoader
+from tencentpretrain.data.order import Order
+from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.errors import Diverged, Interrupted
+from tencentpretrain.optim import Schedule
+from tencentpretrain.training.meter import Meter, Metrics
+from tencentpretrain.training.run_files import Progress, RunFiles, State
+from tencentpretrain.training.signals import StopRequest
+
+logger = logging.getLogger(__name__)
+
+_DROPOUT_STREAM = 1  # Keeps dropout's seeds apart from the data's.
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that a Trainer works with."""
+
+    config: RunConfig
+    optim: OptimConfig
+    engine: NativeEngine
+    files: RunFiles
+    order: Order
+    total_steps: int
+    loaders: Mapping[str, DataLoader]  # By split: train and, if there are any, the validation split and test.
+    about: Mapping[str, Any]  # Rides in the checkpoints.
+    settings: Mapping[str, Any]  # Ride in the state.
+    identity: Mapping[str, Any]
+    keep_checkpoints: int = 0
+
+
+class Trainer:
+    """Subclasses say what the terms are and how they are reported. None overrides `train`."""
+
+    log_fields: ClassVar[tuple[tuple[str, str], ...]] = ()
+    """The metrics that follow the loss in a log line, each with its caption."""
+    perplexity_of: ClassVar[tuple[str, ...]] = ()
+    """The token-level losses whose mean gives the perplexity."""
+    validation_split = "valid"
+    validates_at_start = True
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.config, self.engine, self.files = job, job.config, job.engine, job.files
+        self.total_updates = -(-job.total_steps // job.config.accumulation_steps)
+        self.schedule = Schedule(job.optim, self.total_updates)
+        self.progress, self.window = Progress(), Meter()
+        if (state := job.files.state) is not None:
+            self.progress = state.progress
+            self.window.load_state_dict(state.window)
+            self.engine.load_state_dict(state.engine)
+            logger.info("Resuming from %s at step %d", state.path, self.step)
+
+    @property
+    def step(self) -> int:
+        return self._step_after(self.progress.updates)
+
+    def forward_propagation(self, batch: Batch, model: nn.Module) -> Terms:
+        return model(batch)
+
+    def train(self) -> None:
+        self.files.begin(self.progress)
+        stop_at = self.config.stop_at_step or math.inf
+        if self.progress.updates >= self.total_updates or self.step >= stop_at:
+            logger.info("Nothing to do: the run is already at step %d of %d", self.step, self.job.total_steps)
+            return None
+        self.progress.finished = False
+        parameters = sum(parameter.numel() for parameter in self.engine.model.parameters())
+        logger.info("Training a model of %s parameters on %s", f"{parameters:,}", self.engine.hardware)
+        bar = tqdm(total=self.job.total_steps, initial=self.step, unit="step", disable=None, leave=False)
+        with StopRequest() as stop, bar:
+            if self.validates_at_start and self.progress.updates == 0:
+                self._validate()
+            while self.progress.updates < self.total_updates:
+                self._update()
+                bar.update(self.step - bar.n)
+                is_last = self.progress.updates == self.total_updates
+                if is_last or self._has_crossed(self.config.report_steps):
+                    self._report()
+                if is_last or self.is_validation_due():
+                    self._validate()
+                stopping = not is_last and bool(stop.signal_number or self.step >= stop_at)
+                self._save_if_due(is_last, stopping)
+                if stopping:
+                    return self._announce_stop(stop.signal_number)
+
+    # What fine-tuning does differently.
+
+    def is_validation_due(self) -> bool:
+        return self.config.eval_steps is not None and self._has_crossed(self.config.eval_steps)
+
+    def is_save_due(self) -> bool:
+        """Whether to save the state besides every --save_checkpoint_steps."""
+        return False
+
+    def evaluate(self, split: str) -> Metrics:
+        """Score a held-out split, and log the result."""
+        meter = Meter()
+        with self.engine.evaluating() as model:
+            for batch in self.job.loaders[split].in_order(self.config.batch_size):
+                meter.add(self.forward_propagation(batch.to(self.engine.hardware.device), model))
+        metrics = meter.metrics()
+        line = f"| {split} at step {self.step}| loss {metrics['loss']:7.4f}{self._fields(metrics)}"
+        # A smoothed loss is no log-likelihood.
+        if self.perplexity_of and not self.engine.model.config.label_smoothing:
+            token_loss = sum(metrics[name] for name in self.perplexity_of) / len(self.perplexity_of)
+            metrics["perplexity"] = math.exp(min(token_loss, 700))
+            line += f"| perplexity: {metrics['perplexity']:.2f}"
+        logger.info(line)
+        return metrics
+
+    def score(self, metrics: Metrics) -> float:
+        """Higher is better."""
+        return -metrics["loss"]
+
+    def report_line(self, metrics: Metrics) -> str:
+        position = f"| {self.step:8d}/{self.job.total_steps:8d} steps"
+        speed = f"| {metrics['tokens_per_second']:8.2f} tokens/s"
+        return f"{position}{speed}| loss {metrics['loss']:7.2f}{self._fields(metrics)}"
+
+    def best_path(self) -> Path:
+        return self.files.sibling("-best")
+
+    def numbered_path(self, step: int) -> Path | None:
+        return self.files.sibling(f"-{step}")
+
+    # The parts of the loop.
+
+    def _update(self) -> None:
+        started, config, update = time.perf_counter(), self.config, self.progress.updates
+        steps = self._step_after(update + 1) - self.step
+        draws = self.job.order.draws(update)[: steps * config.batch_size]
+        starts = range(0, len(draws), config.batch_size)
+        batches = [self.job.loaders["train"].batch(draws[at : at + config.batch_size], config.seed) for at in starts]
+        seeds = np.random.SeedSequence(config.seed, spawn_key=(_DROPOUT_STREAM, update)).generate_state(len(batches))
+        try:
+            results = self.engine.update(batches, seeds.tolist(), self.forward_propagation, self.schedule(update))
+        except Diverged as error:
+            advice = "stopped before the update; try a lower --learning_rate, or --max_grad_norm 1"
+            raise Diverged(f"step {self.step + steps}: {error}; {advice}") from error
+        for terms in results:
+            self.window.add(terms)
+        self.progress.updates += 1
+        self.progress.tokens += sum(batch.tokens for batch in batches)
+        self.progress.seconds += time.perf_counter() - started
+
+    def _report(self) -> None:
+        progress = self.progress
+        speed = (progress.tokens - progress.reported_tokens) / (progress.seconds - progress.reported_seconds)
+        metrics = self.window.metrics() | {"lr": self.schedule(progress.updates - 1), "tokens_per_second": speed}
+        logger.info(self.report_line(metrics))
+        self._record("train", metrics)
+        progress.reported_tokens, progress.reported_seconds, self.window = progress.tokens, progress.seconds, Meter()
+
+    def _validate(self) -> None:
+        if self.validation_split not in self.job.loaders:
+            return
+        metrics = self.evaluate(self.validation_split)
+        self._record(self.validation_split, metrics)
+        if self.progress.best_score is None or self.score(metrics) > self.progress.best_score:
+            save_checkpoint(self.best_path(), self.engine.model, self.job.about)
+            self.progress.best_score = self.score(metrics)
+
+    def _record(self, split: str, metrics: Metrics) -> None:
+        if not math.isfinite(metrics["loss"]):
+            raise Diverged(f"step {self.step}: the {split} loss is not finite; try a lower --learning_rate")
+        totals = {"tokens": self.progress.tokens, "seconds": self.progress.seconds}
+        self.files.record(self.progress, {"split": split, "step": self.step, **metrics, **totals})
+
+    def _save_if_due(self, is_last: bool, stopping: bool) -> None:
+        # Until the next update the weights stay as they are, so they serve a checkpoint due at any step before it.
+        due = self.step + -self.step % self.config.save_checkpoint_steps
+        steps = {due} if due < self._step_after(self.progress.updates + 1) else set()
+        if is_last or stopping:
+            steps.add(self.step)
+        if not steps and not self.is_save_due():
+            return
+        for step in sorted(steps):
+            if path := self.numbered_path(step):
+                save_checkpoint(path, self.engine.model, self.job.about)
+                self.progress.checkpoints.append(step)
+                logger.info("Saved %s", path)
+        if is_last and "test" in self.job.loaders:
+            self._record("test", self.evaluate("test"))
+        self.progress.finished = is_last
+        self._save_state()
+
+    def _save_state(self) -> None:
+        job, progress = self.job, self.progress
+        kept = progress.checkpoints[-job.keep_checkpoints :]
+        # Older checkpoints go first: if the process dies in between, no saved list forgets a file that still exists.
+        for step in set(progress.checkpoints) - set(kept):
+            if path := self.numbered_path(step):
+                path.unlink(missing_ok=True)
+        progress.checkpoints = kept
+        weights, engine, window = host_tensors(self.engine.model), self.engine.state_dict(), self.window.state_dict()
+        state = State(self.files.folder, progress, job.settings, job.identity, job.about, weights, engine, window)
+        self.files.save(state)
+
+    def _announce_stop(self, signal_number: int) -> None:
+        message = f"saved at step {self.step}; --resume continues from there"
+        if signal_number:
+            raise Interrupted(f"stopped by {signal.Signals(signal_number).name} and {message}", signal_number)
+        logger.info("Stopped as asked and %s", message)
+
+    def _step_after(self, updates: int) -> int:
+        return min(updates * self.config.accumulation_steps, self.job.total_steps)
+
+    def _has_crossed(self, interval: int) -> bool:
+        """Whether the latest update reached a multiple of `interval` steps."""
+        return self.step // interval > self._step_after(self.progress.updates - 1) // interval
+
+    def _fields(self, metrics: Metrics) -> str:
+        return "".join(f"| {caption} {metrics[name]:.3f}" for name, caption in self.log_fields)

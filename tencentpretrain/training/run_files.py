@@ -1,0 +1,110 @@
+"""The files of one run: OUT.state/ and OUT.metrics.jsonl."""
+
+import contextlib
+import json
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from tencentpretrain.checkpoint.torch_file import check_version, read_torch_file, write_torch_file
+from tencentpretrain.config import Settings
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output, try_lock, write_atomically
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+_STATE_FILE = "state.pt"  # All of the state is one file, so that one rename replaces it whole.
+
+
+@dataclass
+class Progress:
+    updates: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    reported_tokens: int = 0
+    reported_seconds: float = 0.0
+    best_score: float | None = None
+    finished: bool = False
+    checkpoints: list[int] = field(default_factory=list)  # Steps of the numbered checkpoints that the run has kept.
+    rows: list[str] = field(default_factory=list)  # Of the metrics file.
+
+
+@dataclass(frozen=True)
+class State:
+    path: Path
+    progress: Progress
+    settings: Mapping[str, Any]
+    identity: Mapping[str, Any]
+    """What must not change on resuming, by the name that an error gives it."""
+    about: Mapping[str, Any]
+    weights: Mapping[str, Any]
+    engine: Mapping[str, Any]
+    window: Mapping[str, Any]
+
+
+class RunFiles(contextlib.ExitStack):
+    """Opening only reads; nothing on disk changes until `begin`."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self.output = Path(settings["output_model_path"])
+        if settings["output_model_path"].endswith("/") or not self.output.name:
+            raise InputError(f"{settings['output_model_path']}: --output_model_path must name a file, not a folder")
+        self.folder, self.metrics_path = self.sibling(".state"), self.sibling(".metrics.jsonl")
+        self.state = self._find_state(settings)
+
+    def sibling(self, suffix: str) -> Path:
+        return self.output.with_name(self.output.name + suffix)
+
+    def begin(self, progress: Progress) -> None:
+        """Claim the output path, and bring its files to the moment that `progress` describes."""
+        check_output(self.folder / _STATE_FILE)
+        if not try_lock(self.enter_context((self.folder / "lock").open("ab"))):
+            raise InputError(f"{self.output}: another process is training to this output path")
+        if self.state is None or self.state.path.resolve() != self.folder.resolve():
+            (self.folder / _STATE_FILE).unlink(missing_ok=True)
+            progress.checkpoints.clear()
+        with write_atomically(self.metrics_path) as file:
+            file.write("".join(progress.rows).encode())
+        self.state = None  # Unmaps the file.
+
+    def record(self, progress: Progress, row: Mapping[str, Any]) -> None:
+        progress.rows.append(json.dumps(row) + "\n")
+        try:
+            with self.metrics_path.open("a") as file:
+                file.write(progress.rows[-1])
+        except OSError as error:
+            raise InputError(f"{self.metrics_path}: cannot be written: {error.strerror}") from error
+
+    def save(self, state: State) -> None:
+        content = {**vars(state), "progress": vars(state.progress), "version": VERSION}
+        del content["path"]
+        write_torch_file(self.folder / _STATE_FILE, content)
+
+    def _find_state(self, settings: Settings) -> State | None:
+        has_own, other = (self.folder / _STATE_FILE).exists(), settings["resume_from_checkpoint"]
+        if has_own and (settings["resume"] or (other and Path(other).resolve() == self.folder.resolve())):
+            settings.mark_needless(
+                ["resume_from_checkpoint"] * settings["resume"], "this output path has its own state"
+            )
+            return _read_state(self.folder)
+        if has_own and not settings["overwrite"] and not _read_state(self.folder).progress.finished:
+            raise InputError(f"{self.folder}: holds an unfinished run; --resume continues it, --overwrite discards it")
+        if settings["resume"] and not other:
+            logger.info("%s: no saved state, so the run starts from the beginning", self.folder)
+        return _read_state(Path(other)) if other else None
+
+
+def _read_state(folder: Path) -> State:
+    path = folder / _STATE_FILE
+    if not path.is_file():
+        raise InputError(f"{folder}: holds no saved state; to start from a checkpoint, use --pretrained_model_path")
+    content = dict(read_torch_file(path, "resume state"))
+    check_version(path, "resume state", content.pop("version", None), VERSION)
+    try:
+        return State(**{**content, "path": folder, "progress": Progress(**content["progress"])})
+    except (KeyError, TypeError) as error:
+        raise InputError(f"{path}: is not a resume state of this project") from error

@@ -1,0 +1,20 @@
+"""Turn SIGTERM and Ctrl-C into a request to stop at the next update."""
+
+import contextlib
+import signal
+import threading
+from types import FrameType
+
+
+class StopRequest(contextlib.ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self.signal_number = 0
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self.callback(signal.signal, number, signal.signal(number, self._note))
+
+    def _note(self, number: int, _: FrameType | None) -> None:
+        if number == self.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt  # A second Ctrl-C does not wait for the save.
+        self.signal_number = number
