@@ -18,7 +18,7 @@ class InactiveModelConfig(Config):
     patch_size: int = option(16, needless=_TEXT_ONLY)
     channels_num: int = option(3, needless=_TEXT_ONLY)
     image_preprocess: tuple[str, ...] = option(("crop", "normalize"), needless=_TEXT_ONLY)
-    image_tokenizer: dict[str, Any] | None = option(None, refused=_TEXT_ONLY)
+    image_tokenizer: dict[str, Any] | None = option(None, needless=_TEXT_ONLY)
     sampling_rate: int = option(16000, needless=_TEXT_ONLY)
     audio_preprocess: tuple[str, ...] = option(
         ("normalize_means", "normalize_vars", "ceptral_normalize"), needless=_TEXT_ONLY

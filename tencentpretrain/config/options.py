@@ -1,7 +1,6 @@
 """How a setting is declared and checked."""
 
 import dataclasses
-import functools
 import math
 import os
 import types
@@ -92,8 +91,16 @@ class Config:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-@functools.cache
+_OPTIONS: dict[type[Config], dict[str, Option]] = {}
+
+
 def options_of(kind: type[Config]) -> dict[str, Option]:
+    if kind not in _OPTIONS:
+        _OPTIONS[kind] = _read_fields(kind)
+    return _OPTIONS[kind]
+
+
+def _read_fields(kind: type[Config]) -> dict[str, Option]:
     options = {}
     for field in dataclasses.fields(kind):
         annotation: Any = field.type

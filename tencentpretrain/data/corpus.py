@@ -60,12 +60,13 @@ class Corpus:
         return self._finished_bytes + (self._current.bytes_read if self._current else 0)
 
     def __iter__(self) -> Iterator[Row]:
-        for self._current in self.files:
+        for file in self.files:
+            self._current = file
             self._document += 1
-            lines = self._current.lines(self.tally.bad_row)
+            lines = file.lines(self.tally.bad_row)
             if first := next((line for line in lines if not _is_blank(line[1])), None):
-                read = self._json_rows if self._holds_json(self._current.path, first[1]) else self._plain_rows
-                for row in read(self._current.path, chain([first], lines)):
+                read = self._json_rows if self._holds_json(file.path, first[1]) else self._plain_rows
+                for row in read(file.path, chain([first], lines)):
                     self.tally.read += 1
                     yield row
             self._finished_bytes, self._current = self.bytes_read, None

@@ -22,9 +22,8 @@ def choose_targets(settings: Settings, trainer: type[PretrainTrainer], dataset: 
         spare and settings.is_typed("target")
     ):
         theirs = f" and {settings.describe('data_processor')}" if settings.is_given("data_processor") else ""
-        raise InputError(
-            f"{dataset} needs --target {' '.join(trainer.targets)}, but this run has {settings.describe('target')}{theirs}"
-        )
+        needed = " ".join(trainer.targets)
+        raise InputError(f"{dataset} needs --target {needed}, but this run has {settings.describe('target')}{theirs}")
     if spare:
         logger.warning("%s has no labels for the config's target %s, which is left out", dataset, " or ".join(spare))
     return usable

@@ -34,7 +34,8 @@ def split_chunk(chunk: str, lower_case: bool) -> list[str]:
             decomposed = unicodedata.normalize("NFD", word.lower())
             word = "".join(char for char in decomposed if unicodedata.category(char) != "Mn")
         for is_punctuation, run in groupby(word, _is_punctuation):
-            words += run if is_punctuation else ["".join(run)]
+            characters = list(run)
+            words += characters if is_punctuation else ["".join(characters)]
     return words
 
 

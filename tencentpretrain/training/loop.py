@@ -85,7 +85,7 @@ class Trainer:
         stop_at = self.config.stop_at_step or math.inf
         if self.progress.updates >= self.total_updates or self.step >= stop_at:
             logger.info("Nothing to do: the run is already at step %d of %d", self.step, self.job.total_steps)
-            return None
+            return
         self.progress.finished = False
         parameters = sum(parameter.numel() for parameter in self.engine.model.parameters())
         logger.info("Training a model of %s parameters on %s", f"{parameters:,}", self.engine.hardware)
@@ -104,7 +104,8 @@ class Trainer:
                 stopping = not is_last and bool(stop.signal_number or self.step >= stop_at)
                 self._save_if_due(is_last, stopping)
                 if stopping:
-                    return self._announce_stop(stop.signal_number)
+                    self._announce_stop(stop.signal_number)
+                    return
 
     # What fine-tuning does differently.
 

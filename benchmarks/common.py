@@ -1,0 +1,105 @@
+"""What the benchmarks share: where things are, how a command is measured, and how results are shown."""
+
+import argparse
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT.parent / "shared" / "data"
+CHINESE = DATA / "zh_corpus/CLUECorpusSmall_bert_sampled.txt", DATA / "vocab/google_zh_vocab.txt"
+ENGLISH = DATA / "wikitext/train.txt", DATA / "vocab/google_uncased_en_vocab.txt"
+
+Row = dict[str, Any]
+
+
+def existing_file(name: str) -> Path:
+    if not Path(name).is_file():
+        raise argparse.ArgumentTypeError(f"{name}: no such file; name your own")
+    return Path(name).resolve()
+
+
+def new_parser(description: str | None, text: tuple[Path, Path] | None = CHINESE) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save the results there")
+    if text:
+        parser.add_argument("--corpus_path", type=existing_file, default=str(text[0]))
+        parser.add_argument("--vocab_path", type=existing_file, default=str(text[1]))
+    return parser
+
+
+def command(script: str, **flags: Any) -> list[str]:
+    words = [sys.executable, str(ROOT / script)]
+    for name, value in flags.items():
+        words += [f"--{name}", *map(str, [] if value is True else value if isinstance(value, list) else [value])]
+    return words
+
+
+def run(words: list[str], **environment: str) -> str:
+    done = subprocess.run(words, env=os.environ | environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
+    return done.stderr
+
+
+def watch(words: list[str], **environment: str) -> Row:
+    """Run a command for its wall time, CPU time and the peak heap of its largest process. Linux only.
+
+    The heap is anonymous memory. Pages of a memory-mapped file are left out, since the kernel can drop them.
+    """
+    started, peak = time.perf_counter(), 0
+    process = subprocess.Popen(words, env=os.environ | environment, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
+        peak = max(peak, *map(_heap_kib, _family(process.pid)))
+        time.sleep(0.02)
+    process.returncode = os.waitstatus_to_exitcode(ended[1])
+    if process.returncode:
+        sys.exit(f"{' '.join(words)} failed")
+    cpu_seconds = ended[2].ru_utime + ended[2].ru_stime
+    return {"seconds": time.perf_counter() - started, "cpu_seconds": cpu_seconds, "heap_mib": peak / 1024}
+
+
+def training_rows(output: Path) -> list[Row]:
+    rows = map(json.loads, Path(f"{output}.metrics.jsonl").read_text().splitlines())
+    return [row for row in rows if row["split"] == "train"]
+
+
+def report(tables: dict[str, list[Row]], facts: Row, path: Path | None) -> None:
+    model = re.search(r"model name\s*: (.*)", _read("/proc/cpuinfo"))
+    facts = {"cpu": model[1] if model else platform.processor(), "cores": os.cpu_count(), **facts}
+    print(", ".join(f"{name}: {_cell(value)}" for name, value in facts.items()))
+    for rows in tables.values():
+        lines = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        print("", *("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines), sep="\n")
+    if path:
+        path.write_text(json.dumps(facts | tables, indent=2) + "\n")
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+    return "" if value is None else str(value)
+
+
+def _family(pid: int) -> list[int]:
+    children = map(int, _read(f"/proc/{pid}/task/{pid}/children").split())
+    return [pid, *(member for child in children for member in _family(child))]
+
+
+def _heap_kib(pid: int) -> int:
+    found = re.search(r"RssAnon:\s*(\d+)", _read(f"/proc/{pid}/status"))
+    return int(found[1]) if found else 0
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

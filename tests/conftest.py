@@ -1,0 +1,20 @@
+import os
+
+# The suite runs in several processes. On models this small, threads within each would only compete.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
+
+import pytest
+from hypothesis import settings
+
+from tests.support import Workspace
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def space(tmp_path, monkeypatch):
+    """An empty working directory in which to run commands."""
+    monkeypatch.chdir(tmp_path)
+    return Workspace(tmp_path)

@@ -1,0 +1,155 @@
+"""What the tests share: a way to run commands, a toy language, and the optional reference files."""
+
+import contextlib
+import io
+import json
+import os
+import random
+import shlex
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+from tencentpretrain import cli
+from tencentpretrain.config.bundled import find_config
+
+ROOT = Path(__file__).resolve().parent.parent
+SHARED = Path(os.environ.get("SHARED_DIR", ROOT.parent / "shared"))
+COMPAT, DATA = SHARED / "compat", SHARED / "data"
+needs_shared = pytest.mark.skipif(not COMPAT.is_dir(), reason="the reference files and real data are absent")
+
+TOPICS = (
+    "red green blue pink grey black white brown".split(),
+    "cat dog fox owl bee ant cow hen".split(),
+)
+SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+VOCABULARY = [*SPECIALS, *TOPICS[0], *TOPICS[1], ".", *(f"<extra_id_{number}>" for number in range(8))]
+_SMALL = {"emb_size": 32, "hidden_size": 32, "feedforward_size": 48, "heads_num": 4, "attention_head_size": 8}
+
+
+def sentence(rng, topic):
+    """Words follow each other in their topic's order, so there is something to learn. Lengths are uneven."""
+    start, words = rng.randrange(8), TOPICS[topic]
+    return " ".join(words[(start + step) % 8] for step in range(rng.randint(2, 9))) + " ."
+
+
+def documents(count=60, seed=0):
+    rng = random.Random(seed)
+    texts = ("\n".join(sentence(rng, number % 2) for _ in range(rng.randint(4, 8))) for number in range(count))
+    return "\n\n".join(texts) + "\n"
+
+
+def table(count=60, seed=0, labels=("0", "1")):
+    rng = random.Random(seed)
+    return "label\ttext_a\n" + "".join(f"{labels[row % 2]}\t{sentence(rng, row % 2)}\n" for row in range(count))
+
+
+def corpus_for(format, count=200):
+    """A corpus in an objective's format."""
+    if format.columns == ("text",):
+        return documents()
+    rng = random.Random(0)
+    rows = [
+        {column: str(row % 2) if column == "label" else sentence(rng, row % 2) for column in format.columns}
+        for row in range(count)
+    ]
+    return "".join((json.dumps(row) if format.json_only else "\t".join(row.values())) + "\n" for row in rows)
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    log: str
+
+
+class Workspace:
+    """Runs `tencentpretrain ...` command lines in the working directory."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    def attempt(self, line):
+        out, log = io.StringIO(), io.StringIO()
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(log):
+            code = cli.run(shlex.split(line))
+        return Result(code, out.getvalue(), log.getvalue())
+
+    def run(self, line):
+        result = self.attempt(line)
+        assert result.code == 0, result.log
+        return result
+
+    def error(self, line, code=2):
+        """The one line with which the command fails."""
+        result = self.attempt(line)
+        assert result.code == code, result.log
+        last = result.log.splitlines()[-1]
+        assert last.startswith("error: "), result.log
+        return last
+
+    def start(self, line, program=("-m", "tencentpretrain"), **options):
+        """The command as a process of its own, for tests of signals and launchers."""
+        environment = os.environ | {"PYTHONPATH": str(ROOT)} | options.pop("env", {})
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+        command = [sys.executable, *map(str, program), *shlex.split(line)]
+        return subprocess.Popen(command, cwd=self.folder, env=environment, **pipes | options)
+
+    def vocabulary(self, name="vocab.txt"):
+        return self.write(name, "\n".join(VOCABULARY) + "\n")
+
+    def config(self, bundled="bert/tiny", name="config.json", **changes):
+        """A bundled config, shrunk further. A change to None removes the key."""
+        values = json.loads(find_config(bundled).read_text())
+        values |= {key: size for key, size in _SMALL.items() if key in values} | changes
+        return self.write(name, json.dumps({key: value for key, value in values.items() if value is not None}))
+
+    def dataset(self, processor="bert", flags="", name="dataset.pt"):
+        """Writes vocab.txt, corpus.txt and a dataset in the toy language."""
+        from tencentpretrain.trainer import str2dataset
+
+        builder = str2dataset[processor]
+        self.vocabulary()
+        self.write("corpus.txt", corpus_for(builder.format))
+        flags += " --tgt_vocab_path vocab.txt" * builder.has_target_tokenizer
+        given = f"--corpus_path corpus.txt --vocab_path vocab.txt --dataset_path {name} --data_processor {processor}"
+        self.run(f"preprocess {given} --seq_length 32 {flags}")
+        return self.folder / name
+
+    def metrics(self, output, split=None):
+        rows = map(json.loads, (self.folder / f"{output}.metrics.jsonl").read_text().splitlines())
+        return [row for row in rows if split in (None, row["split"])]
+
+    def weights(self, name):
+        return torch.load(self.folder / name, weights_only=True)
+
+    def assert_same_weights(self, first, second, atol=0.0):
+        """The true gradient of a key bias is zero, and Adam amplifies its rounding noise; so a tolerance skips it."""
+        one, other = self.weights(first), self.weights(second)
+        assert list(one) == list(other)
+        for name in one:
+            if not (atol and name.endswith("linear_layers.1.bias")):
+                torch.testing.assert_close(one[name], other[name], atol=atol, rtol=0, msg=lambda text: name + text)  # noqa: B023
+
+
+def untimed(rows):
+    return [{key: value for key, value in row.items() if key not in ("seconds", "tokens_per_second")} for row in rows]
+
+
+def wait_until(condition, process, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()[0]
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)

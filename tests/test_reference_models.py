@@ -1,0 +1,104 @@
+"""Tiny models with the outputs, losses and gradients that the original computes, one folder each."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tencentpretrain.batch import Batch, Labels, Layout, Stream
+from tencentpretrain.checkpoint import load_weights, read_checkpoint
+from tencentpretrain.checkpoint.loading import load_adapter
+from tencentpretrain.config import read_model_config
+from tencentpretrain.layers.pooling import pool, pooled_rows
+from tencentpretrain.model_builder import build_model
+from tests.support import COMPAT
+
+CASES = Path(os.environ.get("GOLDEN_DIR", COMPAT / "golden"))
+FOLDERS = sorted(path.parent for path in CASES.glob("*/case.safetensors"))
+ABSENT = pytest.param(None, marks=pytest.mark.skip(reason=f"no cases in {CASES}"))
+MEDIA_PARTS = {"patch", "masked_patch", "word_patch", "speech"}
+STREAMS = {"src": ("src", "seg"), "tgt": ("tgt_in", "tgt_seg"), "src_0": ("src_0", "seg_0"), "src_1": ("src_1", "seg_1")}
+
+
+def check(actual, expected, name):
+    torch.testing.assert_close(actual, expected.to(actual.dtype), atol=5e-5, rtol=1e-4, msg=lambda text: name + text)
+
+
+def load(folder, values, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(values))
+    model = build_model(read_model_config(str(tmp_path / "config.json")), initialize=False).eval()
+    load_weights(model, read_checkpoint(folder / "model.bin"))
+    if (folder / "lora.bin").exists():
+        load_adapter(model, read_checkpoint(folder / "lora.bin"))
+    return model
+
+
+def unpadded_batch(case, model):
+    """The batch, the segments of each stream, and which padded positions carry each token-level label."""
+    segments = {name: case[seg] for name, (ids, seg) in STREAMS.items() if ids in case}
+    streams = {
+        name: Stream(case[STREAMS[name][0]][seg > 0], seg[seg > 0], Layout.of((seg > 0).sum(1).numpy(), seg.shape[1]))
+        for name, seg in segments.items()
+    }
+    output = Batch(streams, {}).output
+    seg, first_rows = segments[output], torch.from_numpy(streams[output].layout.offsets[:-1])
+    labels, selections = {}, {}
+    for term in (term for target in model.targets.values() for term in target.terms):
+        values = case.get(f"tgt_{term}", torch.arange(len(seg)))
+        if values.dim() == 1:
+            labels[term] = Labels(first_rows, values)
+        else:
+            selections[term] = chosen = values > 0 if term == "mlm" else seg > int(model.config.prefix_lm_loss)
+            labels[term] = Labels(chosen[seg > 0].nonzero()[:, 0], values[chosen])
+    return Batch(streams, labels), segments, selections
+
+
+def check_states(model, batch, segments, case):
+    for name, stream in batch.streams.items():
+        real, suffix = segments[name] > 0, name[3:]
+        if name == "tgt":
+            embedded, keys = model.tgt_embedding(stream), ("tgt_embedding_output", "decoder_output")
+        else:
+            embedded = model.embedding(stream, *map(int, suffix[1:]))
+            keys = f"embedding_output{suffix}", f"encoder_output{suffix}"
+        check(embedded, case[keys[0]][real], keys[0])
+        check(model.states(batch, name), case[keys[1]][real], keys[1])
+    if "pooled" in case:
+        stream, pooling = batch.streams["src"], model.config.pooling
+        check(pool(model.states(batch, "src", pooled_rows(stream, pooling)), stream, pooling), case["pooled"], "pooled")
+
+
+@pytest.mark.parametrize("folder", FOLDERS or [ABSENT], ids=lambda folder: folder and folder.name)
+def test_golden(folder, tmp_path):
+    values, case = json.loads((folder / "config.json").read_text()), load_file(folder / "case.safetensors")
+    sides = [values, values.get("stream_0", {}), values.get("stream_1", {})]
+    if any(MEDIA_PARTS & set(side.get("embedding", ())) for side in sides):
+        pytest.skip("pending: image and speech embeddings")
+    if folder.name.endswith("as_run"):  # The original ignores these keys; see docs/compatibility.md.
+        values = {key: values[key] for key in values.keys() - {"alibi_position_embedding", "layer_number_scale"}}
+    model = load(folder, values, tmp_path)
+    batch, segments, selections = unpadded_batch(case, model)
+
+    with torch.no_grad():
+        check_states(model, batch, segments, case)
+        for term, logits in model(batch, predict=True).items():
+            if (expected := case.get(f"logits_{term}")) is not None:
+                check(logits, expected[selections[term]] if term in selections else expected, f"logits_{term}")
+
+    terms = model(batch)
+    losses = {name: term.total / term.count for name, term in terms.items()}
+    for name, term in terms.items():
+        check(losses[name], case[f"loss_{name}"].reshape(()), f"loss_{name}")
+        assert term.correct == case[f"correct_{name}"]
+        assert term.count == case.get(f"count_{name}", case.get("count_bilm") if name in selections else term.count)
+    check(sum(losses.values()), case["loss"].reshape(()), "loss")
+
+    model.requires_grad_()
+    sum(term.total / term.count for term in model(batch).values()).backward()
+    gradients = {key.removeprefix("grad."): value for key, value in case.items() if key.startswith("grad.")}
+    assert gradients
+    for name, expected in gradients.items():
+        check(model.get_parameter(name).grad, expected, f"gradient of {name}")
