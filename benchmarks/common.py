@@ -54,7 +54,9 @@ def watch(words: list[str], **environment: str) -> Row:
     The heap is anonymous memory. Pages of a memory-mapped file are left out, since the kernel can drop them.
     """
     started, peak = time.perf_counter(), 0
-    process = subprocess.Popen(words, env=os.environ | environment, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        words, env=os.environ | environment, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
+    )
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
         peak = max(peak, *map(_heap_kib, _family(process.pid)))
         time.sleep(0.02)

@@ -120,7 +120,11 @@ def command_rate(flags: dict[str, Any], updates: range) -> float:
 def measure(name: str, arguments: Any, folder: Path) -> list[Row]:
     workload, dataset = WORKLOADS[name], folder / f"{name}.pt"
     text = {"corpus_path": arguments.corpus_path, "vocab_path": arguments.vocab_path}
-    run(command("preprocess.py", **text, **workload.preprocessing, dataset_path=dataset, data_processor=workload.processor))
+    run(
+        command(
+            "preprocess.py", **text, **workload.preprocessing, dataset_path=dataset, data_processor=workload.processor
+        )
+    )
     flags = {"dataset_path": dataset, "output_model_path": folder / name, "config_path": workload.config}
     flags |= SHAPE | {"target": workload.processor, "precision": "fp32"}
     peers = [f"{peer} {attention}" for peer in workload.peers for attention in ("sdpa", "eager")]

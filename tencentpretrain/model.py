@@ -39,7 +39,7 @@ class Model(nn.Module):
         for read in (read for own in reads for read in own):
             wanted[read.stream].append(read)
         states = {name: iter(self._read(batch, name, own)) for name, own in wanted.items()}
-        outputs = {}
+        outputs: dict[str, Any] = {}
         for target, own in zip(self.targets.values(), reads, strict=True):
             outputs |= target(batch, [next(states[read.stream]) for read in own], predict)
         return outputs

@@ -16,7 +16,13 @@ import pytest
 import torch
 
 from tencentpretrain import cli
+from tencentpretrain.cli.parser import parse_flags
+from tencentpretrain.config import Settings, settings
 from tencentpretrain.config.bundled import find_config
+from tencentpretrain.engines.hardware import Hardware
+from tencentpretrain.pretraining.plan import Plan
+from tencentpretrain.trainer import str2dataset, str2trainer
+from tencentpretrain.training.run_files import RunFiles
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = Path(os.environ.get("SHARED_DIR", ROOT.parent / "shared"))
@@ -24,8 +30,8 @@ COMPAT, DATA = SHARED / "compat", SHARED / "data"
 needs_shared = pytest.mark.skipif(not COMPAT.is_dir(), reason="the reference files and real data are absent")
 
 TOPICS = (
-    "red green blue pink grey black white brown".split(),
-    "cat dog fox owl bee ant cow hen".split(),
+    ["red", "green", "blue", "pink", "grey", "black", "white", "brown"],
+    ["cat", "dog", "fox", "owl", "bee", "ant", "cow", "hen"],
 )
 SPECIALS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
 VOCABULARY = [*SPECIALS, *TOPICS[0], *TOPICS[1], ".", *(f"<extra_id_{number}>" for number in range(8))]
@@ -115,10 +121,17 @@ class Workspace:
         values |= {key: size for key, size in _SMALL.items() if key in values} | changes
         return self.write(name, json.dumps({key: value for key, value in values.items() if value is not None}))
 
+    def config_for(self, processor, **changes):
+        """A model that can learn this objective, worked out from what its Trainer asks for."""
+        trainer = str2trainer[processor]
+        sight = next(iter(trainer.sights), "fully_visible")
+        fitting = {"encoder": "bilstm"} if sight == "two_way" else {"mask": sight}
+        fitting |= {"data_processor": processor, "target": trainer.targets}
+        fitting |= {"share_embedding": False} if str2dataset[processor].has_target_tokenizer else {}
+        return self.config("bart/tiny" if trainer.needs_decoder else "bert/tiny", **fitting | changes)
+
     def dataset(self, processor="bert", flags="", name="dataset.pt"):
         """Writes vocab.txt, corpus.txt and a dataset in the toy language."""
-        from tencentpretrain.trainer import str2dataset
-
         builder = str2dataset[processor]
         self.vocabulary()
         self.write("corpus.txt", corpus_for(builder.format))
@@ -153,3 +166,11 @@ def wait_until(condition, process, seconds=120):
         assert process.poll() is None, process.communicate()[0]
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.005)
+
+
+def plan_for(flags):
+    """What pretrain.py makes of these flags, short of training."""
+    given = Settings(
+        settings.PRETRAIN, parse_flags("", "", settings.PRETRAIN, shlex.split(f"--output_model_path unused {flags}"))
+    )
+    return Plan(given, RunFiles(given), Hardware(torch.device("cpu")))

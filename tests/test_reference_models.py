@@ -20,7 +20,12 @@ CASES = Path(os.environ.get("GOLDEN_DIR", COMPAT / "golden"))
 FOLDERS = sorted(path.parent for path in CASES.glob("*/case.safetensors"))
 ABSENT = pytest.param(None, marks=pytest.mark.skip(reason=f"no cases in {CASES}"))
 MEDIA_PARTS = {"patch", "masked_patch", "word_patch", "speech"}
-STREAMS = {"src": ("src", "seg"), "tgt": ("tgt_in", "tgt_seg"), "src_0": ("src_0", "seg_0"), "src_1": ("src_1", "seg_1")}
+STREAMS = {
+    "src": ("src", "seg"),
+    "tgt": ("tgt_in", "tgt_seg"),
+    "src_0": ("src_0", "seg_0"),
+    "src_1": ("src_1", "seg_1"),
+}
 
 
 def check(actual, expected, name):

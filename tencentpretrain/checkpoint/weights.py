@@ -47,7 +47,7 @@ def host_tensors(model: Model) -> dict[str, Tensor]:
     copies = {tensor: tensor.detach().cpu() for tensor in set(tensors.values())}
     for name, tensor in tensors.items():
         if not copies[tensor].isfinite().all():
-            raise Diverged(f"{name} is no longer finite, so it was not saved; try a lower --learning_rate")
+            raise Diverged(f"{name} is no longer finite")
     return {name: copies[tensor] for name, tensor in tensors.items()}
 
 

@@ -127,7 +127,7 @@ class ModelConfig(Config):
                 raise InputError(f"stream_{index} has the unknown key {key!r}{suggest(key, known)}")
         # The tokenizer decides these two, whatever a stock config says.
         fixed = {"vocab_size": self.vocab_size, "pad_id": self.pad_id} if self.vocab_size is not None else {}
-        side = dataclasses.replace(self, **{**overlay, **fixed, "stream_0": None, "stream_1": None})
+        side = dataclasses.replace(self, **overlay | fixed | {"stream_0": None, "stream_1": None})
         if side.encoder == "dual":
             raise InputError(f"stream_{index} must name its own embedding and encoder")
         return side

@@ -51,7 +51,7 @@ class Option:
         value = self._convert(value)
         if type(value) is not self.type or (isinstance(value, float) and not math.isfinite(value)):
             raise InputError(f"{self.name} must be {_TYPE_NAMES[self.type]}, not {value!r}")
-        if self.aliases:
+        if self.aliases and isinstance(value, str):
             value = self.aliases.get(value, value)
         if self.choices and value not in self.choices:
             raise InputError(f"{self.name} must be one of {', '.join(self.choices)}, not {value!r}")

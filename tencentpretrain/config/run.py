@@ -107,7 +107,7 @@ class FinetuneConfig(RunConfig):
 class PredictConfig(ModelRunConfig):
     """Prediction"""
 
-    load_model_path: str = option(REQUIRED, "fine-tuned checkpoint")
+    load_model_path: str | None = option(None, "fine-tuned checkpoint (required)")
     test_path: str = option(REQUIRED, "table to predict")
     prediction_path: str = option(REQUIRED, "table to write, a row for each row of --test_path")
     batch_size: int = option(64, "examples per batch", minimum=1)

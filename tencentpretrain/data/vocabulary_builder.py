@@ -7,6 +7,7 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from tencentpretrain.config import Settings
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig, VocabularyConfig
@@ -86,7 +87,7 @@ def _train_wordpiece(corpus: Corpus, config: VocabularyConfig, sentinels: list[s
     repeats = ((word, min(1000, count - done)) for word, count in words.items() for done in range(0, count, 1000))
     learner.train_from_iterator((f"{word} " * count for word, count in repeats), trainer)
     ids = learner.get_vocab()
-    return sorted(ids, key=ids.get)
+    return sorted(ids, key=ids.__getitem__)
 
 
 def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: list[str]) -> tuple[bytes, int]:
@@ -103,6 +104,9 @@ def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: li
             raise
 
     model = io.BytesIO()
+    specials: dict[str, Any] = {}
+    for number, role in enumerate(("pad", "unk", "bos", "eos")):
+        specials |= {f"{role}_id": number, f"{role}_piece": _SPECIALS[number]}
     try:
         sentencepiece.set_random_generator_seed(0)
         sentencepiece.SentencePieceTrainer.train(
@@ -112,8 +116,7 @@ def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: li
             hard_vocab_limit=False,
             input_sentence_size=_SENTENCEPIECE_LINES,
             num_threads=config.workers_num,
-            **dict(zip(("pad_id", "unk_id", "bos_id", "eos_id"), range(4), strict=True)),
-            **dict(zip(("pad_piece", "unk_piece", "bos_piece", "eos_piece"), _SPECIALS, strict=False)),
+            **specials,
             control_symbols=[BERT_SPECIALS["mask"], *sentinels],
             minloglevel=2,
         )

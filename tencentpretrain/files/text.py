@@ -30,7 +30,7 @@ _NOT_TEXT = {
 }
 # No decoder yields a lone surrogate, so one can mark the undecodable bytes until the line number is known.
 _UNDECODABLE = "\udfff"
-codecs.register_error("tencentpretrain.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("tencentpretrain.mark", lambda error: (_UNDECODABLE, error.end))
 
 OnBadLine = Callable[[str], None]
 

@@ -76,7 +76,7 @@ class Attention(nn.Module):
 
     def _project(self, x: Tensor, start: int, stop: int) -> Tensor:
         """Query, key and value projections `start` to `stop`, side by side and cut into heads."""
-        layers: list[nn.Linear] = list(self.linear_layers)[start:stop]  # type: ignore[arg-type]
+        layers: list[nn.Linear] = list(self.linear_layers)[start:stop]  # type: ignore[assignment]
         # One product instead of three, unless there are too few rows to repay joining the weights.
         if len(x) >= x.shape[1] and all(type(layer) is nn.Linear for layer in layers):
             bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])

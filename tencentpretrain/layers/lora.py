@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.dropout import Dropout
 
+ADAPTER_SETTINGS = ("use_lora", "lora_r", "lora_alpha", "lora_dropout")
+
 
 class LoraLinear(nn.Linear):
     def __init__(self, in_features: int, out_features: int, bias: bool, config: ModelConfig) -> None:

@@ -72,7 +72,7 @@ class BertDataLoader(MaskingLoader):
             return first, second, 0
         # A held-out split of one document has to borrow. Training never does: it is refused fewer than two.
         pool = self.documents if len(self.documents) > 1 else range(dataset.documents_num)
-        own = bisect.bisect_right(dataset.documents, example) - 1  # type: ignore[call-overload]
+        own = bisect.bisect_right(dataset.documents, example) - 1
         other = pool[rng.integers(len(pool) - 1)]
         other += other >= own
         start, stop = (dataset.examples[dataset.documents[document]] for document in (other, other + 1))

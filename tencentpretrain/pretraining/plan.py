@@ -10,6 +10,8 @@ from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.data.order import Order
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.pretraining.datasets import build_loaders, find_labels, open_dataset, settle_data_config
@@ -21,8 +23,6 @@ from tencentpretrain.training.start import Start, inheritable
 
 logger = logging.getLogger(__name__)
 
-_ADAPTER_SETTINGS = ("use_lora", "lora_r", "lora_alpha", "lora_dropout")
-
 
 class Plan:
     def __init__(self, settings: Settings, files: RunFiles, hardware: Hardware) -> None:
@@ -33,8 +33,10 @@ class Plan:
         self.adapter = None
         if self.config.lora_pretrained_model_path and files.state is None:
             self.adapter = read_checkpoint(self.config.lora_pretrained_model_path)
+            if self.start.checkpoint is None:
+                raise InputError(f"{self.adapter.path}: is an adapter without its base; add --pretrained_model_path")
             stored = self.adapter.about.get("config", {"use_lora": True})
-            settings.inherit({name: stored[name] for name in _ADAPTER_SETTINGS if name in stored}, self.adapter.path)
+            settings.inherit({name: stored[name] for name in ADAPTER_SETTINGS if name in stored}, self.adapter.path)
 
         paths = {"train": self.config.dataset_path, "valid": self.config.valid_dataset_path}
         self.datasets = {split: open_dataset(path) for split, path in paths.items() if path}

@@ -29,8 +29,12 @@ class Task(ABC):
         self.tokenizer, self.seq_length, self.labels = tokenizer, seq_length, labels
 
     @classmethod
-    def rows(cls, path: str, reading: ReadingConfig, tally: Tally, labelled: bool) -> Iterator[TableRow]:
-        return read_table(path, ["label"] * labelled + [*cls.columns], cls.optional_columns, tally, reading.encoding)
+    def rows(
+        cls, path: str, reading: ReadingConfig, tally: Tally, labelled: bool, columns: Sequence[str] | None = None
+    ) -> Iterator[TableRow]:
+        """`columns` are those that the model was trained on, if that is known."""
+        required, optional = (cls.columns, cls.optional_columns) if columns is None else (columns, ())
+        return read_table(path, ["label"] * labelled + [*required], optional, tally, reading.encoding)
 
     def examples(self, rows: Iterable[TableRow], tally: Tally) -> Iterator[Example]:
         for row in rows:

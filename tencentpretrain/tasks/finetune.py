@@ -84,7 +84,7 @@ def finetune(task_class: type[Task], settings: Settings) -> None:
         )
         check_output(files.output, [config.train_path, config.dev_path, config.test_path])
         tokenizer = choose_tokenizer(settings, [start.stored])
-        task, examples = _read_tables(task_class, config, reading, tokenizer)
+        task, columns, examples = _read_tables(task_class, config, reading, tokenizer)
         if settings.is_given("labels_num") and settings["labels_num"] != len(task.labels):
             raise InputError(
                 f"{config.train_path}: has {len(task.labels)} labels, not {settings.describe('labels_num')}"
@@ -112,6 +112,7 @@ def finetune(task_class: type[Task], settings: Settings) -> None:
                 "tokenizer": tokenizer.to_dict(),
                 "task": task.target,
                 "labels": task.labels.names,
+                "columns": columns,
                 "settings": {"seq_length": config.seq_length},
             },
             settings=inheritable(model_config, optim, config, reading),
@@ -122,7 +123,7 @@ def finetune(task_class: type[Task], settings: Settings) -> None:
 
 def _read_tables(
     task_class: type[Task], config: FinetuneConfig, reading: ReadingConfig, tokenizer: Tokenizer
-) -> tuple[Task, dict[str, list[Example]]]:
+) -> tuple[Task, list[str], dict[str, list[Example]]]:
     paths = {"train": config.train_path, "dev": config.dev_path, "test": config.test_path}
     tallies = {split: Tally(reading.skip_bad_rows) for split, path in paths.items() if path}
     tables = {split: _labelled_rows(task_class, str(paths[split]), reading, tally) for split, tally in tallies.items()}
@@ -137,7 +138,7 @@ def _read_tables(
         tallies[split].log(paths[split])
         if not examples[split]:
             raise InputError(f"{paths[split]}: has no usable row")
-    return task, examples
+    return task, [name for name in expected if name != "label"], examples
 
 
 def _labelled_rows(task_class: type[Task], path: str, reading: ReadingConfig, tally: Tally) -> list[TableRow]:

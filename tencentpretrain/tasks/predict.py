@@ -3,7 +3,8 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice, tee
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -33,8 +34,9 @@ _OF_LANGUAGE_MODELS = ("has_lmtarget_bias", "prefix_lm_loss", "label_smoothing",
 
 def predict(task_class: type[Task], settings: Settings) -> None:
     start = Start(settings, settings["load_model_path"])
+    if start.checkpoint is None:
+        raise InputError("--load_model_path is required")
     config, reading, checkpoint = settings.build(PredictConfig), settings.build(ReadingConfig), start.checkpoint
-    assert checkpoint is not None
     check_output(config.prediction_path, [config.test_path, config.load_model_path])
     head = checkpoint.tensors.get("output_layer_2.weight")
     if head is None:
@@ -50,12 +52,20 @@ def predict(task_class: type[Task], settings: Settings) -> None:
     settings.log_needless()
 
     hardware, tally = Hardware(default_device(), config.precision), Tally(reading.skip_bad_rows)
-    rows = task.rows(config.test_path, reading, tally, labelled=False)
+    rows = task.rows(config.test_path, reading, tally, labelled=False, columns=start.about.get("columns"))
     examples = tqdm(task.examples(rows, tally), unit="row", disable=None, leave=False)
+    numbered, to_predict = tee((tally.read, example) for example in examples)
+    batches = compute_logits(
+        model.to(hardware.device), hardware, map(itemgetter(1), to_predict), config.batch_size, task
+    )
+    # A skipped row gets empty cells, so that row n of the predictions still belongs to row n of the table.
+    empty, written = _table_line([""] * len(task.header(config))), 0
     with write_atomically(config.prediction_path) as file:
         file.write(_table_line(task.header(config)))
-        for outputs in compute_logits(model.to(hardware.device), hardware, examples, config.batch_size, task):
-            file.writelines(_table_line(task.decode(output, config)) for output in outputs)
+        for (number, _), output in zip(numbered, chain.from_iterable(batches), strict=True):
+            file.write(empty * (number - 1 - written) + _table_line(task.decode(output, config)))
+            written = number
+        file.write(empty * (tally.read - written))
     tally.log(config.test_path)
     logger.info("Wrote %s", config.prediction_path)
 

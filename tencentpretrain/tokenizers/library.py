@@ -15,7 +15,7 @@ class BpeTokenizer(Tokenizer):
             raise InputError("the bpe tokenizer needs --vocab_path and --merges_path")
         super().__init__(spec, spec.vocabulary, source)
         byte_level = tokenizers.pre_tokenizers.ByteLevel
-        merges = [tuple(merge.split()) for merge in spec.merges]
+        merges = [(left, right) for left, right in map(str.split, spec.merges)]
         # The library wants every symbol in its vocabulary. Those that the file lacks are unknown to us.
         symbols = sorted({*byte_level.alphabet(), *map("".join, merges), *(part for pair in merges for part in pair)})
         self._own_ids = [self.ids[symbol] if symbol in self.ids else self.special("unk") for symbol in symbols]

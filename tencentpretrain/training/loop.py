@@ -4,11 +4,12 @@ A step is one batch in one process, as in the original; an update is `accumulati
 update does follows from the seed and its number, so a resumed run repeats an unbroken one bit for bit.
 """
 
+import contextlib
 import logging
 import math
 import signal
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -90,7 +91,7 @@ class Trainer:
         parameters = sum(parameter.numel() for parameter in self.engine.model.parameters())
         logger.info("Training a model of %s parameters on %s", f"{parameters:,}", self.engine.hardware)
         bar = tqdm(total=self.job.total_steps, initial=self.step, unit="step", disable=None, leave=False)
-        with StopRequest() as stop, bar:
+        with StopRequest() as stop, bar, self._naming_the_step():
             if self.validates_at_start and self.progress.updates == 0:
                 self._validate()
             while self.progress.updates < self.total_updates:
@@ -156,14 +157,9 @@ class Trainer:
         starts = range(0, len(draws), config.batch_size)
         batches = [self.job.loaders["train"].batch(draws[at : at + config.batch_size], config.seed) for at in starts]
         seeds = np.random.SeedSequence(config.seed, spawn_key=(_DROPOUT_STREAM, update)).generate_state(len(batches))
-        try:
-            results = self.engine.update(batches, seeds.tolist(), self.forward_propagation, self.schedule(update))
-        except Diverged as error:
-            advice = "stopped before the update; try a lower --learning_rate, or --max_grad_norm 1"
-            raise Diverged(f"step {self.step + steps}: {error}; {advice}") from error
-        for terms in results:
-            self.window.add(terms)
         self.progress.updates += 1
+        for terms in self.engine.update(batches, seeds.tolist(), self.forward_propagation, self.schedule(update)):
+            self.window.add(terms)
         self.progress.tokens += sum(batch.tokens for batch in batches)
         self.progress.seconds += time.perf_counter() - started
 
@@ -186,7 +182,7 @@ class Trainer:
 
     def _record(self, split: str, metrics: Metrics) -> None:
         if not math.isfinite(metrics["loss"]):
-            raise Diverged(f"step {self.step}: the {split} loss is not finite; try a lower --learning_rate")
+            raise Diverged(f"the {split} loss is not finite")
         totals = {"tokens": self.progress.tokens, "seconds": self.progress.seconds}
         self.files.record(self.progress, {"split": split, "step": self.step, **metrics, **totals})
 
@@ -219,6 +215,14 @@ class Trainer:
         weights, engine, window = host_tensors(self.engine.model), self.engine.state_dict(), self.window.state_dict()
         state = State(self.files.folder, progress, job.settings, job.identity, job.about, weights, engine, window)
         self.files.save(state)
+
+    @contextlib.contextmanager
+    def _naming_the_step(self) -> Iterator[None]:
+        try:
+            yield
+        except Diverged as error:
+            advice = "nothing more was saved; try a lower --learning_rate, or --max_grad_norm 1"
+            raise Diverged(f"step {self.step}: {error}; {advice}") from error
 
     def _announce_stop(self, signal_number: int) -> None:
         message = f"saved at step {self.step}; --resume continues from there"

@@ -1,5 +1,6 @@
 """Where a model's config, tokenizer and weights come from: nowhere, a checkpoint, or a saved run."""
 
+import json
 import logging
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ from tencentpretrain.config import ModelConfig, OptimConfig, Settings
 from tencentpretrain.config.options import Config
 from tencentpretrain.data.order import Order
 from tencentpretrain.errors import InputError
+from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.model import Model
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.tokenizers import Tokenizer
@@ -22,7 +24,16 @@ logger = logging.getLogger(__name__)
 # These say what to do now, so a resumed run does not inherit them.
 _OF_THE_MOMENT = ("output_model_path", "resume", "resume_from_checkpoint", "overwrite", "stop_at_step", "dry_run")
 # Changing these does not make stored weights mean something else.
-_FREE_TO_CHANGE = ("target", "dropout", "labels_num", "decoder", "prefix_lm_loss", "label_smoothing", "ignore_index")
+_FREE_TO_CHANGE: tuple[str, ...] = (
+    "target",
+    "dropout",
+    "labels_num",
+    "decoder",
+    "prefix_lm_loss",
+    "label_smoothing",
+    "ignore_index",
+)
+_FREE_TO_CHANGE += ("pooling", *ADAPTER_SETTINGS)
 # A resumed run may change these, with a warning.
 _SHAPE_THE_RUN = ("learning_rate", "scheduler", "warmup", "lr_decay", "weight_decay", "max_grad_norm", "precision")
 _SET_THE_LENGTH = ("total_steps", "epochs_num")
@@ -70,7 +81,7 @@ class Start:
         current = config.to_dict()
         for name, stored in self.about.get("config", {}).items():
             if current.get(name) != stored and name not in _FREE_TO_CHANGE and self.settings.is_given(name):
-                logger.warning("%s overrides the checkpoint's %s", self.settings.describe(name), stored)
+                logger.warning("%s overrides the checkpoint's %s", self.settings.describe(name), json.dumps(stored))
         return config
 
     def model(

@@ -1,0 +1,84 @@
+"""Preprocessing beside the `tokenizers` library alone, and how both commands scale with the corpus. Linux only.
+
+Rates are megabytes of corpus per CPU-second, with the start-up (the time for two lines) taken off. Large corpora are
+made by repeating the given one, which would flatter a cache; so rates are measured on the corpus as it is.
+"""
+
+import os
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from common import CHINESE, ENGLISH, ROOT, Row, command, existing_file, new_parser, report, watch
+
+sys.path.insert(0, str(ROOT))
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+from tokenizers import BertWordPieceTokenizer
+
+from tencentpretrain import cli
+
+
+def measure_rate(corpus: Path, vocabulary: Path, folder: Path, rounds: int) -> Row:
+    peer, stub, dataset = BertWordPieceTokenizer(str(vocabulary)), folder / "stub.txt", folder / "dataset.pt"
+    stub.write_text("a\nb\n\nc\nd\n")
+
+    def our_seconds(path: Path) -> float:
+        flags = {"corpus_path": path, "vocab_path": vocabulary, "dataset_path": dataset, "log_level": "ERROR"}
+        started = time.process_time()
+        if cli.run(["preprocess", *command("", **flags)[2:]]):
+            sys.exit(1)
+        return time.process_time() - started
+
+    def peer_seconds() -> float:
+        started, lines = time.process_time(), corpus.read_text().split("\n")
+        for start in range(0, len(lines), 1000):
+            _ = [one.ids for one in peer.encode_batch(lines[start : start + 1000], add_special_tokens=False)]
+        return time.process_time() - started
+
+    our_seconds(stub)  # Imports.
+    vocabulary_bytes, megabytes = dataset.stat().st_size, corpus.stat().st_size / 1e6
+    turns = [(-our_seconds(stub) + our_seconds(corpus), peer_seconds()) for _ in range(rounds)]
+    ours, theirs = (megabytes / statistics.median(seconds) for seconds in zip(*turns, strict=True))
+    size = (dataset.stat().st_size - vocabulary_bytes) / corpus.stat().st_size
+    return {"corpus": corpus.name, "ours": ours, "tokenizers": theirs, "ratio": ours / theirs, "size_ratio": size}
+
+
+def measure_scale(corpus: Path, vocabulary: Path, folder: Path, megabytes: int) -> Row:
+    large, dataset, text = folder / "large.txt", folder / "large.pt", corpus.read_bytes() + b"\n\n"
+    with large.open("wb") as file:
+        for start in range(0, megabytes * 10**6, len(text)):
+            file.write(text[: megabytes * 10**6 - start].rpartition(b"\n")[0] + b"\n")
+    written = watch(
+        command("preprocess.py", corpus_path=large, vocab_path=vocabulary, dataset_path=dataset, processes_num=2)
+    )
+    flags = {"dataset_path": dataset, "config_path": "bert/tiny", "output_model_path": folder / "out", "total_steps": 1}
+    trained = watch(command("pretrain.py", **flags))
+    return {
+        "megabytes": megabytes,
+        "preprocess_seconds": written["seconds"],
+        "preprocess_heap_mib": written["heap_mib"],
+        "one_step_seconds": trained["seconds"],
+        "pretrain_heap_mib": trained["heap_mib"],
+    }
+
+
+def main() -> None:
+    parser = new_parser(__doc__, text=None)
+    parser.add_argument("--text", nargs=2, action="append", type=existing_file, metavar=("CORPUS", "VOCABULARY"))
+    parser.add_argument("--megabytes", nargs="+", type=int, default=[20, 200])
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if not (arguments.text or ENGLISH[0].exists()):
+        parser.error("name a corpus of documents and its vocabulary with --text")
+    texts = arguments.text or [ENGLISH, CHINESE]
+    with tempfile.TemporaryDirectory() as folder:
+        rates = [measure_rate(*text, Path(folder), arguments.rounds) for text in texts]
+        scale = [measure_scale(*texts[0], Path(folder), megabytes) for megabytes in arguments.megabytes]
+    report({"rates": rates, "scale": scale}, {}, arguments.json)
+
+
+if __name__ == "__main__":
+    main()

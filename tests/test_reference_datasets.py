@@ -1,0 +1,77 @@
+"""Datasets that the original wrote: we read them, train on them, and cut their corpora into the same examples."""
+
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from tencentpretrain.objectives import str2objective
+from tests.support import COMPAT, needs_shared, plan_for
+
+pytestmark = needs_shared
+
+FOLDER = COMPAT / "datasets"
+COMMANDS = {path.parent.name: path.read_text().partition("preprocess.py")[2] for path in FOLDER.glob("*/cmd.txt")}
+PROCESSORS = {name: re.search(r"--data_processor (\w+)", command)[1] for name, command in COMMANDS.items()}
+CASES = sorted(name for name, processor in PROCESSORS.items() if processor in str2objective)
+IDENTICAL = "lm lm_full_sentences lm_json llm_pretrain llm_sft bilm mt prefixlm cls gsg mlm_dynamic mlm_full_sentences"
+IDENTICAL += " t5_dynamic cls_mlm_dynamic"
+
+
+def training_flags(space, case):
+    processor = PROCESSORS[case]
+    space.config_for(processor)
+    flags = f"--config_path config.json --data_processor {processor} --vocab_path {FOLDER}/vocab.txt"
+    return flags + f" --tgt_vocab_path {FOLDER}/tgt_vocab.txt --tgt_tokenizer char" * (processor == "mt")
+
+
+def examples(space, case, dataset):
+    loader = plan_for(f"{training_flags(space, case)} --dataset_path {dataset}").loaders["train"]
+    return [loader.example(index, np.random.default_rng(index)) for index in range(len(loader))]
+
+
+def plain(example):
+    streams = {name: (text.ids.tolist(), text.segments.tolist()) for name, text in example.streams.items()}
+    return streams, {name: (own.positions.tolist(), own.values.tolist()) for name, own in example.labels.items()}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_training_on_it_lowers_the_loss(space, case):
+    flags = f"{training_flags(space, case)} --dataset_path {FOLDER / case}/dataset.pt --output_model_path out"
+    space.run(f"pretrain {flags} --total_steps 30 --report_steps 10 --batch_size 4 --learning_rate 1e-3")
+    first, *_, last = space.metrics("out", "train")
+    assert last["loss"] < first["loss"]
+
+
+@pytest.mark.parametrize("case", IDENTICAL.split())
+def test_our_preprocessor_yields_the_same_examples(space, case, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.chdir(FOLDER)
+        space.run(f"preprocess {COMMANDS[case]} --dataset_path {shlex.quote(str(space.folder / 'ours.pt'))}")
+    ours, theirs = examples(space, case, "ours.pt"), examples(space, case, FOLDER / case / "dataset.pt")
+    assert list(map(plain, ours)) == list(map(plain, theirs))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_records_become_the_rows_of_the_originals_batch(space, case):
+    expected = json.loads((FOLDER / case / "expected.json").read_text())
+    ours = examples(space, case, FOLDER / case / "dataset.pt")
+    assert len(ours) == len(expected["records"])
+    batch = expected.get("batch", {})
+    for row, example in enumerate(ours if batch else ()):
+        for name, (ids, seg) in {"src": ("src", "seg"), "tgt": ("tgt_in", "tgt_seg")}.items():
+            if ids in batch:
+                text = example.streams[name]
+                assert text.ids.tolist() == batch[ids][row][: len(text.ids)]
+                assert text.segments.tolist() == batch[seg][row][: len(text.ids)]
+                # All that may be left off is a closing SEP, whose only use was to predict PAD.
+                assert [number for number in batch[ids][row][len(text.ids) :] if number] in ([], [3])
+        for name, answers in example.labels.items():
+            theirs = next(batch[key][row] for key in (f"tgt_{name}", "tgt_out", "tgt") if key in batch)
+            if isinstance(theirs, int):
+                assert answers.values.tolist() == [theirs]
+            else:
+                labelled = {position: value for position, value in enumerate(theirs) if value}
+                assert dict(zip(answers.positions.tolist(), answers.values.tolist(), strict=True)) == labelled
