@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/python -m tencentpretrain demo
 
 test: install
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 check: install
 	$(BIN)/ruff check .

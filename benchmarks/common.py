@@ -49,27 +49,28 @@ def run(words: list[str], **environment: str) -> str:
 
 
 def watch(words: list[str], **environment: str) -> Row:
-    """Run a command for its wall time, CPU time and the peak heap of its largest process. Linux only.
+    """Run a command for its wall time, and the peak heap in MiB of it and each child, oldest first. Linux only.
 
     The heap is anonymous memory. Pages of a memory-mapped file are left out, since the kernel can drop them.
     """
-    started, peak = time.perf_counter(), 0
+    started, peaks = time.perf_counter(), {}
     process = subprocess.Popen(
         words, env=os.environ | environment, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL
     )
     while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
-        peak = max(peak, *map(_heap_kib, _family(process.pid)))
+        peaks |= {pid: max(peaks.get(pid, 0), _heap_kib(pid) / 1024) for pid in _family(process.pid)}
         time.sleep(0.02)
     process.returncode = os.waitstatus_to_exitcode(ended[1])
     if process.returncode:
         sys.exit(f"{' '.join(words)} failed")
-    cpu_seconds = ended[2].ru_utime + ended[2].ru_stime
-    return {"seconds": time.perf_counter() - started, "cpu_seconds": cpu_seconds, "heap_mib": peak / 1024}
+    return {"seconds": time.perf_counter() - started, "heaps": [peaks[pid] for pid in sorted(peaks)]}
 
 
-def training_rows(output: Path) -> list[Row]:
-    rows = map(json.loads, Path(f"{output}.metrics.jsonl").read_text().splitlines())
-    return [row for row in rows if row["split"] == "train"]
+def training_rate(output: Path, warm_up_steps: int) -> float:
+    """Tokens per second of a run that reported every step."""
+    rows = list(map(json.loads, Path(f"{output}.metrics.jsonl").read_text().splitlines()))
+    first, last = rows[warm_up_steps - 1], rows[-1]
+    return (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
 
 
 def report(tables: dict[str, list[Row]], facts: Row, path: Path | None) -> None:
@@ -91,8 +92,7 @@ def _cell(value: Any) -> str:
 
 
 def _family(pid: int) -> list[int]:
-    children = map(int, _read(f"/proc/{pid}/task/{pid}/children").split())
-    return [pid, *(member for child in children for member in _family(child))]
+    return [pid, *map(int, _read(f"/proc/{pid}/task/{pid}/children").split())]
 
 
 def _heap_kib(pid: int) -> int:

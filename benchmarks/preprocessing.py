@@ -59,9 +59,9 @@ def measure_scale(corpus: Path, vocabulary: Path, folder: Path, megabytes: int) 
     return {
         "megabytes": megabytes,
         "preprocess_seconds": written["seconds"],
-        "preprocess_heap_mib": written["heap_mib"],
+        "preprocess_heap_mib": max(written["heaps"]),
         "one_step_seconds": trained["seconds"],
-        "pretrain_heap_mib": trained["heap_mib"],
+        "pretrain_heap_mib": max(trained["heaps"]),
     }
 
 

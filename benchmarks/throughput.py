@@ -19,13 +19,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from common import ROOT, Row, command, new_parser, report, run, training_rows
+from common import ROOT, Row, command, new_parser, report, run, training_rate
 
 sys.path.insert(0, str(ROOT))
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import Settings, settings
-from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.pretraining.plan import Plan
 from tencentpretrain.training.run_files import RunFiles
 
@@ -83,7 +82,7 @@ def padded_inputs(batch: Batch) -> dict[str, torch.Tensor]:
 def prepare(contender: str, flags: tuple[tuple[str, Any], ...]) -> tuple[Plan, Callable[[Batch], Step]]:
     """Runs once in the contender's process."""
     given = Settings(settings.PRETRAIN, dict(flags))
-    plan = Plan(given, RunFiles(given), Hardware(torch.device("cpu"), "fp32"))
+    plan = Plan(given, RunFiles(given), torch.device("cpu"))
     if contender == "ours":
         engine = plan.job().engine
         return plan, lambda batch: lambda: engine.update([batch], [batch.tokens], lambda one, model: model(one), RATE)
@@ -112,9 +111,7 @@ def take_turn(contender: str, flags: dict[str, Any], updates: range) -> tuple[fl
 
 def command_rate(flags: dict[str, Any], updates: range) -> float:
     run(command("pretrain.py", **flags, total_steps=updates.stop, report_steps=1, learning_rate=RATE))
-    rows = training_rows(flags["output_model_path"])
-    first, last = rows[updates.start - 1], rows[-1]
-    return (last["tokens"] - first["tokens"]) / (last["seconds"] - first["seconds"])
+    return training_rate(flags["output_model_path"], updates.start)
 
 
 def measure(name: str, arguments: Any, folder: Path) -> list[Row]:
@@ -169,7 +166,7 @@ def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3, help="turns per contender; the median counts")
-    parser.add_argument("--steps", type=int, default=6, help="steps per turn")
+    parser.add_argument("--steps", type=int, default=4, help="steps per turn")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         rows = [row for name in arguments.workloads for row in measure(name, arguments, Path(folder))]

@@ -6,6 +6,7 @@ Shapes are noted as: T real tokens, B sequences, L the longest of them, D any wi
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -102,6 +103,8 @@ class Batch:
 
     streams: Mapping[str, Stream]
     labels: Mapping[str, Labels]
+    is_filler: bool = False
+    """Whether it counts for nothing, and only keeps a rank without examples in step with the others."""
 
     @property
     def output(self) -> str:
@@ -110,26 +113,35 @@ class Batch:
 
     @property
     def tokens(self) -> int:
-        return sum(stream.layout.tokens for stream in self.streams.values())
+        return 0 if self.is_filler else sum(stream.layout.tokens for stream in self.streams.values())
 
     def to(self, device: torch.device) -> "Batch":
         streams = {name: stream.to(device) for name, stream in self.streams.items()}
-        return Batch(streams, {name: labels.to(device) for name, labels in self.labels.items()})
+        return Batch(streams, {name: labels.to(device) for name, labels in self.labels.items()}, self.is_filler)
 
 
-@dataclass(frozen=True)
-class LossTerm:
-    """A sum and a count, never a mean: terms then add exactly across uneven batches."""
+class LossTerm(NamedTuple):
+    """A sum and a count, never a mean: terms then add exactly across uneven batches.
+
+    It is a tuple because DeepSpeed hooks the backward pass onto the tensors that it finds in a module's output.
+    """
 
     total: Tensor
-    count: int
+    count: int  # type: ignore[assignment]
     correct: Tensor
 
-    def __add__(self, other: "LossTerm") -> "LossTerm":
-        return LossTerm(self.total + other.total, self.count + other.count, self.correct + other.correct)
-
-    def detach(self) -> "LossTerm":
-        return LossTerm(self.total.detach(), self.count, self.correct)
+    @classmethod
+    def of(cls, total: float, count: float, correct: float) -> "LossTerm":
+        return cls(torch.tensor(total, dtype=torch.float64), int(count), torch.tensor(int(correct)))
 
 
 Terms = dict[str, LossTerm]
+
+
+def add_terms(sums: Terms, terms: Terms) -> Terms:
+    """A running sum, outside autograd."""
+    added = {}
+    for name, term in terms.items():
+        total, count, correct = sums.get(name, (0, 0, 0))
+        added[name] = LossTerm(total + term.total.detach().double(), count + term.count, correct + term.correct)
+    return added

@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import re
+import signal
 from collections.abc import Iterable
 from types import ModuleType
 
@@ -28,6 +30,29 @@ class Interrupted(Failure):
     def __init__(self, message: str, signal_number: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal_number
+
+    def __reduce__(self) -> tuple[type["Interrupted"], tuple[str, int]]:
+        return Interrupted, (self.args[0], self.exit_code - 128)  # A rank sends it to the process that spawned it.
+
+
+class RankLost(Failure):
+    """Another process of the run has died."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}; --resume continues from the last save"
+
+
+def as_failure(error: BaseException) -> Failure | None:
+    """What to tell the user. None for a fault of ours, which deserves its traceback."""
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, OSError):
+        return InputError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    if isinstance(error, KeyboardInterrupt):
+        return Interrupted("interrupted", signal.SIGINT)
+    if isinstance(error, MemoryError) or re.search("can't allocate memory|CUDA out of memory", str(error)):
+        return Failure("out of memory; try a smaller model or --batch_size, or --checkpoint_activations")
+    return None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -8,6 +8,7 @@ from torch import nn
 
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.decoders import str2decoder
+from tencentpretrain.distributed import full_shape, whole
 from tencentpretrain.embeddings import DualEmbedding, Embedding
 from tencentpretrain.encoders import str2encoder
 from tencentpretrain.errors import InputError
@@ -67,8 +68,8 @@ def _tie_word_tables(model: Model) -> None:
 
 
 def _share(table: nn.Embedding, user: nn.Embedding | nn.Linear, setting: str) -> None:
-    if table.weight.shape != user.weight.shape:
-        raise InputError(f"{setting} cannot join tables of shape {[*table.weight.shape]} and {[*user.weight.shape]}")
+    if (shape := full_shape(table.weight)) != (other := full_shape(user.weight)):
+        raise InputError(f"{setting} cannot join tables of shape {[*shape]} and {[*other]}")
     user.weight = table.weight
 
 
@@ -80,12 +81,13 @@ def _initialize(model: Model, deep_init: bool) -> None:
     for name, parameter in model.named_parameters():
         if parameter in untouched or is_adapter_key(name) or name.endswith("logit_scale"):
             continue
-        if deep_init and name.endswith(("linear_2.bias", "final_linear.bias")):
-            parameter.zero_()
-        elif deep_init and name.endswith(("linear_2.weight", "final_linear.weight")):
-            parameter.normal_(0, INITIAL_DEVIATION / math.sqrt(2 * model.config.require("layers_num")))
-        else:
-            parameter.normal_(0, INITIAL_DEVIATION)
+        with whole(parameter):
+            if deep_init and name.endswith(("linear_2.bias", "final_linear.bias")):
+                parameter.zero_()
+            elif deep_init and name.endswith(("linear_2.weight", "final_linear.weight")):
+                parameter.normal_(0, INITIAL_DEVIATION / math.sqrt(2 * model.config.require("layers_num")))
+            else:
+                parameter.normal_(0, INITIAL_DEVIATION)
 
 
 def _freeze_all_but_adapters(model: Model) -> None:

@@ -5,13 +5,12 @@ from typing import TypeVar
 
 import torch
 
+from tencentpretrain import distributed
 from tencentpretrain.config import Settings
-from tencentpretrain.config.parallel import ParallelConfig
-from tencentpretrain.engines.hardware import Hardware, requested_device
-from tencentpretrain.errors import InputError
 from tencentpretrain.objectives import CorpusLoader, DatasetBuilder, PretrainTrainer, str2objective
 from tencentpretrain.pretraining.dry_run import describe_plan
 from tencentpretrain.pretraining.plan import Plan
+from tencentpretrain.training.launch import launch
 from tencentpretrain.training.run_files import RunFiles
 
 Part = TypeVar("Part")
@@ -39,17 +38,14 @@ str2trainer: Mapping[str, type[PretrainTrainer]] = _Column("trainer")
 
 
 def train_and_validate(settings: Settings) -> None:
-    gpus = settings.build(ParallelConfig).gpu_ranks
-    if len(gpus) > 1:
-        raise InputError(f"{settings.describe('gpu_ranks')} names several GPUs, but this release trains on one")
-    worker(requested_device(gpus[0] if gpus else None), settings)
+    launch(worker, settings, only_checks=settings["dry_run"])
 
 
 def worker(device: torch.device, settings: Settings) -> None:
     """One process of the run."""
     with RunFiles(settings) as files:
-        plan = Plan(settings, files, Hardware(device, settings["precision"]))
+        plan = Plan(settings, files, device)
         if plan.config.dry_run:
-            print(describe_plan(plan))
+            distributed.on_leader(lambda: print(describe_plan(plan)))
         else:
             plan.objective.trainer(plan.job()).train()

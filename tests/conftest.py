@@ -1,8 +1,9 @@
 import os
+import sys
 
 # The suite runs in several processes. On models this small, threads within each would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("HF_HUB_OFFLINE", "1")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 import pytest
 from hypothesis import settings

@@ -6,6 +6,7 @@ import json
 import os
 import random
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -19,7 +20,6 @@ from tencentpretrain import cli
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.config import Settings, settings
 from tencentpretrain.config.bundled import find_config
-from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.pretraining.plan import Plan
 from tencentpretrain.trainer import str2dataset, str2trainer
 from tencentpretrain.training.run_files import RunFiles
@@ -57,7 +57,7 @@ def table(count=60, seed=0, labels=("0", "1")):
 
 def corpus_for(format, count=200):
     """A corpus in an objective's format."""
-    if format.columns == ("text",):
+    if format.columns == ("text",) and not format.json_only:
         return documents()
     rng = random.Random(0)
     rows = [
@@ -173,4 +173,16 @@ def plan_for(flags):
     given = Settings(
         settings.PRETRAIN, parse_flags("", "", settings.PRETRAIN, shlex.split(f"--output_model_path unused {flags}"))
     )
-    return Plan(given, RunFiles(given), Hardware(torch.device("cpu")))
+    return Plan(given, RunFiles(given), torch.device("cpu"))
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def torchrun(ranks):
+    return (
+        f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {free_port()}".split()
+    )

@@ -105,6 +105,13 @@ def test_f10_lora_trains_only_adapters_and_works_with_grouped_queries(space):
     assert all(re.search(r"linear_layers\.[02]\.lora_[AB]$", name) for name in space.weights("tuned-20"))
     space.run(f"{train} --pretrained_model_path base-2 --lora_pretrained_model_path tuned-20 --output_model_path more")
     assert space.metrics("more", "valid")[0]["loss"] == pytest.approx(after, abs=1e-6)
+    merged = "--pretrained_model_path base-2 --lora_pretrained_model_path tuned-20"
+    space.run(f"{train} {merged} --no_use_lora --output_model_path merged --learning_rate 0")
+    assert space.metrics("merged", "valid")[0]["loss"] == pytest.approx(after, abs=1e-5)
+    tune = f"finetune classifier --train_path {space.write('t.tsv', table())} --dev_path t.tsv --pooling last"
+    space.run(f"{tune} {merged} --learning_rate 0 --output_model_path classifier")
+    adapted = "encoder.transformer.0.self_attn.linear_layers.0.weight"
+    assert torch.equal(space.weights("classifier")[adapted], space.weights("merged-20")[adapted])
     assert "without its base" in space.error(f"{train} --pretrained_model_path tuned-20 --output_model_path x")
     alone = "--config_path config.json --lora_pretrained_model_path tuned-20"
     assert "without its base" in space.error(f"{train} {alone} --output_model_path x")
@@ -181,3 +188,9 @@ def test_f21_adafactor_trains_convolutions(space):
 def test_f24_norm_weights_and_the_temperature_keep_their_start():
     assert all((weight == 1).all() for name, weight in small_model("t5/tiny").named_parameters() if "norm" in name)
     assert small_model("sbert/tiny", target="clr").target.clr.logit_scale.item() == pytest.approx(math.log(1 / 0.07))
+
+
+@pytest.mark.usefixtures("base")
+def test_lora_cannot_train_a_new_head(space):
+    space.dataset("cls")
+    assert "untrained" in space.error(f"{LOAD} base-1 --use_lora --target cls")

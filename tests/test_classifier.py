@@ -177,3 +177,38 @@ def test_bad_rows_can_be_skipped_and_are_counted(space):
     space.write("dev.tsv", table(2) + "1\tred\textra\n1\tcat\n")
     space.run(f"{PREDICT} --skip_bad_rows")
     assert [bool(label) for label in column(space, "predicted.tsv")] == [True, True, True, False, True]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "rnn", "cnn"])
+def test_a_left_to_right_model_cannot_pool_its_first_token(space, family):
+    space.config(f"{family}/tiny")
+    assert "--pooling" in space.error(f"{SCRATCH} --output_model_path out")
+    space.run(f"{SCRATCH} --output_model_path out --pooling mean --learning_rate 3e-3")
+    assert space.metrics("out", "dev")[-1]["acc"] == 1
+
+
+def test_a_branch_saves_a_model_of_its_own(space):
+    space.run(f"{SCRATCH} --output_model_path trunk --stop_at_step 30")
+    assert space.metrics("trunk", "dev")[-1]["acc"] == 1
+    space.run(f"{TUNE} --output_model_path out --resume_from_checkpoint trunk.state --test_path dev.tsv")
+    assert space.metrics("out", "test")[0]["acc"] == 1
+
+
+def test_a_second_text_that_only_some_records_have_is_used(space):
+    rows = [line.split("\t") for line in table(100).splitlines()[1:]]
+    records = [
+        {"label": label, "text_a": "." if at else text, "text_b": text if at else None}
+        for at, (label, text) in enumerate(rows)
+    ]
+    for name in ("train.tsv", "dev.tsv"):
+        space.write(name, "\n".join(map(json.dumps, records)))
+    space.run(f"{SCRATCH} --output_model_path out --pooling mean")
+    space.run(PREDICT)
+    assert column(space, "predicted.tsv")[1:] == [label for label, _ in rows]
+
+
+def test_odd_labels_are_pointed_out(space):
+    space.write("train.tsv", table(8) + "1.0\tcat\n-\t\n")
+    log = space.run(f"{SCRATCH} --output_model_path out --epochs_num 1").log
+    assert "'1.0' and '1' are the same number" in log
+    assert "a single row has the label '-'" in log

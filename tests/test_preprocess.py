@@ -120,6 +120,11 @@ def test_real_text_in_older_encodings(space, file, encoding, lines):
     assert TextFile(space.write("corpus.txt", saved)).text() == saved.decode(encoding)
 
 
+def test_a_header_is_not_taken_for_a_labelled_text(space):
+    clean = dataset_bytes(space, "0\tred\n1\tcat\n", "--data_processor cls")
+    assert dataset_bytes(space, "Text\tLabel\nred\t0\ncat\t1\n", "--data_processor cls") == clean
+
+
 def test_one_very_long_line(space):
     dataset_bytes(space, "red green " * 300_000, "--data_processor mlm")
     assert len(Dataset(space.folder / "dataset.pt").tokens) == 600_002
@@ -145,9 +150,11 @@ def test_the_summary_accounts_for_every_row(space):
         (gzip.compress(documents().encode())[:-30], "", ["corpus.txt", "cannot be read"]),
         (bytes(range(256)) + bytes(300), "", ["corpus.txt", "not a text file"]),
         (documents(), "--vocab_path models/google_zh_vocab.txt", ["own copy", "hf:NAME", "build_vocab.py"]),
+        ('{"instruction": "red", "response": "cat"}', "--data_processor llm_sft", ["corpus.txt", "'output'"]),
+        ('{"content": "red"}', "--data_processor llm_pretrain", ["corpus.txt:1", "'text'"]),
         (documents(), "--dataset_path corpus.txt", ["also an input"]),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_bad_input_is_named_and_spares_the_old_dataset(space, content, flags, causes):
     space.write("dataset.pt", "old")

@@ -136,7 +136,7 @@ def test_a_dry_run_of_70_billion_parameters_allocates_and_writes_nothing(space):
     printed = space.run("pretrain --config_path llama2/70b --output_model_path new/out --dry_run").out
     assert re.search(r"parameters: 68,45\d,\d{3},\d{3}", printed)
     assert "tokens per update" in printed
-    assert re.search(r"memory estimate: \d{4}\.\d\d GiB", printed)
+    assert re.search(r"memory estimate: \d{4}\.\d\d GiB per process", printed)
     assert sorted(space.folder.iterdir()) == before
 
 
@@ -160,6 +160,10 @@ def test_a_flag_without_effect_gets_one_log_line(space, flag):
         ({}, "--seq_length 64", ["32", "64"]),
         ({}, "--do_lower_case false", ["dataset.pt", "do_lower_case"]),
         ({}, "--learning_rat3 1", ["--learning_rate"]),
+        ({}, "--dry_run --scheduler cosin", ["cosin", "cosine"]),
+        ({}, "--dry_run --output_model_path vocab.txt/x", ["vocab.txt is not a folder"]),
+        ({}, "--tensor_model_parallel_size 2", ["--enable_zero3"]),
+        ({}, "--world_size 2 --gpu_ranks 0 2", ["0 2", "--world_size 2"]),
         ({}, "--batch_size 0", ["batch_size"]),
         ({}, "--split 0,1", ["split"]),
         ({}, "--config_path bert/minni", ["bert/mini"]),
@@ -195,6 +199,10 @@ def test_an_unfinished_run_is_not_lost_by_accident(space):
     space.run(f"{OUT} --overwrite")
     space.assert_same_weights("out-10", "branch-10")
     assert "Nothing to do" in space.run(f"{OUT} --resume").log
+
+
+def test_running_out_of_memory_is_one_line(space):
+    assert "out of memory" in space.error(f"{OUT} --max_seq_length 100000000000000", code=1)
 
 
 def test_scripts_run_from_any_directory_and_fail_without_a_traceback(space):

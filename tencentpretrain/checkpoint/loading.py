@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tencentpretrain.checkpoint.keys import stored_name, stored_tensors
 from tencentpretrain.checkpoint.weights import Checkpoint
+from tencentpretrain.distributed import full_shape, whole
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.model import Model
@@ -37,6 +38,8 @@ def load_weights(
         if head in fresh_heads or not names & stored.keys():
             if not allow_new_heads:
                 raise InputError(f"{checkpoint.path}: has no {head} head ({_list(sorted(names))}); fine-tune it first")
+            if model.config.use_lora:
+                raise InputError(f"{checkpoint.path}: has no {head} head, and use_lora would leave a new one untrained")
             new_heads.append(head)
             own = {name: tensor for name, tensor in own.items() if name not in names}
     # Adapters start anew on a base model.
@@ -59,14 +62,33 @@ def load_adapter(model: Model, checkpoint: Checkpoint) -> None:
     _copy(own, dict(checkpoint.tensors), checkpoint, allow_partial=False)
 
 
+@torch.no_grad()
+def merge_adapter(model: Model, checkpoint: Checkpoint, alpha: int) -> None:
+    """Add the adapter's products to the weights that they adapt."""
+    if not checkpoint.is_adapter:
+        raise InputError(f"{checkpoint.path}: is not a LoRA adapter")
+    own = stored_tensors(model)
+    for layer in dict.fromkeys(name.rpartition(".")[0] for name in checkpoint.tensors):
+        if model.decoder is None and layer.startswith(_DECODER_PREFIXES):
+            continue
+        weight, down, up = (
+            own.get(f"{layer}.weight"),
+            *(checkpoint.tensors.get(f"{layer}.lora_{part}") for part in "AB"),
+        )
+        if weight is None or down is None or up is None or full_shape(weight) != (len(up), down.shape[-1]):
+            raise InputError(f"{checkpoint.path}: its adapter of {layer} does not fit the model")
+        with whole(weight):
+            weight += (alpha / len(down) * up.float() @ down.float()).to(weight)
+
+
 def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpoint, allow_partial: bool) -> None:
     path = checkpoint.path
     aliases = defaultdict(list)  # A shared tensor needs only one of its names in the file.
     for name, tensor in own.items():
         aliases[tensor].append(name)
-        if name in stored and stored[name].shape != tensor.shape:
+        if name in stored and stored[name].shape != (shape := full_shape(tensor)):
             hint = "" if checkpoint.about else "; check --config_path and the vocabulary"
-            raise InputError(f"{path}: {name} is {[*stored[name].shape]}, but the model's is {[*tensor.shape]}{hint}")
+            raise InputError(f"{path}: {name} is {[*stored[name].shape]}, but the model's is {[*shape]}{hint}")
     missing = [names[0] for names in aliases.values() if not stored.keys() & names]
     if len(missing) == len(aliases):
         raise InputError(f"{path}: has none of this model's weights; its names begin {_list(stored)}")
@@ -82,7 +104,8 @@ def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpo
             differing = [name for name in present[:-1] if not torch.equal(stored[name], stored[present[-1]])]
             if differing and "relative_pos_emb" not in differing[0]:
                 logger.warning("%s: %s differs from %s, which is tied to it and wins", path, differing[0], present[-1])
-            tensor.copy_(stored[present[-1]])
+            with whole(tensor):
+                tensor.copy_(stored[present[-1]])
 
 
 def _keep_stored_output_apart(model: Model, checkpoint: Checkpoint) -> None:
@@ -93,7 +116,8 @@ def _keep_stored_output_apart(model: Model, checkpoint: Checkpoint) -> None:
     if output is not None and table is not None and not torch.equal(output, table):
         logger.info("%s: its output layer differs from its word table, so the two stay untied", checkpoint.path)
         tied = model.get_parameter(_LM_OUTPUT)
-        model.get_submodule("target.lm.output_layer").weight = nn.Parameter(tied.clone(), tied.requires_grad)
+        own = nn.Embedding(*full_shape(tied)).requires_grad_(tied.requires_grad)  # As a module, ZeRO 3 shards it.
+        model.get_submodule("target.lm.output_layer").weight = own.weight
 
 
 def _list(names: Iterable[str]) -> str:

@@ -31,9 +31,11 @@ class Checkpoint:
         return all(map(is_adapter_key, self.tensors))
 
 
-def save_checkpoint(path: str | Path, model: Model, about: Mapping[str, Any]) -> None:
+def save_checkpoint(
+    path: str | Path, model: Model, about: Mapping[str, Any], values: Mapping[Tensor, Tensor] | None = None
+) -> None:
     """A LoRA model is saved as its adapters alone."""
-    tensors = host_tensors(model)
+    tensors = host_tensors(model, values)
     content = OrderedDict(item for item in tensors.items() if is_adapter_key(item[0]) or not model.config.use_lora)
     # torch keeps this attribute with the dict and looks up only module names in it, so the original can load the file.
     metadata = {"tencentpretrain": {**about, "version": VERSION, "config": model.config.to_dict()}}
@@ -41,10 +43,13 @@ def save_checkpoint(path: str | Path, model: Model, about: Mapping[str, Any]) ->
     write_torch_file(path, content)
 
 
-def host_tensors(model: Model) -> dict[str, Tensor]:
-    """The weights, ready to be saved: on the host, still shared where they were, and finite."""
+def host_tensors(model: Model, values: Mapping[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
+    """The weights, ready to be saved: on the host, still shared where they were, and finite.
+
+    `values` stand in for the model's own, which an engine may have sharded or narrowed.
+    """
     tensors = stored_tensors(model)
-    copies = {tensor: tensor.detach().cpu() for tensor in set(tensors.values())}
+    copies = values or {tensor: tensor.detach().cpu() for tensor in set(tensors.values())}
     for name, tensor in tensors.items():
         if not copies[tensor].isfinite().all():
             raise Diverged(f"{name} is no longer finite")

@@ -9,11 +9,11 @@ from typing import NoReturn
 from tencentpretrain import __version__
 from tencentpretrain.cli.commands import COMMANDS, Command
 from tencentpretrain.cli.parser import parse_flags
-from tencentpretrain.cli.process import import_plugins, logging_to
 from tencentpretrain.config import Settings
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import ProcessConfig
-from tencentpretrain.errors import Failure, InputError, Interrupted, suggest
+from tencentpretrain.errors import InputError, Interrupted, as_failure, suggest
+from tencentpretrain.process import import_plugins, launcher_place, logging_to
 
 
 def main(command: str | None = None) -> NoReturn:
@@ -32,13 +32,13 @@ def run(arguments: Sequence[str]) -> int:
         kinds = (*command.kinds, ProcessConfig)
         typed = parse_flags(f"tencentpretrain {name}", command.summary, kinds, flags)
         process = ProcessConfig(**{key: typed[key] for key in options_of(ProcessConfig) if key in typed})
-        with logging_to(process):
+        place = launcher_place()
+        with logging_to(process, place.rank if place else 0):
             import_plugins(process.plugins)
-            command.run(Settings(kinds, typed))
-    except (Failure, OSError, KeyboardInterrupt) as error:
-        if "--debug" in arguments:
+            command.run(Settings(command.kinds, {**command.implied, **typed}))
+    except (Exception, KeyboardInterrupt) as error:
+        if "--debug" in arguments or (failure := as_failure(error)) is None:
             raise
-        failure = _as_failure(error)
         print("error:", " ".join(str(failure).splitlines()), file=sys.stderr)
         return failure.exit_code
     return 0
@@ -53,16 +53,8 @@ def _find_command(arguments: Sequence[str]) -> tuple[str, Command, Sequence[str]
 
 
 def _overview() -> str:
-    lines = [f"  {name:22}{command.summary}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:32}{command.summary}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: tencentpretrain COMMAND [--help] [flags]", "", *lines])
-
-
-def _as_failure(error: BaseException) -> Failure:
-    if isinstance(error, Failure):
-        return error
-    if isinstance(error, OSError):
-        return InputError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-    return Interrupted("interrupted", signal.SIGINT)
 
 
 def _interrupt(number: int, _: FrameType | None) -> None:

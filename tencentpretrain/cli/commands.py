@@ -1,11 +1,11 @@
 """The commands. Each imports its work when it runs, which keeps `--help` instant."""
 
 import functools
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from tencentpretrain.config import Settings, settings
-from tencentpretrain.config.inactive import InactiveClassifierConfig
+from tencentpretrain.config.inactive import InactiveClassifierConfig, InactiveEngineConfig
 from tencentpretrain.config.options import Config
 from tencentpretrain.config.run import DemoConfig
 
@@ -14,6 +14,8 @@ class Command(NamedTuple):
     summary: str
     kinds: tuple[type[Config], ...]
     run: Callable[[Settings], None]
+    implied: Mapping[str, Any] = {}
+    """Flags that its name stands for."""
 
 
 def _build_vocab(given: Settings) -> None:
@@ -68,3 +70,12 @@ COMMANDS = {
     ),
     "demo": Command("Pre-train a tiny model on Python's own documentation.", (DemoConfig,), _demo),
 }
+
+# The original has twins of some scripts for DeepSpeed.
+COMMANDS["finetune classifier_deepspeed"] = COMMANDS["finetune classifier"]._replace(
+    summary="The same as finetune classifier --deepspeed.", implied={"deepspeed": True}
+)
+for _name in ("infer classifier",):
+    COMMANDS[f"{_name}_deepspeed"] = COMMANDS[_name]._replace(
+        summary=f"The same as {_name}.", kinds=(*COMMANDS[_name].kinds, InactiveEngineConfig)
+    )

@@ -6,6 +6,7 @@ from typing import Any
 from tencentpretrain.config.options import Config, option
 
 _TEXT_ONLY = "this release has text models only"
+_ONE_PREDICTOR = "prediction runs in one process, without DeepSpeed"
 _NO_SOFT_TARGETS = "this release has no soft targets"
 _NO_ADVERSARY = "this release has no adversarial training"
 
@@ -47,3 +48,16 @@ class InactiveClassifierConfig(Config):
     pgd_k: int = option(3, needless=_NO_ADVERSARY)
     pgd_epsilon: float = option(1.0, needless=_NO_ADVERSARY)
     pgd_alpha: float = option(0.3, needless=_NO_ADVERSARY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InactiveEngineConfig(Config):
+    world_size: int = option(1, needless=_ONE_PREDICTOR)
+    local_rank: int | None = option(None, needless=_ONE_PREDICTOR)
+    global_rank: int | None = option(None, needless=_ONE_PREDICTOR)
+    deepspeed: bool = option(False, needless=_ONE_PREDICTOR)
+    enable_zero3: bool = option(False, needless=_ONE_PREDICTOR)
+    deepspeed_config: str = option("models/deepspeed_config.json", needless=_ONE_PREDICTOR)
+    deepspeed_checkpoint_activations: bool = option(False, needless=_ONE_PREDICTOR)
+    deepspeed_checkpoint_layers_num: int = option(1, needless=_ONE_PREDICTOR)
+    resume_from_checkpoint: str | None = option(None, needless="the weights come from --load_model_path")

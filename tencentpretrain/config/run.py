@@ -30,6 +30,7 @@ class ModelRunConfig(Config):
 
     config_path: str = option(DEFAULT_CONFIG, "JSON config, or a bundled one such as bert/mini; checkpoints carry one")
     precision: str = option("auto", "auto is bf16 where it is fast", choices=("auto", "fp32", "bf16", "fp16"))
+    lora_pretrained_model_path: str | None = option(None, "LoRA adapter to load on top of the checkpoint")
     allow_partial_load: bool = option(False, "load a checkpoint whose layers differ from the model's")
 
 
@@ -68,7 +69,6 @@ class PretrainConfig(RunConfig):
     total_steps: int = option(100000, "batches to train on, per process", minimum=1)
     keep_checkpoints: int = option(0, "keep only this many numbered checkpoints; 0 keeps all", minimum=0)
     deep_init: bool = option(False, "scale the initial output projections down by depth")
-    lora_pretrained_model_path: str | None = option(None, "adapter to start from, on top of --pretrained_model_path")
     dry_run: bool = option(False, "check everything and print the plan, without allocating weights")
     instances_buffer_size: int = option(25600, needless="the dataset is memory-mapped and shuffled whole")
 

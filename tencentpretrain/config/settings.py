@@ -30,7 +30,7 @@ EXAMPLES = (data.DataConfig, *TOKENIZER, data.TargetTokenizerConfig)
 BUILD_VOCAB = (data.VocabularyConfig, *CORPUS)
 PREPROCESS = (data.PreprocessConfig, *CORPUS, *EXAMPLES)
 PRETRAIN = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, *EXAMPLES, *MODEL)
-FINETUNE = (run.FinetuneConfig, run.OptimConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+FINETUNE = (run.FinetuneConfig, run.OptimConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 PREDICT = (run.PredictConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 
 _EVERY_KIND = (*PREPROCESS, *PRETRAIN, *FINETUNE, *PREDICT, inactive.InactiveClassifierConfig, run.ProcessConfig)
@@ -41,7 +41,8 @@ _FLAG_ONLY = frozenset({"config_path", *options_of(run.ProcessConfig)})
 
 class Settings:
     def __init__(self, kinds: Iterable[type[Config]], typed: Mapping[str, Any]) -> None:
-        self._options: dict[str, Option] = {name: one for kind in kinds for name, one in options_of(kind).items()}
+        self._kinds = (*kinds, run.ProcessConfig)
+        self._options: dict[str, Option] = {name: one for kind in self._kinds for name, one in options_of(kind).items()}
         self._typed = self._checked(typed)
         self._filed: dict[str, Any] = {}
         self._inherited: dict[str, Any] = {}
@@ -49,6 +50,16 @@ class Settings:
         self._needless: dict[str, str] = {}
         if "config_path" in self._typed:
             self.read_config_file()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_options"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Settings.__init__(self, state["_kinds"], {})  # A pickled option would no longer know that it is REQUIRED.
+        vars(self).update(state)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._options
 
     def __getitem__(self, name: str) -> Any:
         for source in (self._typed, self._filed, self._inherited):
@@ -79,8 +90,9 @@ class Settings:
 
     def inherit(self, values: Mapping[str, Any], source: object, weakest: bool = False) -> None:
         """Take the settings that a stored file carries. A later file beats an earlier one, unless `weakest`."""
+        storable = self._options.keys() - options_of(run.ProcessConfig).keys()  # No file may name a plugin.
         try:
-            checked = self._checked({key: value for key, value in values.items() if key in self._options})
+            checked = self._checked({key: value for key, value in values.items() if key in storable})
         except InputError as error:
             raise InputError(f"{source}: {error}") from error
         self._inherited = checked | self._inherited if weakest else self._inherited | checked
@@ -114,11 +126,15 @@ class Settings:
         """Record that these settings have no effect on this run."""
         self._needless |= dict.fromkeys(names, reason)
 
+    def mark_used(self, names: Iterable[str]) -> None:
+        """Record that these settings have an effect, although their usual condition is not met."""
+        self._needless |= dict.fromkeys(names, "")
+
     def log_needless(self) -> None:
         """Say which of the user's settings have no effect: one line per reason."""
         by_reason = defaultdict(list)
         for name in {**self._filed, **self._typed}:
-            if reason := self._needless.get(name) or self._why_needless(self._options[name]):
+            if reason := self._needless[name] if name in self._needless else self._why_needless(self._options[name]):
                 by_reason[reason].append(f"--{name}" if name in self._typed else f"config key {name}")
         for reason, names in by_reason.items():
             logger.info("%s %s needless: %s", ", ".join(names), "is" if len(names) == 1 else "are", reason)

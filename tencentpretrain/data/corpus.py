@@ -1,5 +1,6 @@
 """Read a corpus, from any number of plain or JSON Lines files, as one stream of rows."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,10 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import parse_object
 from tencentpretrain.files.text import TextFile
 
+logger = logging.getLogger(__name__)
+
 _LINE_END = re.compile("\r\n?|\n")
+_HEADER_ALIASES = {"text": "text_a", "sentence": "text_a", "src": "source", "tgt": "target"}
 Lines = Iterable[tuple[int, str]]
 
 
@@ -27,6 +31,8 @@ class CorpusFormat:
     has_documents: bool = False
     """Whether examples span the lines of a document. A JSON record's text is then cut into lines."""
     json_only: bool = False
+    expected: tuple[str, ...] = ()
+    """Optional keys that at least one record must have."""
 
     @property
     def required(self) -> list[str]:
@@ -60,6 +66,7 @@ class Corpus:
         return self._finished_bytes + (self._current.bytes_read if self._current else 0)
 
     def __iter__(self) -> Iterator[Row]:
+        unseen = set(self.format.expected)
         for file in self.files:
             self._current = file
             self._document += 1
@@ -68,23 +75,34 @@ class Corpus:
                 read = self._json_rows if self._holds_json(file.path, first[1]) else self._plain_rows
                 for row in read(file.path, chain([first], lines)):
                     self.tally.read += 1
+                    unseen.difference_update(row.cells)
                     yield row
             self._finished_bytes, self._current = self.bytes_read, None
+        if unseen:
+            raise InputError(f"{self.name}: no record has the key {min(unseen)!r}; expected {self.format.description}")
 
     def _holds_json(self, path: Path, first_line: str) -> bool:
         if self._is_json or {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
             return True
         try:
-            return any(normalize_name(key) in self.format.columns for key in parse_object(first_line, path))
+            keys = set(map(normalize_name, parse_object(first_line, path)))
         except InputError:
             return False
+        if keys.isdisjoint([*self.format.columns, *self.format.optional]):
+            logger.warning(
+                "%s: begins with JSON, but is read as plain text; expected %s", path, self.format.description
+            )
+            return False
+        return True
 
     def _json_rows(self, path: Path, lines: Lines) -> Iterator[Row]:
         for number, line in lines:
             if _is_blank(line):
                 continue
             try:
-                cells = json_cells(line.lstrip("\ufeff"), path, number, self.format.required, self.format.optional)
+                cells = json_cells(
+                    line.lstrip("\ufeff"), path, number, self.format.required, self.format.optional, self.tally
+                )
             except InputError as error:
                 self.tally.bad_row(str(error))
                 continue
@@ -115,7 +133,8 @@ class Corpus:
                 yield Row({columns[0]: line}, self._document)
                 continue
             cells = line.rstrip("\t").split("\t")
-            if is_first and set(required) <= set(names := [normalize_name(cell) for cell in cells]):
+            names = [_HEADER_ALIASES.get(name, name) for name in map(normalize_name, cells if is_first else ())]
+            if is_first and set(required) <= set(names):
                 columns = names  # The original allows no header, but one must not be taken for data.
             elif len(cells) <= len(columns) and all(name in columns[: len(cells)] for name in required):
                 named = dict(zip(columns, cells, strict=False))

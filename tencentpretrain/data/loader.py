@@ -1,10 +1,12 @@
 """What the Trainer asks of data."""
 
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tencentpretrain import distributed
 from tencentpretrain.batch import Batch
 from tencentpretrain.data.example import Example, collate
 from tencentpretrain.data.order import Draw
@@ -30,11 +32,16 @@ class DataLoader(ABC):
         examples = [self.example(draw.example, np.random.default_rng((seed, *draw))) for draw in draws]
         return collate(examples, self.seq_length)
 
+    def own_batches(self, draws: Sequence[Draw], batch_size: int, seed: int) -> Iterator[Batch]:
+        """Deal the draws out to the ranks, a batch each in turn. All ranks get the same number of batches."""
+        for start in range(0, len(draws), batch_size * distributed.size()):
+            start += batch_size * distributed.rank()
+            own = draws[start : start + batch_size]
+            yield self.batch(own, seed) if own else dataclasses.replace(self.batch(draws[:1], seed), is_filler=True)
+
     def in_order(self, batch_size: int) -> Iterator[Batch]:
-        """Every example once, for validation."""
-        for start in range(0, len(self), batch_size):
-            indices = range(start, min(start + batch_size, len(self)))
-            yield self.batch([Draw(0, index) for index in indices], _HELD_OUT_SEED)
+        """This rank's share of every example once, for validation."""
+        return self.own_batches([Draw(0, index) for index in range(len(self))], batch_size, _HELD_OUT_SEED)
 
 
 class ListLoader(DataLoader):

@@ -42,8 +42,11 @@ def normalize_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().strip("\ufeff").lower())
 
 
-def json_cells(line: str, path: Path, number: int, required: Sequence[str], optional: Sequence[str]) -> dict[str, str]:
+def json_cells(
+    line: str, path: Path, number: int, required: Sequence[str], optional: Sequence[str], tally: Tally
+) -> dict[str, str]:
     record = parse_object(line, path, number)
+    tally.note_unused(key for key in record if normalize_name(key) not in (*required, *optional))
     record = {normalize_name(key): value for key, value in record.items()} | record
     names = [*required, *(name for name in optional if record.get(name) is not None)]
     if not names and not record.keys() & set(optional):
@@ -61,7 +64,7 @@ def _json_rows(file: TextFile, required: Sequence[str], optional: Sequence[str],
     for number, line in file.lines(tally.bad_row):
         if line.strip():
             try:
-                cells = json_cells(line, file.path, number, required, optional)
+                cells = json_cells(line, file.path, number, required, optional, tally)
             except InputError as error:
                 tally.bad_row(str(error))
             else:

@@ -1,7 +1,8 @@
 """An account of what became of the rows of a file, so that none is lost without a word."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from tencentpretrain.errors import InputError
 
@@ -20,6 +21,7 @@ class Tally:
     skipped: int = 0  # Those of the dropped rows that could not be read.
     tokens: int = 0
     unknown_tokens: int = 0
+    unused_keys: dict[str, None] = field(default_factory=dict)
 
     def bad_row(self, message: str) -> None:
         """Stop at a row that cannot be read or, under --skip_bad_rows, count it."""
@@ -34,12 +36,18 @@ class Tally:
         if self.skipped <= _NAMED_SKIPS:
             logger.warning("%s; skipped%s", message, " (more are only counted)" * (self.skipped == _NAMED_SKIPS))
 
+    def note_unused(self, keys: Iterable[str]) -> None:
+        if len(self.unused_keys) < _NAMED_SKIPS:
+            self.unused_keys |= dict.fromkeys(keys)
+
     def count_tokens(self, ids: list[int], unknown_id: int | None) -> None:
         self.tokens += len(ids)
         if unknown_id is not None:
             self.unknown_tokens += ids.count(unknown_id)
 
     def log(self, source: object) -> None:
+        if self.unused_keys:
+            logger.info("%s: keys not used: %s", source, ", ".join(self.unused_keys))
         share = self.unknown_tokens / max(1, self.tokens)
         counts = f"{self.read} rows read, {self.read - self.dropped} kept, {self.truncated} truncated"
         logger.info("%s: %s, %d dropped; %.2f%% unknown tokens", source, counts, self.dropped, 100 * share)

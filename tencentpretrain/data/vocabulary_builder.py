@@ -1,6 +1,7 @@
 """Build a vocabulary from a corpus: count characters or words, or train WordPiece or SentencePiece."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import logging
@@ -22,6 +23,9 @@ from tencentpretrain.tokenizers.word_piece import CHUNK, split_chunk
 
 logger = logging.getLogger(__name__)
 
+_ANY_TEXT = dataclasses.replace(
+    LINES, optional=("text", "instruction", "input", "output", "source", "target", "text_a", "text_b")
+)
 _DEFAULT_SUBWORDS = 30000
 _SPECIALS = [BERT_SPECIALS[role] for role in ("pad", "unk", "cls", "sep", "mask")]
 # Counted vocabularies begin as Google's do.
@@ -33,7 +37,7 @@ _SENTENCEPIECE_LINE = re.compile(r"\S.{0,999}(?!\S)|\S{1,1000}")  # And it ignor
 def build_vocabulary(settings: Settings) -> None:
     config, reading = settings.build(VocabularyConfig), settings.build(ReadingConfig)
     tally = Tally(reading.skip_bad_rows)
-    corpus = Corpus(settings.build(CorpusConfig), reading, LINES, tally)
+    corpus = Corpus(settings.build(CorpusConfig), reading, _ANY_TEXT, tally)
     check_output(config.output_path, [file.path for file in corpus.files])
     settings.log_needless()
     sentinels = [f"<extra_id_{number}>" for number in range(config.sentinels_num)]
@@ -97,7 +101,9 @@ def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: li
 
     def lines() -> Iterator[str]:
         try:
-            yield from (line for row in corpus for line in _SENTENCEPIECE_LINE.findall(row.cells["text"]))
+            yield from (
+                line for row in corpus for text in row.cells.values() for line in _SENTENCEPIECE_LINE.findall(text)
+            )
             _check_not_empty(corpus)
         except BaseException as error:  # The trainer would flatten it into its own message.
             failures.append(error)
@@ -137,7 +143,7 @@ def _count(corpus: Corpus, split: Callable[[str], list[str]], processes: int) ->
 
 
 def _count_block(split: Callable[[str], list[str]], rows: list[Row]) -> Counter[str]:
-    return Counter(token for row in rows for token in split(row.cells["text"]))
+    return Counter(token for row in rows for text in row.cells.values() for token in split(text))
 
 
 def _check_not_empty(corpus: Corpus) -> None:

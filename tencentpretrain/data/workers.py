@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -15,6 +14,7 @@ from tqdm import tqdm
 
 from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.errors import Failure
+from tencentpretrain.process import exit_with_parent
 
 Result = TypeVar("Result")
 
@@ -67,13 +67,7 @@ def _start_worker(work: Callable[[list[Row]], Any]) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-
-
-def _exit_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
+    exit_with_parent()
 
 
 def _run(block: list[Row]) -> Any:

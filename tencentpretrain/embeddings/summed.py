@@ -37,5 +37,9 @@ class Embedding(nn.Module):
         return self.get_submodule("word.embedding") if "word" in self.parts else None  # type: ignore[return-value]
 
     def forward(self, stream: Stream) -> Tensor:
-        total = functools.reduce(torch.add, (self.get_submodule(name)(stream) for name in self.parts))
-        return self.dropout(self.layer_norm(total))
+        parts = [self.get_submodule(name)(stream) for name in self.parts]
+        total = functools.reduce(torch.add, parts)
+        # A computed part is fp32 even where the weights are narrower.
+        return self.dropout(
+            self.layer_norm(total.to(min((part.dtype for part in parts), key=lambda one: one.itemsize)))
+        )

@@ -22,7 +22,7 @@ class Hardware:
     precision: str = "auto"
 
     def dtype(self, training: bool) -> torch.dtype:
-        """Of the matrix products; weights are fp32 throughout."""
+        """Of the matrix products."""
         if self.precision != "auto":
             return _DTYPES[self.precision]
         if self.device.type == "cuda":
@@ -34,9 +34,13 @@ class Hardware:
         dtype = self.dtype(training)
         return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype)
 
+    @property
+    def precision_name(self) -> str:
+        """What `auto` comes to in training."""
+        return next(name for name, dtype in _DTYPES.items() if dtype == self.dtype(training=True))
+
     def __str__(self) -> str:
-        precision = next(name for name, dtype in _DTYPES.items() if dtype == self.dtype(training=True))
-        return f"{self.device} in {precision}"
+        return f"{self.device} in {self.precision_name}"
 
 
 def default_device() -> torch.device:
@@ -52,7 +56,8 @@ def requested_device(gpu: int | None) -> torch.device:
             logger.warning("Training on the CPU although there is a GPU; --gpu_ranks 0 uses it")
         return torch.device("cpu")
     if gpu >= torch.cuda.device_count():
-        raise InputError(f"--gpu_ranks asks for GPU {gpu}, but torch sees only {torch.cuda.device_count()}")
+        raise InputError(f"this run asks for GPU {gpu}, but torch sees only {torch.cuda.device_count()}")
+    torch.cuda.set_device(gpu)
     return torch.device("cuda", gpu)
 
 

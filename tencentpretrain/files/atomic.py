@@ -40,19 +40,20 @@ def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def check_output(path: str | Path, inputs: Iterable[str | Path | None] = ()) -> None:
+def check_output(path: str | Path, inputs: Iterable[str | Path | None] = (), create: bool = True) -> None:
     """Create the folder of `path`, and fail before the long work if the file could not or should not be written."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path}: is a folder; name a file to write")
     if path.is_file() and any(source and Path(source).exists() and path.samefile(source) for source in inputs):
         raise InputError(f"{path}: is also an input of this command; name another file to write")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"{path}: cannot create its folder: {error.strerror}") from error
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    nearest = next(one for one in (path, *path.absolute().parents) if one.exists())
+    if nearest != path and not nearest.is_dir():
+        raise InputError(f"{path}: cannot be written: {nearest} is not a folder")
+    if not os.access(nearest, os.W_OK):
         raise InputError(f"{path}: cannot be written: permission denied")
+    if create:
+        path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def try_lock(file: IO[bytes]) -> bool:

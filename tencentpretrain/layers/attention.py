@@ -77,8 +77,8 @@ class Attention(nn.Module):
     def _project(self, x: Tensor, start: int, stop: int) -> Tensor:
         """Query, key and value projections `start` to `stop`, side by side and cut into heads."""
         layers: list[nn.Linear] = list(self.linear_layers)[start:stop]  # type: ignore[assignment]
-        # One product instead of three, unless there are too few rows to repay joining the weights.
-        if len(x) >= x.shape[1] and all(type(layer) is nn.Linear for layer in layers):
+        # One product instead of three. ZeRO 3 needs all ranks to choose alike, so the batch has no say.
+        if all(type(layer) is nn.Linear for layer in layers):
             bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
             projected = F.linear(x, torch.cat([layer.weight for layer in layers]), bias)
         else:

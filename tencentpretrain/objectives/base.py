@@ -143,6 +143,7 @@ class PretrainTrainer(Trainer):
 
     targets: ClassVar[tuple[str, ...]]
     needs_decoder: ClassVar[bool] = False
+    needs_dual: ClassVar[bool] = False
     sights: ClassVar[tuple[str, ...]] = ()
     """If any, the only Encoder.sight values that do not let a token see its own label."""
     honours_prefix_lm_loss: ClassVar[bool] = False

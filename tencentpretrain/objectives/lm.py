@@ -24,7 +24,7 @@ class LmDataset(PieceDataset):
 
 
 class LlmPretrainDataset(LmDataset):
-    format = dataclasses.replace(LINES, description="JSON Lines with a text key")
+    format = dataclasses.replace(LINES, description="JSON Lines with a text key", json_only=True)
 
 
 class LmDataLoader(PieceLoader):

@@ -15,7 +15,9 @@ _KEYS = ("instruction", "input", "output")
 
 
 class SftDataset(DatasetBuilder):
-    format = CorpusFormat("JSON Lines with instruction, input and output keys", _KEYS, optional=_KEYS, json_only=True)
+    format = CorpusFormat(
+        "JSON Lines with instruction, input and output keys", _KEYS, _KEYS, json_only=True, expected=("output",)
+    )
 
     def encode(self, texts: dict[str, str]) -> dict[str, list[int]]:
         instruction, given, output = (texts.get(key, "").replace("\\n", "\n") for key in _KEYS)

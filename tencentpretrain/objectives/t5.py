@@ -1,15 +1,36 @@
 """T5's denoising: each masked run becomes one sentinel, and the decoder spells the runs out."""
 
+import logging
+
 import numpy as np
 
 from tencentpretrain.batch import Ints
 from tencentpretrain.data.example import Answers, Example, join
+from tencentpretrain.data.masking import MASKED_SHARE
+from tencentpretrain.errors import InputError
+from tencentpretrain.objectives.base import Recipe
 from tencentpretrain.objectives.mlm import MlmDataLoader, MlmDataset
 from tencentpretrain.objectives.mt import seq2seq_example
+
+logger = logging.getLogger(__name__)
 
 
 class T5Dataset(MlmDataset):
     special_tokens = ("cls", "sep", "sentinel")
+
+    @classmethod
+    def check(cls, recipe: Recipe) -> None:
+        tokenizer = recipe.tokenizer
+        if tokenizer.find_special("sentinel") is None:
+            raise InputError(
+                f"{tokenizer.source}: lacks {tokenizer.spec.special_tokens['sentinel']}, the first of the sentinels "
+                "that t5 needs; see build_vocab.py --sentinels_num, or sentinel_token in --special_tokens_map"
+            )
+        super().check(recipe)
+        if (count := len(tokenizer.sentinels)) <= (most := round(MASKED_SHARE * recipe.config.seq_length)):
+            logger.warning(
+                "%s: has %d sentinels, so the last is repeated in rows of up to %d spans", tokenizer.source, count, most
+            )
 
 
 class T5DataLoader(MlmDataLoader):
@@ -19,9 +40,9 @@ class T5DataLoader(MlmDataLoader):
         return self.from_masked(ids, Answers(positions, ids[positions]))
 
     def from_masked(self, ids: Ints, originals: Answers) -> Example:
-        positions, tokenizer = originals.positions, self.recipe.tokenizer
+        positions, ladder = originals.positions, self.recipe.tokenizer.sentinels
         starts_run = np.diff(positions, prepend=-2) > 1
-        sentinels = np.minimum(tokenizer.special("sentinel") + np.arange(starts_run.sum() + 1), len(tokenizer) - 1)
+        sentinels = np.array([ladder[min(run, len(ladder) - 1)] for run in range(starts_run.sum() + 1)])
         source = ids.copy()
         source[positions[starts_run]] = sentinels[:-1]
         runs = np.insert(originals.values, np.flatnonzero(starts_run), sentinels[:-1])

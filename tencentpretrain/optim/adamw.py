@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+MOMENTS = ("exp_avg", "exp_avg_sq")
 _ETERNITY = 1e9  # The kernel's bias correction is exactly 1 after so many steps.
 
 
@@ -24,7 +25,7 @@ class AdamW(Optimizer):
                 continue
             for parameter in parameters:
                 if not self.state[parameter]:
-                    self.state[parameter] = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+                    self.state[parameter] = {name: torch.zeros_like(parameter) for name in MOMENTS}
             # (p - lr * u) * kept = p * kept - (lr * kept) * u, and the right side is what the kernel computes.
             kept = 1 - group["lr"] * group["weight_decay"]
             adamw(

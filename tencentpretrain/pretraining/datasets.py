@@ -101,6 +101,8 @@ def build_loaders(
     loaders = {}
     for split, (source, documents) in parts.items():
         _check_ids(source, recipe)
+        if isinstance(source, LegacyDataset) and source.shape not in objective.dataloader.record_shapes:
+            raise InputError(f"{source.path}: its records do not fit data_processor {recipe.config.data_processor}")
         own = {name: value for name, value in source.about.get("settings", {}).items() if name in _FIXED}
         own_recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **own))
         loaders[split] = loader = objective.dataloader(source, documents, own_recipe)

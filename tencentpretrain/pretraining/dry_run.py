@@ -19,10 +19,13 @@ def describe_plan(plan: Plan) -> str:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     longest_batch = config.batch_size * sum(stream.layout.longest for stream in sample.streams.values())
+    stage = plan.engine.zero_stage
+    width = 4 if stage is None else plan.engine.hardware.dtype(training=True).itemsize
+    optimizer = 8 * (plan.optim.optimizer == "adamw") + 4 * bool(stage or width < 4)  # Moments and master weights.
     memory = {
-        "weights": 4 * parameters,
-        "gradients": 4 * trained,
-        "optimizer": 8 * trained if plan.optim.optimizer == "adamw" else 0,
+        "weights": width * parameters / (plan.ranks if stage == 3 else 1),
+        "gradients": width * trained / (plan.ranks if stage in (2, 3) else 1),
+        "optimizer": optimizer * trained / (plan.ranks if stage else 1),
         "activations": longest_batch * _bytes_per_token(plan),
     }
     parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory.items())
@@ -32,7 +35,7 @@ def describe_plan(plan: Plan) -> str:
             f"parameters: {parameters:,} ({trained:,} trained)",
             f"tokens per update: about {sample.tokens / len(draws) * global_batch:,.0f} in {global_batch} examples",
             f"epochs: {config.total_steps / config.accumulation_steps * global_batch / len(loader):.2f}",
-            f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB on {plan.hardware} ({parts})",
+            f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB per process on {plan.engine.hardware} ({parts})",
         ]
     )
 
@@ -42,7 +45,7 @@ def _bytes_per_token(plan: Plan) -> int:
     config = plan.model_config
     hidden, depth = config.hidden_size or 0, config.layers_num or 0
     per_layer = 10 * hidden + (config.feedforward_size or hidden) * (4 if config.feed_forward == "gated" else 2)
-    if config.has_residual_attention or (config.dropout and plan.hardware.device.type == "cpu"):
+    if config.has_residual_attention or (config.dropout and plan.engine.hardware.device.type == "cpu"):
         per_layer += 2 * (config.heads_num or 0) * plan.recipe.config.seq_length
-    values = depth * hidden + per_layer if plan.config.checkpoint_activations else depth * per_layer
-    return values * plan.hardware.dtype(training=True).itemsize
+    values = depth * hidden + per_layer if plan.engine.recomputes else depth * per_layer
+    return values * plan.engine.hardware.dtype(training=True).itemsize

@@ -31,12 +31,13 @@ def choose_targets(settings: Settings, trainer: type[PretrainTrainer], dataset: 
 
 def check_fit(model: Model, trainer: type[PretrainTrainer], processor: str) -> None:
     config = model.config
-    if config.encoder == "dual":
-        raise InputError(f"data_processor {processor} has one input, but the dual encoder takes two")
+    if trainer.needs_dual != (config.encoder == "dual"):
+        need = "needs the dual encoder" if trainer.needs_dual else "has one input, but the dual encoder takes two"
+        raise InputError(f"data_processor {processor} {need}")
     if trainer.needs_decoder != (config.decoder is not None):
         need = "needs a model with a decoder" if trainer.needs_decoder else "has no input for this model's decoder"
         raise InputError(f"data_processor {processor} {need}")
-    sight = model.encoder.sight
+    sight = None if trainer.needs_dual else model.encoder.sight
     if trainer.sights and sight is not None and sight not in trainer.sights:
         remedy = "--encoder bilstm, bigru or birnn" if "two_way" in trainer.sights else f"--mask {trainer.sights[0]}"
         raise InputError(

@@ -3,15 +3,13 @@
 import dataclasses
 import logging
 
-from tencentpretrain.checkpoint import read_checkpoint
-from tencentpretrain.checkpoint.loading import load_adapter
+import torch
+
+from tencentpretrain import distributed
 from tencentpretrain.config import ModelConfig, OptimConfig, Settings
 from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.data.order import Order
-from tencentpretrain.engines.hardware import Hardware
-from tencentpretrain.engines.native import NativeEngine
-from tencentpretrain.errors import InputError
-from tencentpretrain.layers.lora import ADAPTER_SETTINGS
+from tencentpretrain.engines.choice import EngineChoice
 from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.pretraining.datasets import build_loaders, find_labels, open_dataset, settle_data_config
@@ -25,18 +23,13 @@ logger = logging.getLogger(__name__)
 
 
 class Plan:
-    def __init__(self, settings: Settings, files: RunFiles, hardware: Hardware) -> None:
+    def __init__(self, settings: Settings, files: RunFiles, device: torch.device) -> None:
         self.settings, self.files = settings, files
-        self.start = Start(settings, settings["pretrained_model_path"], files.state)
+        self.start = Start(settings, settings["pretrained_model_path"], files.state, trains_adapters=True)
+        self.engine = EngineChoice(settings, device)
+        self.start.keep_schedule()
         self.config, self.optim = settings.build(PretrainConfig), settings.build(OptimConfig)
-        self.hardware = dataclasses.replace(hardware, precision=self.config.precision)
-        self.adapter = None
-        if self.config.lora_pretrained_model_path and files.state is None:
-            self.adapter = read_checkpoint(self.config.lora_pretrained_model_path)
-            if self.start.checkpoint is None:
-                raise InputError(f"{self.adapter.path}: is an adapter without its base; add --pretrained_model_path")
-            stored = self.adapter.about.get("config", {"use_lora": True})
-            settings.inherit({name: stored[name] for name in ADAPTER_SETTINGS if name in stored}, self.adapter.path)
+        self.ranks = max(distributed.size(), settings["world_size"])  # A dry run spawns none.
 
         paths = {"train": self.config.dataset_path, "valid": self.config.valid_dataset_path}
         self.datasets = {split: open_dataset(path) for split, path in paths.items() if path}
@@ -46,10 +39,10 @@ class Plan:
         self.recipe = choose_recipe(settings, data, self.objective.dataset, stored_files)
         self.model_config = self._settle_model()
         self.loaders = build_loaders(self.datasets, self.config, self.objective, self.recipe)
-        global_batch = self.config.batch_size * self.config.accumulation_steps
+        global_batch = self.config.batch_size * self.config.accumulation_steps * self.ranks
         self.order = Order(len(self.loaders["train"]), global_batch, self.config.seed)
         self._check_lengths()
-        self.start.check_resumable(self.identity)
+        self.start.check_identity(self.identity)
         if "valid" not in self.loaders:
             settings.mark_needless(["eval_steps"], "there is no validation split")
 
@@ -75,8 +68,6 @@ class Plan:
         relabelled = labels is not None and self.start.about.get("labels", labels.names) != labels.names
         model = self.start.model(self.model_config, self.config.seed, self.config.deep_init, ["cls"] * relabelled)
         check_fit(model, self.objective.trainer, self.recipe.config.data_processor)
-        if self.adapter is not None:
-            load_adapter(model, self.adapter)
         if self.model_config.use_lora and self.start.checkpoint is None:
             logger.warning("LoRA without --pretrained_model_path adapts a random model, which is not saved")
         self.settings.log_needless()
@@ -84,9 +75,7 @@ class Plan:
 
     def job(self) -> Job:
         config, recipe = self.config, self.recipe
-        engine = NativeEngine(
-            self.model(), self.optim, self.hardware, True, config.checkpoint_activations, config.compile
-        )
+        engine = self.engine.start(self.model, self.optim, pretraining=True)
         about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names

@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 # Blank lines rarer than this are strays, not the ends of documents.
 _LINES_PER_DOCUMENT = 1000
 _LEAST_MARKED_DOCUMENTS = 3
+_TOKENIZER_FILES = ("vocab_path", "merges_path", "spm_model_path", "special_tokens_map")
 
 Blocks = Iterable[tuple[list[Row], list[dict[str, list[int]]]]]
 
@@ -39,7 +40,8 @@ def preprocess(settings: Settings) -> None:
     builder = builder_class(recipe, config, tally)
     corpus = Corpus(settings.build(CorpusConfig), reading, builder.format, tally)
     path = Path(config.dataset_path)
-    check_output(path, [*(file.path for file in corpus.files), settings["vocab_path"], settings["spm_model_path"]])
+    tokenizer_files = [settings[side + name] for side in ("", "tgt_") for name in _TOKENIZER_FILES]
+    check_output(path, [*(file.path for file in corpus.files), *tokenizer_files])
     if not builder.draws_at_random:
         settings.mark_needless(["seed", "dup_factor"], "masks and pairs are drawn anew in every epoch of training")
     settings.log_needless()

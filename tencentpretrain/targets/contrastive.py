@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, LossTerm, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
@@ -38,9 +39,13 @@ class ContrastiveTarget(Target):
         return {"clr": self.logit_scale.exp() * first @ second.T}
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
-        scores = self.logits(batch, states)["clr"]
-        partners = torch.arange(len(scores), device=scores.device)
-        onward, back = cross_entropy(scores, partners), cross_entropy(scores.T, partners)
+        """This rank's items are scored against those of all ranks."""
+        first, second = (features[:0] if batch.is_filler else features for features in self._features(batch, states))
+        everyone, start = distributed.gather_rows(torch.cat([first, second], dim=1))
+        firsts, seconds = everyone.chunk(2, dim=1)
+        partners, scale = start + torch.arange(len(first), device=first.device), self.logit_scale.exp()
+        onward = cross_entropy(scale * first @ seconds.T, partners)
+        back = cross_entropy(scale * second @ firsts.T, partners)
         return {"clr": LossTerm((onward.total + back.total) / 2, onward.count, onward.correct)}
 
     def _features(self, batch: Batch, states: list[Tensor]) -> list[Tensor]:

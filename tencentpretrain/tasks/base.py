@@ -1,7 +1,7 @@
 """What fine-tuning and prediction ask of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from torch import Tensor
@@ -30,11 +30,12 @@ class Task(ABC):
 
     @classmethod
     def rows(
-        cls, path: str, reading: ReadingConfig, tally: Tally, labelled: bool, columns: Sequence[str] | None = None
+        cls, path: str, reading: ReadingConfig, tally: Tally, labelled: bool, columns: Mapping[str, bool] | None = None
     ) -> Iterator[TableRow]:
-        """`columns` are those that the model was trained on, if that is known."""
-        required, optional = (cls.columns, cls.optional_columns) if columns is None else (columns, ())
-        return read_table(path, ["label"] * labelled + [*required], optional, tally, reading.encoding)
+        """`columns` are those that the model was trained on, if that is known, and whether every row had each."""
+        columns = columns or dict.fromkeys(cls.columns, True) | dict.fromkeys(cls.optional_columns, False)
+        required, optional = ([name for name in columns if columns[name] == always] for always in (True, False))
+        return read_table(path, ["label"] * labelled + required, optional, tally, reading.encoding)
 
     def examples(self, rows: Iterable[TableRow], tally: Tally) -> Iterator[Example]:
         for row in rows:

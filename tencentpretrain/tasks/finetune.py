@@ -1,12 +1,15 @@
 """Fine-tuning: a Task on the one Trainer."""
 
+import functools
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 
+from tencentpretrain import distributed
 from tencentpretrain.checkpoint import load_weights, read_checkpoint
 from tencentpretrain.config import OptimConfig, Settings
 from tencentpretrain.config.data import ReadingConfig
@@ -17,15 +20,14 @@ from tencentpretrain.data.loader import ListLoader
 from tencentpretrain.data.order import Order
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.engines.hardware import Hardware, default_device
-from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.engines.choice import EngineChoice
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
-from tencentpretrain.model_builder import build_model
 from tencentpretrain.tasks.base import Task
 from tencentpretrain.tasks.predict import compute_logits, task_model_config
 from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
 from tencentpretrain.training import Job, Trainer
+from tencentpretrain.training.launch import launch
 from tencentpretrain.training.meter import Metrics
 from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.training.start import Start, inheritable
@@ -50,14 +52,15 @@ class TaskTrainer(Trainer):
         return self.is_save_due() or super().is_validation_due()
 
     def evaluate(self, split: str) -> Metrics:
-        model, hardware = self.engine.model, self.engine.hardware
         if split == "test":
             logger.info("Test set evaluation.")
-            model = build_model(model.config, initialize=False)
-            load_weights(model, read_checkpoint(self.best_path()))
-            model.to(hardware.device)
-        outputs = compute_logits(model, hardware, self.examples[split], self.config.batch_size, self.task)
-        return self.task.score(self.examples[split], torch.cat(list(outputs)))
+            load_weights(self.engine.model, read_checkpoint(self.best_path()))
+        with self.engine.evaluating() as model:
+            batches = self.job.loaders[split].in_order(self.config.batch_size)
+            own = [compute_logits(model, batch.to(self.engine.hardware.device)) for batch in batches]
+        # The batches were dealt out in turn, and any fillers come last.
+        outputs = torch.cat([logits for turn in zip(*distributed.collect(own), strict=True) for logits in turn])
+        return self.task.score(self.examples[split], outputs[: len(self.examples[split])])
 
     def score(self, metrics: Metrics) -> float:
         return metrics[self.task.metric]
@@ -75,13 +78,16 @@ class TaskTrainer(Trainer):
 
 
 def finetune(task_class: type[Task], settings: Settings) -> None:
+    launch(functools.partial(_worker, task_class), settings, prefers_gpu=True)
+
+
+def _worker(task_class: type[Task], device: torch.device, settings: Settings) -> None:
     with RunFiles(settings) as files:
         start = Start(settings, settings["pretrained_model_path"], files.state)
-        config, optim, reading = (
-            settings.build(FinetuneConfig),
-            settings.build(OptimConfig),
-            settings.build(ReadingConfig),
-        )
+        engine = EngineChoice(settings, device)
+        start.keep_schedule()
+        config, optim = settings.build(FinetuneConfig), settings.build(OptimConfig)
+        reading = settings.build(ReadingConfig)
         check_output(files.output, [config.train_path, config.dev_path, config.test_path])
         tokenizer = choose_tokenizer(settings, [start.stored])
         task, columns, examples = _read_tables(task_class, config, reading, tokenizer)
@@ -90,20 +96,21 @@ def finetune(task_class: type[Task], settings: Settings) -> None:
                 f"{config.train_path}: has {len(task.labels)} labels, not {settings.describe('labels_num')}"
             )
         model_config = task_model_config(start, task)
-        order = Order(len(examples["train"]), config.batch_size * config.accumulation_steps, config.seed, True)
+        global_batch = config.batch_size * config.accumulation_steps * distributed.size()
+        order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         identity = {
             **{f"{split} set": _fingerprint(examples[split]) for split in ("train", "dev")},
             "set of labels": task.labels.names,
             **start.identity(order, optim, model_config),
         }
-        start.check_resumable(identity)
-        model = start.model(model_config, config.seed, fresh_heads=[task.target] * _has_other_labels(start, task))
+        start.check_identity(identity)
+        fresh_heads = [task.target] * _has_other_labels(start, task)
+        build_model = functools.partial(start.model, model_config, config.seed, fresh_heads=fresh_heads)
         settings.log_needless()
-        hardware = Hardware(default_device(), config.precision)
         job = Job(
             config=config,
             optim=optim,
-            engine=NativeEngine(model, optim, hardware, False, config.checkpoint_activations, config.compile),
+            engine=engine.start(build_model, optim, pretraining=False),
             files=files,
             order=order,
             total_steps=config.epochs_num * order.updates_per_epoch * config.accumulation_steps,
@@ -123,22 +130,38 @@ def finetune(task_class: type[Task], settings: Settings) -> None:
 
 def _read_tables(
     task_class: type[Task], config: FinetuneConfig, reading: ReadingConfig, tokenizer: Tokenizer
-) -> tuple[Task, list[str], dict[str, list[Example]]]:
+) -> tuple[Task, dict[str, bool], dict[str, list[Example]]]:
     paths = {"train": config.train_path, "dev": config.dev_path, "test": config.test_path}
     tallies = {split: Tally(reading.skip_bad_rows) for split, path in paths.items() if path}
     tables = {split: _labelled_rows(task_class, str(paths[split]), reading, tally) for split, tally in tallies.items()}
     labels = LabelSet.of(row.cells["label"] for row in tables["train"])
     if len(labels) < 2:
         raise InputError(f"{config.train_path}: has only the label {labels}; a classifier needs two or more")
-    task, examples = task_class(tokenizer, config.seq_length, labels), {}
+    _warn_of_odd_labels(config.train_path, labels, Counter(row.cells["label"].strip() for row in tables["train"]))
+    task, examples, columns = task_class(tokenizer, config.seq_length, labels), {}, _columns(tables["train"])
     for split, rows in tables.items():
-        if (columns := rows[0].cells.keys()) != (expected := tables["train"][0].cells.keys()):
-            raise InputError(f"{paths[split]}: has the columns {[*columns]}, but {config.train_path} has {[*expected]}")
+        own = _columns(rows)
+        if not (own.keys() <= columns.keys() and all(name in own for name, always in columns.items() if always)):
+            raise InputError(f"{paths[split]}: has the columns {[*own]}, but {config.train_path} has {[*columns]}")
         examples[split] = list(task.examples(rows, tallies[split]))
         tallies[split].log(paths[split])
         if not examples[split]:
             raise InputError(f"{paths[split]}: has no usable row")
-    return task, [name for name in expected if name != "label"], examples
+    return task, columns, examples
+
+
+def _columns(rows: list[TableRow]) -> dict[str, bool]:
+    """The input columns, and whether every row has each; in JSON Lines some may not."""
+    counts = Counter(name for row in rows for name in row.cells if name != "label")
+    return {name: count == len(rows) for name, count in counts.items()}
+
+
+def _warn_of_odd_labels(path: str, labels: LabelSet, counts: Counter[str]) -> None:
+    if respelled := [name for name in counts if name not in labels.names]:
+        same = labels.names[labels.find(respelled[0]) or 0]
+        logger.warning("%s: the labels %r and %r are the same number, and so one class", path, respelled[0], same)
+    if lone := [name for name in labels.names if counts[name] == 1]:
+        logger.warning("%s: a single row has the label %s; is it data?", path, ", ".join(map(repr, lone[:5])))
 
 
 def _labelled_rows(task_class: type[Task], path: str, reading: ReadingConfig, tally: Tally) -> list[TableRow]:

@@ -2,14 +2,15 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice, tee
+from collections.abc import Iterator
+from itertools import islice, tee
 from operator import itemgetter
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
+from tencentpretrain.batch import Batch
 from tencentpretrain.checkpoint import load_weights
 from tencentpretrain.config import ModelConfig, Settings
 from tencentpretrain.config.data import ReadingConfig
@@ -22,6 +23,7 @@ from tencentpretrain.errors import Diverged, InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.model import Model
 from tencentpretrain.model_builder import build_model
+from tencentpretrain.process import launcher_place
 from tencentpretrain.tasks.base import Task
 from tencentpretrain.tokenizers import choose_tokenizer
 from tencentpretrain.training.start import Start
@@ -33,6 +35,8 @@ _OF_LANGUAGE_MODELS = ("has_lmtarget_bias", "prefix_lm_loss", "label_smoothing",
 
 
 def predict(task_class: type[Task], settings: Settings) -> None:
+    if (place := launcher_place()) and place.rank:
+        return  # A launcher starts a process per device, and one is enough.
     start = Start(settings, settings["load_model_path"])
     if start.checkpoint is None:
         raise InputError("--load_model_path is required")
@@ -48,6 +52,7 @@ def predict(task_class: type[Task], settings: Settings) -> None:
     task = task_class(tokenizer, config.seq_length, labels)
     model = build_model(task_model_config(start, task), initialize=False)
     load_weights(model, checkpoint, allow_partial=config.allow_partial_load)
+    start.apply_adapter(model)
     settings.mark_needless(["dropout"], "prediction has no dropout")
     settings.log_needless()
 
@@ -55,14 +60,12 @@ def predict(task_class: type[Task], settings: Settings) -> None:
     rows = task.rows(config.test_path, reading, tally, labelled=False, columns=start.about.get("columns"))
     examples = tqdm(task.examples(rows, tally), unit="row", disable=None, leave=False)
     numbered, to_predict = tee((tally.read, example) for example in examples)
-    batches = compute_logits(
-        model.to(hardware.device), hardware, map(itemgetter(1), to_predict), config.batch_size, task
-    )
+    outputs = _logits_of(model, hardware, map(itemgetter(1), to_predict), config)
     # A skipped row gets empty cells, so that row n of the predictions still belongs to row n of the table.
     empty, written = _table_line([""] * len(task.header(config))), 0
     with write_atomically(config.prediction_path) as file:
         file.write(_table_line(task.header(config)))
-        for (number, _), output in zip(numbered, chain.from_iterable(batches), strict=True):
+        for (number, _), output in zip(numbered, outputs, strict=True):
             file.write(empty * (number - 1 - written) + _table_line(task.decode(output, config)))
             written = number
         file.write(empty * (tally.read - written))
@@ -80,23 +83,26 @@ def task_model_config(start: Start, task: Task) -> ModelConfig:
     settings.mark_needless((*_OF_PRETRAINING, *_OF_LANGUAGE_MODELS), "the task brings its own head")
     config = start.model_config(task.tokenizer, target=(task.target,), decoder=None, labels_num=len(task.labels))
     config.check_length(task.seq_length)
-    if config.pooling == "first" and config.encoder == "transformer" and config.mask == "causal":
-        raise InputError("under a causal mask the first token sees no text; pass --pooling last or --pooling mean")
     return config
 
 
-def compute_logits(
-    model: Model, hardware: Hardware, examples: Iterable[Example], batch_size: int, task: Task
+def compute_logits(model: nn.Module, batch: Batch) -> Tensor:
+    """On the host."""
+    (logits,) = model(batch, predict=True).values()
+    if not logits.isfinite().all():
+        raise Diverged("the model's outputs are not finite")
+    return logits.float().cpu()
+
+
+def _logits_of(
+    model: Model, hardware: Hardware, examples: Iterator[Example], config: PredictConfig
 ) -> Iterator[Tensor]:
-    """A tensor per batch, on the host. There is no padding to save by sorting, so the order stays."""
-    model.eval()
-    remaining = iter(examples)
-    while group := list(islice(remaining, batch_size)):
+    """One tensor per example. There is no padding to save by sorting, so the order stays."""
+    model.to(hardware.device).eval()
+    while group := list(islice(examples, config.batch_size)):
         with torch.no_grad(), hardware.autocast(training=False):
-            (logits,) = model(collate(group, task.seq_length).to(hardware.device), predict=True).values()
-        if not logits.isfinite().all():
-            raise Diverged("the model's outputs are not finite")
-        yield logits.float().cpu()
+            logits = compute_logits(model, collate(group, config.seq_length).to(hardware.device))
+        yield from logits
 
 
 def _table_line(cells: list[str]) -> bytes:

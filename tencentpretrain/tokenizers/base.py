@@ -73,6 +73,12 @@ class Tokenizer(ABC):
         return number
 
     @property
+    def sentinels(self) -> range:
+        """T5's, in order of use. The original counts up from the first; Google's own vocabulary counts down."""
+        first = self.special("sentinel")
+        return range(first, -1, -1) if self.ids.get("<extra_id_1>") == first - 1 else range(first, len(self))
+
+    @property
     def pad_id(self) -> int:
         return self.find_special("pad") or 0
 

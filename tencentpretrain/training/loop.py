@@ -5,6 +5,7 @@ update does follows from the seed and its number, so a resumed run repeats an un
 """
 
 import contextlib
+import functools
 import logging
 import math
 import signal
@@ -15,19 +16,20 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from tencentpretrain.batch import Batch, Terms
+from tencentpretrain import distributed
+from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
 from tencentpretrain.checkpoint import save_checkpoint
 from tencentpretrain.checkpoint.weights import host_tensors
 from tencentpretrain.config import OptimConfig, RunConfig
 from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.order import Order
-from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.engines.base import Engine
 from tencentpretrain.errors import Diverged, Interrupted
 from tencentpretrain.optim import Schedule
-from tencentpretrain.training.meter import Meter, Metrics
+from tencentpretrain.training.meter import Metrics, metrics_of
 from tencentpretrain.training.run_files import Progress, RunFiles, State
 from tencentpretrain.training.signals import StopRequest
 
@@ -42,7 +44,7 @@ class Job:
 
     config: RunConfig
     optim: OptimConfig
-    engine: NativeEngine
+    engine: Engine
     files: RunFiles
     order: Order
     total_steps: int
@@ -67,11 +69,12 @@ class Trainer:
         self.job, self.config, self.engine, self.files = job, job.config, job.engine, job.files
         self.total_updates = -(-job.total_steps // job.config.accumulation_steps)
         self.schedule = Schedule(job.optim, self.total_updates)
-        self.progress, self.window = Progress(), Meter()
+        self.progress = Progress()
+        self.window: Terms = {}  # Since the last report.
         if (state := job.files.state) is not None:
             self.progress = state.progress
-            self.window.load_state_dict(state.window)
-            self.engine.load_state_dict(state.engine)
+            self.window = {name: LossTerm.of(*numbers) for name, numbers in state.window.items()}
+            self.engine.load_state_dict(state.engine, state.weights)
             logger.info("Resuming from %s at step %d", state.path, self.step)
 
     @property
@@ -88,9 +91,11 @@ class Trainer:
             logger.info("Nothing to do: the run is already at step %d of %d", self.step, self.job.total_steps)
             return
         self.progress.finished = False
-        parameters = sum(parameter.numel() for parameter in self.engine.model.parameters())
-        logger.info("Training a model of %s parameters on %s", f"{parameters:,}", self.engine.hardware)
-        bar = tqdm(total=self.job.total_steps, initial=self.step, unit="step", disable=None, leave=False)
+        parameters = sum(distributed.full_shape(parameter).numel() for parameter in self.engine.model.parameters())
+        ranks = f", in {distributed.size()} processes" * (distributed.size() > 1)
+        logger.info("Training a model of %s parameters on %s%s", f"{parameters:,}", self.engine.hardware, ranks)
+        is_hidden = None if distributed.is_leader() else True  # None shows it on a terminal only.
+        bar = tqdm(total=self.job.total_steps, initial=self.step, unit="step", disable=is_hidden, leave=False)
         with StopRequest() as stop, bar, self._naming_the_step():
             if self.validates_at_start and self.progress.updates == 0:
                 self._validate()
@@ -102,10 +107,11 @@ class Trainer:
                     self._report()
                 if is_last or self.is_validation_due():
                     self._validate()
-                stopping = not is_last and bool(stop.signal_number or self.step >= stop_at)
+                signal_number = int(distributed.largest(stop.signal_number))  # One rank's signal stops all.
+                stopping = not is_last and bool(signal_number or self.step >= stop_at)
                 self._save_if_due(is_last, stopping)
                 if stopping:
-                    self._announce_stop(stop.signal_number)
+                    self._announce_stop(signal_number)
                     return
 
     # What fine-tuning does differently.
@@ -119,11 +125,8 @@ class Trainer:
 
     def evaluate(self, split: str) -> Metrics:
         """Score a held-out split, and log the result."""
-        meter = Meter()
-        with self.engine.evaluating() as model:
-            for batch in self.job.loaders[split].in_order(self.config.batch_size):
-                meter.add(self.forward_propagation(batch.to(self.engine.hardware.device), model))
-        metrics = meter.metrics()
+        batches = self.job.loaders[split].in_order(self.config.batch_size)
+        metrics = metrics_of(self.engine.measure(batches, self.forward_propagation))
         line = f"| {split} at step {self.step}| loss {metrics['loss']:7.4f}{self._fields(metrics)}"
         # A smoothed loss is no log-likelihood.
         if self.perplexity_of and not self.engine.model.config.label_smoothing:
@@ -153,23 +156,24 @@ class Trainer:
     def _update(self) -> None:
         started, config, update = time.perf_counter(), self.config, self.progress.updates
         steps = self._step_after(update + 1) - self.step
-        draws = self.job.order.draws(update)[: steps * config.batch_size]
-        starts = range(0, len(draws), config.batch_size)
-        batches = [self.job.loaders["train"].batch(draws[at : at + config.batch_size], config.seed) for at in starts]
-        seeds = np.random.SeedSequence(config.seed, spawn_key=(_DROPOUT_STREAM, update)).generate_state(len(batches))
+        rank, ranks = distributed.rank(), distributed.size()
+        draws = self.job.order.draws(update)[: steps * config.batch_size * ranks]
+        batches = list(self.job.loaders["train"].own_batches(draws, config.batch_size, config.seed))
+        seeds = np.random.SeedSequence(config.seed, spawn_key=(_DROPOUT_STREAM, update)).generate_state(steps * ranks)
+        own_seeds = seeds[rank::ranks][: len(batches)].tolist()
         self.progress.updates += 1
-        for terms in self.engine.update(batches, seeds.tolist(), self.forward_propagation, self.schedule(update)):
-            self.window.add(terms)
-        self.progress.tokens += sum(batch.tokens for batch in batches)
+        terms = self.engine.update(batches, own_seeds, self.forward_propagation, self.schedule(update))
+        self.window = add_terms(self.window, terms)
+        self.progress.tokens += int(distributed.add_up([sum(batch.tokens for batch in batches)])[0])
         self.progress.seconds += time.perf_counter() - started
 
     def _report(self) -> None:
         progress = self.progress
         speed = (progress.tokens - progress.reported_tokens) / (progress.seconds - progress.reported_seconds)
-        metrics = self.window.metrics() | {"lr": self.schedule(progress.updates - 1), "tokens_per_second": speed}
+        metrics = metrics_of(self.window) | {"lr": self.schedule(progress.updates - 1), "tokens_per_second": speed}
         logger.info(self.report_line(metrics))
         self._record("train", metrics)
-        progress.reported_tokens, progress.reported_seconds, self.window = progress.tokens, progress.seconds, Meter()
+        progress.reported_tokens, progress.reported_seconds, self.window = progress.tokens, progress.seconds, {}
 
     def _validate(self) -> None:
         if self.validation_split not in self.job.loaders:
@@ -177,7 +181,7 @@ class Trainer:
         metrics = self.evaluate(self.validation_split)
         self._record(self.validation_split, metrics)
         if self.progress.best_score is None or self.score(metrics) > self.progress.best_score:
-            save_checkpoint(self.best_path(), self.engine.model, self.job.about)
+            self._save_checkpoint(self.best_path(), self.engine.weights())
             self.progress.best_score = self.score(metrics)
 
     def _record(self, split: str, metrics: Metrics) -> None:
@@ -194,27 +198,34 @@ class Trainer:
             steps.add(self.step)
         if not steps and not self.is_save_due():
             return
+        weights = self.engine.weights()
         for step in sorted(steps):
             if path := self.numbered_path(step):
-                save_checkpoint(path, self.engine.model, self.job.about)
+                self._save_checkpoint(path, weights)
                 self.progress.checkpoints.append(step)
                 logger.info("Saved %s", path)
         if is_last and "test" in self.job.loaders:
+            weights = {tensor: values.clone() for tensor, values in weights.items()}  # The test may load others.
             self._record("test", self.evaluate("test"))
         self.progress.finished = is_last
-        self._save_state()
+        distributed.on_leader(functools.partial(self._save_state, weights, self.engine.state_dict()))
 
-    def _save_state(self) -> None:
+    def _save_checkpoint(self, path: Path, weights: Mapping[Tensor, Tensor]) -> None:
+        distributed.on_leader(lambda: save_checkpoint(path, self.engine.model, self.job.about, weights))
+
+    def _save_state(self, weights: Mapping[Tensor, Tensor], engine: Mapping[str, Any]) -> None:
         job, progress = self.job, self.progress
+        named = host_tensors(self.engine.model, weights)
         kept = progress.checkpoints[-job.keep_checkpoints :]
         # Older checkpoints go first: if the process dies in between, no saved list forgets a file that still exists.
         for step in set(progress.checkpoints) - set(kept):
             if path := self.numbered_path(step):
                 path.unlink(missing_ok=True)
         progress.checkpoints = kept
-        weights, engine, window = host_tensors(self.engine.model), self.engine.state_dict(), self.window.state_dict()
-        state = State(self.files.folder, progress, job.settings, job.identity, job.about, weights, engine, window)
-        self.files.save(state)
+        window = {name: [float(number) for number in term] for name, term in self.window.items()}
+        self.files.save(
+            State(self.files.folder, progress, job.settings, job.identity, job.about, named, engine, window)
+        )
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:

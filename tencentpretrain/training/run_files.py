@@ -3,11 +3,13 @@
 import contextlib
 import json
 import logging
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tencentpretrain import distributed
 from tencentpretrain.checkpoint.torch_file import check_version, read_torch_file, write_torch_file
 from tencentpretrain.config import Settings
 from tencentpretrain.errors import InputError
@@ -46,7 +48,7 @@ class State:
 
 
 class RunFiles(contextlib.ExitStack):
-    """Opening only reads; nothing on disk changes until `begin`."""
+    """Opening only reads; nothing on disk changes until `begin`, and then only by the leader."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -54,6 +56,7 @@ class RunFiles(contextlib.ExitStack):
         if settings["output_model_path"].endswith("/") or not self.output.name:
             raise InputError(f"{settings['output_model_path']}: --output_model_path must name a file, not a folder")
         self.folder, self.metrics_path = self.sibling(".state"), self.sibling(".metrics.jsonl")
+        check_output(self.folder / _STATE_FILE, create=False)
         self.state = self._find_state(settings)
 
     def sibling(self, suffix: str) -> Path:
@@ -61,21 +64,32 @@ class RunFiles(contextlib.ExitStack):
 
     def begin(self, progress: Progress) -> None:
         """Claim the output path, and bring its files to the moment that `progress` describes."""
+        is_new = self.state is None or self.state.path.resolve() != self.folder.resolve()
+        if is_new:  # A branch has none of its parent's files.
+            progress.checkpoints, progress.best_score = [], None
+        distributed.on_leader(lambda: self._claim(progress, is_new))
+        self.state = None  # Unmaps the file.
+
+    def _claim(self, progress: Progress, is_new: bool) -> None:
         check_output(self.folder / _STATE_FILE)
         if not try_lock(self.enter_context((self.folder / "lock").open("ab"))):
             raise InputError(f"{self.output}: another process is training to this output path")
-        if self.state is None or self.state.path.resolve() != self.folder.resolve():
+        if is_new:
             (self.folder / _STATE_FILE).unlink(missing_ok=True)
-            progress.checkpoints.clear()
+            pattern = re.compile(rf"{re.escape(self.output.name)}-(\d+|best)")
+            if older := sorted(path.name for path in self.output.parent.iterdir() if pattern.fullmatch(path.name)):
+                logger.warning("An earlier run's checkpoints stay until this one overwrites them: %s", ", ".join(older))
         with write_atomically(self.metrics_path) as file:
             file.write("".join(progress.rows).encode())
-        self.state = None  # Unmaps the file.
 
     def record(self, progress: Progress, row: Mapping[str, Any]) -> None:
         progress.rows.append(json.dumps(row) + "\n")
+        distributed.on_leader(lambda: self._append(progress.rows[-1]))
+
+    def _append(self, line: str) -> None:
         try:
             with self.metrics_path.open("a") as file:
-                file.write(progress.rows[-1])
+                file.write(line)
         except OSError as error:
             raise InputError(f"{self.metrics_path}: cannot be written: {error.strerror}") from error
 

@@ -1,5 +1,6 @@
 """Where a model's config, tokenizer and weights come from: nowhere, a checkpoint, or a saved run."""
 
+import dataclasses
 import json
 import logging
 from collections.abc import Collection, Mapping
@@ -7,14 +8,18 @@ from typing import Any
 
 import torch
 
+from tencentpretrain import distributed
 from tencentpretrain.checkpoint import Checkpoint, load_weights, read_checkpoint
+from tencentpretrain.checkpoint.loading import load_adapter, merge_adapter
 from tencentpretrain.config import ModelConfig, OptimConfig, Settings
 from tencentpretrain.config.options import Config
 from tencentpretrain.data.order import Order
+from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.model import Model
 from tencentpretrain.model_builder import build_model
+from tencentpretrain.targets.sequence import SequenceTarget
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.loading import Stored
 from tencentpretrain.training.run_files import State
@@ -36,28 +41,40 @@ _FREE_TO_CHANGE: tuple[str, ...] = (
 _FREE_TO_CHANGE += ("pooling", *ADAPTER_SETTINGS)
 # A resumed run may change these, with a warning.
 _SHAPE_THE_RUN = ("learning_rate", "scheduler", "warmup", "lr_decay", "weight_decay", "max_grad_norm", "precision")
+_GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", "deep_init")
 _SET_THE_LENGTH = ("total_steps", "epochs_num")
+_COUNT_BATCHES = ("total_steps", "report_steps", "save_checkpoint_steps", "eval_steps")
+_SHARED_BY_RANKS = (*_SHAPE_THE_RUN, *_COUNT_BATCHES, "epochs_num", "stop_at_step", "batch_size", "deepspeed")
 
 
 class Start:
     """Creating one lets `settings` inherit from the stored file."""
 
-    def __init__(self, settings: Settings, path: str | None, state: State | None = None) -> None:
+    def __init__(
+        self, settings: Settings, path: str | None, state: State | None = None, trains_adapters: bool = False
+    ) -> None:
         self.settings, self.state = settings, state
         self.checkpoint: Checkpoint | None = None
         if state is not None:
             settings.inherit(state.settings, state.path)
-            settings.mark_needless(["pretrained_model_path", "deep_init"], "the weights come from the saved state")
+            settings.mark_needless(_GIVE_WEIGHTS, "the weights come from the saved state")
             self.checkpoint = Checkpoint(state.path, state.weights, state.about)
         elif path is not None:
             self.checkpoint = read_checkpoint(path)
             if self.checkpoint.is_adapter:
                 raise InputError(
-                    f"{path}: is a LoRA adapter without its base model; pretrain.py takes the base as "
-                    "--pretrained_model_path and this file as --lora_pretrained_model_path"
+                    f"{path}: is a LoRA adapter without its base model; name the base here, "
+                    "and this file as --lora_pretrained_model_path"
                 )
             settings.inherit(self.about.get("config", {}) | self.about.get("settings", {}), path)
             settings.mark_needless(["deep_init"], "the weights come from a checkpoint")
+        self.adapter: Checkpoint | None = None
+        if state is None and (adapter_path := settings["lora_pretrained_model_path"]):
+            self.adapter = read_checkpoint(adapter_path)
+            if self.checkpoint is None:
+                raise InputError(f"{adapter_path}: is an adapter without its base; add --pretrained_model_path")
+            stored = self.adapter.about.get("config", {}) | {"use_lora": trains_adapters}
+            settings.inherit({name: stored[name] for name in ADAPTER_SETTINGS if name in stored}, adapter_path)
         if self.checkpoint is None:
             settings.mark_needless(["allow_partial_load"], "no checkpoint is loaded")
         if not self.about:
@@ -78,6 +95,8 @@ class Start:
         config = self.settings.build(ModelConfig, **sizes, **decided)
         if "transformer" not in (config.encoder, config.decoder):
             self.settings.mark_needless(["checkpoint_activations", "compile"], "there are no transformer layers")
+        if config.label_smoothing is None:
+            self.settings.mark_needless(["ignore_index"], "used only with label_smoothing")
         current = config.to_dict()
         for name, stored in self.about.get("config", {}).items():
             if current.get(name) != stored and name not in _FREE_TO_CHANGE and self.settings.is_given(name):
@@ -92,14 +111,48 @@ class Start:
         if self.checkpoint is not None:
             load_weights(model, self.checkpoint, True, self.settings["allow_partial_load"], fresh_heads)
             self.checkpoint = Checkpoint(self.checkpoint.path, {}, self.about)  # Unmaps the file.
+        self.apply_adapter(model)
+        pools_first = any(
+            isinstance(head, SequenceTarget) and head.pooling == "first" for head in model.targets.values()
+        )
+        if pools_first and isinstance(model.encoder, Encoder) and model.encoder.sight == "causal":
+            raise InputError("this encoder reads left to right, so its first token sees no text; pass --pooling last")
         return model
+
+    def apply_adapter(self, model: Model) -> None:
+        """A model that trains adapters goes on with this one. Any other has it folded into its weights."""
+        if self.adapter is not None and model.config.use_lora:
+            load_adapter(model, self.adapter)
+        elif self.adapter is not None:
+            merge_adapter(model, self.adapter, self.settings["lora_alpha"])
+            self.settings.mark_used(["lora_alpha"])
+
+    def keep_schedule(self) -> None:
+        """Steps count batches, so a run that is resumed with other accumulation inherits its step counts rescaled."""
+        if self.state is None:
+            return
+        before, now = self.state.settings["accumulation_steps"], self.settings["accumulation_steps"]
+        if before == now:
+            return
+        saved = {name: count for name in _COUNT_BATCHES if (count := self.state.settings.get(name))}
+        rescaled = {name: -(-count * now // before) for name, count in saved.items()}
+        self.settings.inherit(rescaled, self.state.path)
+        self.state = dataclasses.replace(self.state, settings={**self.state.settings, **rescaled})
+        logger.warning("An update was %d steps and is now %d, so the steps are renumbered", before, now)
 
     def identity(self, order: Order, optim: OptimConfig, model: ModelConfig) -> dict[str, Any]:
         """What no resumed run may change, besides its data."""
         batch = {"global batch (batch_size x accumulation_steps x processes)": order.global_batch}
         return batch | {"seed": order.seed, "optimizer": optim.optimizer} | model.to_dict()
 
-    def check_resumable(self, identity: Mapping[str, Any]) -> None:
+    def check_identity(self, identity: Mapping[str, Any]) -> None:
+        """This process must be in the same run as the other ranks, and as the saved state."""
+        flags = {name: self.settings[name] for name in _SHARED_BY_RANKS if name in self.settings}
+        saved = {"saved state (the output path must be on a shared disk)": self.state and self.state.progress.updates}
+        first, *others = distributed.collect({**identity, **flags, **saved})
+        for rank, other in enumerate(others, 1):
+            for name in (name for name in first if first[name] != other.get(name)):
+                raise InputError(f"ranks 0 and {rank} differ in their {name}: {first[name]} against {other.get(name)}")
         if self.state is None:
             return
         for name, now in identity.items():

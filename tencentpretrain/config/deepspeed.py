@@ -1,0 +1,134 @@
+"""Read a DeepSpeed JSON config, and settle it with the flags.
+
+DeepSpeed passes over keys that it does not know, and some that it knows would take the update away from our loop. So
+only the keys listed here reach it.
+"""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from tencentpretrain.config.bundled import MODELS_FOLDER
+from tencentpretrain.config.settings import Settings
+from tencentpretrain.errors import InputError, suggest
+from tencentpretrain.files.json_text import read_object
+
+logger = logging.getLogger(__name__)
+
+# The file decides these unless a flag does.
+_SETTINGS = {"gradient_accumulation_steps": "accumulation_steps", "gradient_clipping": "max_grad_norm"}
+# As in the original, the flags decide these even by their defaults: its stock files hold placeholders.
+_OVERRULED = {
+    "train_micro_batch_size_per_gpu": "batch_size",
+    "optimizer.type": "optimizer",
+    "optimizer.params.lr": "learning_rate",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.type": "scheduler",
+}
+_PRECISIONS = {"fp16": "fp16", "bf16": "bf16", "bfloat16": "bf16"}
+_PASSED_ON = (
+    *("zero_optimization", "fp16", "bf16", "data_types", "communication_data_type", "prescale_gradients"),
+    *("gradient_predivide_factor", "wall_clock_breakdown", "memory_breakdown"),
+)
+_NEEDLESS = {
+    "train_batch_size": "it follows from --batch_size, --accumulation_steps and the number of processes",
+    "optimizer": "the optimizer is the one that the flags describe",
+    "scheduler": "the schedule is the one that the flags describe",
+    "steps_per_print": "--report_steps sets that",
+    "flops_profiler": "it cannot follow a model without padding",
+    "activation_checkpointing": "--checkpoint_activations does that, without partitioning",
+    **dict.fromkeys(("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"), "the engine sets that itself"),
+    **dict.fromkeys(
+        ("zero_force_ds_cpu_optimization", "gradient_accumulation_dtype", "fp32_allreduce"), "DeepSpeed never reads it"
+    ),
+}
+_OFFLOAD_STAGES = {"offload_optimizer": 1, "offload_param": 3}
+
+
+class DeepSpeedFile:
+    """Creating one lets `settings` take what the file decides."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.name: str = settings["deepspeed_config"]
+        self._settings, self._values = settings, _without_auto(read_object(_find(self.name)))
+        known = [*_SETTINGS, *_OVERRULED, *_PRECISIONS, *_PASSED_ON, *_NEEDLESS]
+        for key in self._values.keys() - set(known):
+            raise InputError(f"{self.name}: the key {key!r} is unknown or not supported{suggest(key, known)}")
+        for key in ("zero_optimization", *_PRECISIONS):
+            if not isinstance(self._values.get(key, {}), dict):
+                raise InputError(f"{self.name}: {key} must be an object")
+        for key, name in _SETTINGS.items():
+            self._settle(key, name, self._values.get(key))
+        for key, name in _OVERRULED.items():
+            self._report_loss(key, name, self._lookup(key))
+        self._settle_precision()
+        self.zero = self._settle_zero()
+        self.stage: int = self.zero["stage"]
+        for reason in dict.fromkeys(_NEEDLESS[key] for key in self._values if key in _NEEDLESS):
+            keys = [key for key in self._values if _NEEDLESS.get(key) == reason]
+            logger.info("%s: %s is needless: %s", self.name, ", ".join(keys), reason)
+
+    def resolved(self, precision: str) -> dict[str, Any]:
+        """The config that DeepSpeed gets."""
+        passed = {key: self._values[key] for key in _PASSED_ON if key in self._values}
+        return passed | {
+            **{name: passed.get(name, {}) | {"enabled": name == precision} for name in ("fp16", "bf16")},
+            "zero_optimization": self.zero,
+            "train_micro_batch_size_per_gpu": self._settings["batch_size"],
+            "gradient_accumulation_steps": self._settings["accumulation_steps"],
+            "gradient_clipping": self._settings["max_grad_norm"],  # Left out, it would be 1.
+            "zero_allow_untested_optimizer": True,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    def _settle(self, key: str, name: str, value: Any) -> None:
+        if self._settings.is_given(name):
+            self._report_loss(key, name, value)
+        elif value is not None:
+            self._settings.inherit({name: value}, self.name)
+            logger.info("%s: %s sets %s", self.name, key, self._settings.describe(name))
+
+    def _report_loss(self, key: str, name: str, value: Any) -> None:
+        if value is not None and value != self._settings[name]:
+            logger.info("%s wins over %s %s in %s", self._settings.describe(name), key, json.dumps(value), self.name)
+
+    def _settle_precision(self) -> None:
+        enabled = [key for key in _PRECISIONS if self._lookup(f"{key}.enabled")]
+        if len(enabled) > 1:
+            raise InputError(f"{self.name}: enables both {' and '.join(enabled)}")
+        if enabled:
+            self._settle(f"{enabled[0]}.enabled", "precision", _PRECISIONS[enabled[0]])
+        elif all(self._lookup(f"{key}.enabled") is False for key in ("fp16", "bf16")):
+            self._settle("fp16.enabled and bf16.enabled", "precision", "fp32")
+
+    def _settle_zero(self) -> dict[str, Any]:
+        zero = {"stage": 0} | self._values.get("zero_optimization", {})
+        if zero["stage"] not in (0, 1, 2, 3):
+            raise InputError(f"{self.name}: zero_optimization.stage must be 0, 1, 2 or 3, not {zero['stage']!r}")
+        if self._settings["enable_zero3"] and zero["stage"] != 3:
+            logger.info("--enable_zero3 wins over zero_optimization.stage %s in %s", zero["stage"], self.name)
+            zero["stage"] = 3
+        for key, least_stage in _OFFLOAD_STAGES.items():
+            if self._lookup(f"zero_optimization.{key}.device") == "nvme":
+                raise InputError(f"{self.name}: zero_optimization.{key}.device nvme is not supported; use cpu")
+            if zero["stage"] < least_stage and zero.pop(key, None):
+                logger.info("%s: zero_optimization.%s is needless below stage %d", self.name, key, least_stage)
+        return zero
+
+    def _lookup(self, dotted: str) -> Any:
+        value: Any = self._values
+        for key in dotted.split("."):
+            value = value.get(key) if isinstance(value, dict) else None
+        return value
+
+
+def _find(name: str) -> Path:
+    bundled = MODELS_FOLDER / name.removeprefix("models/")
+    return bundled if not Path(name).exists() and bundled.is_file() else Path(name)
+
+
+def _without_auto(values: dict[str, Any]) -> dict[str, Any]:
+    """Files written for transformers' Trainer say "auto" where the flags should decide."""
+    kept = {key: value for key, value in values.items() if value != "auto"}
+    return {key: _without_auto(value) if isinstance(value, dict) else value for key, value in kept.items()}

@@ -1,0 +1,112 @@
+"""What the Trainer asks of an engine, and the arithmetic that all engines share."""
+
+import contextlib
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tencentpretrain import distributed
+from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
+from tencentpretrain.engines.hardware import Hardware, keep_freed_memory
+from tencentpretrain.errors import Diverged
+from tencentpretrain.model import Model
+
+Forward = Callable[[Batch, nn.Module], Terms]
+
+
+class Engine(ABC):
+    """Every rank must make the same calls, with the same number of batches."""
+
+    module: nn.Module
+    """What a training step calls: the model inside whatever keeps the ranks together."""
+
+    def __init__(self, model: Model, hardware: Hardware) -> None:
+        self.model, self.hardware = model, hardware
+        if hardware.device.type == "cpu":
+            keep_freed_memory()
+
+    def update(self, batches: Sequence[Batch], seeds: Sequence[int], forward: Forward, rate: float) -> Terms:
+        """One optimizer step on `batches`, each with its own dropout seed. Returns the terms of all ranks."""
+        # Each term is divided by its count over the whole update, so how the update is cut up does not matter.
+        names = list(batches[0].labels)
+        own_counts = [sum(len(batch.labels[name]) for batch in batches if not batch.is_filler) for name in names]
+        counts = dict(zip(names, distributed.add_up(own_counts), strict=True))
+        self.module.train()
+        sums: Terms = {}
+        for number, (batch, seed) in enumerate(zip(batches, seeds, strict=True), 1):
+            self._seed(seed)
+            with self._accumulating(is_last=number == len(batches)):
+                with self._autocast(training=True):
+                    terms = self._terms(batch, forward, self.module)
+                loss = torch.stack([term.total / max(1, counts[name]) for name, term in terms.items()]).sum()
+                self._backward(loss * distributed.size())  # Gradients are averaged over the ranks.
+            sums = add_terms(sums, terms)
+        sums = _over_ranks(sums)
+        if not math.isfinite(sum(term.total.item() for term in sums.values())):
+            raise Diverged("the loss is not finite")
+        if not self._step(rate):
+            raise Diverged("the gradient is not finite")
+        return sums
+
+    def measure(self, batches: Iterable[Batch], forward: Forward) -> Terms:
+        """The terms of all ranks' batches, without training."""
+        sums: Terms = {}
+        with self.evaluating() as model:
+            for batch in batches:
+                sums = add_terms(sums, self._terms(batch, forward, model))
+        return _over_ranks(sums)
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[nn.Module]:
+        with torch.no_grad(), self._autocast(training=False):
+            yield self.model.eval()
+
+    def weights(self) -> dict[Tensor, Tensor]:
+        """The values of each of the model's tensors, whole and on the host. Only the leader can count on them."""
+        return {tensor: tensor.detach().cpu() for tensor in self.model.state_dict(keep_vars=True).values()}
+
+    @abstractmethod
+    def state_dict(self) -> dict[str, Any]:
+        """For the leader: optimizer state by parameter name and whole, so any engine can resume from any other."""
+
+    @abstractmethod
+    def load_state_dict(self, saved: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+        """The model already holds `weights`, but perhaps in 16 bits."""
+
+    @abstractmethod
+    def _autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]: ...
+
+    @abstractmethod
+    def _accumulating(self, is_last: bool) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds the forward and backward pass of one batch."""
+
+    @abstractmethod
+    def _backward(self, loss: Tensor) -> None: ...
+
+    @abstractmethod
+    def _step(self, rate: float) -> bool:
+        """Apply the gradients and clear them. False if they are not finite, beyond fp16's routine overflows."""
+
+    def _terms(self, batch: Batch, forward: Forward, model: nn.Module) -> Terms:
+        terms = forward(batch.to(self.hardware.device), model)
+        if batch.is_filler:
+            return {name: LossTerm(term.total * 0, 0, term.correct * 0) for name, term in terms.items()}
+        for name, term in terms.items():
+            if name not in batch.labels or term.count != len(batch.labels[name]):
+                raise ValueError(f"the term {name!r} must count as many items as the batch has labels of that name")
+        return terms
+
+    def _seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self.hardware.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+
+def _over_ranks(terms: Terms) -> Terms:
+    """Also brings them to the host."""
+    numbers = iter(distributed.add_up([float(number) for term in terms.values() for number in term]))
+    return {name: LossTerm.of(next(numbers), next(numbers), next(numbers)) for name in terms}

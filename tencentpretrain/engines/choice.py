@@ -1,0 +1,53 @@
+"""From the settings to an engine."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import torch
+
+from tencentpretrain.config import OptimConfig, Settings
+from tencentpretrain.config.deepspeed import DeepSpeedFile
+from tencentpretrain.config.parallel import ParallelConfig
+from tencentpretrain.engines.base import Engine
+from tencentpretrain.engines.deepspeed import DeepSpeedEngine, DeepSpeedSetup
+from tencentpretrain.engines.hardware import Hardware
+from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.feed_forward import FeedForward
+from tencentpretrain.layers.transformer import TransformerLayer
+from tencentpretrain.model import Model
+from tencentpretrain.optim import str2optimizer, str2scheduler
+
+
+class EngineChoice:
+    """Make it before the run's configs, since a DeepSpeed file may decide some of their settings."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self._settings = settings
+        self._file = DeepSpeedFile(settings) if settings.build(ParallelConfig).uses_deepspeed else None
+        self.zero_stage = self._file.stage if self._file else None
+        self.hardware = Hardware(device, settings["precision"])
+        self.recomputes: bool = settings["checkpoint_activations"] or settings["deepspeed_checkpoint_activations"]
+        _ = str2optimizer[settings["optimizer"]], str2scheduler[settings["scheduler"]]  # A wrong name fails now.
+        settings.mark_needless(["warmup"] * (settings["scheduler"] == "constant"), "the constant schedule has none")
+        if self.zero_stage and settings["optimizer"] != "adamw":
+            raise InputError(
+                f"ZeRO stage {self.zero_stage} flattens the weights, which only adamw is known to bear; "
+                f"with {settings.describe('optimizer')} use stage 0, or leave out --deepspeed"
+            )
+        if self.zero_stage == 3 and settings["compile"]:
+            raise InputError("--compile does not work with ZeRO stage 3, which gathers weights between layers")
+
+    def start(self, build_model: Callable[[], Model], config: OptimConfig, pretraining: bool) -> Engine:
+        setup = DeepSpeedSetup(self._file, self.hardware) if self._file else None
+        with setup.sharding() if setup else contextlib.nullcontext():
+            model = build_model()
+        for module in model.modules():
+            if isinstance(module, TransformerLayer):
+                module.recompute = self.recomputes
+            # Attention's shapes change with every batch, and would be compiled over and over.
+            if isinstance(module, FeedForward) and self._settings["compile"]:
+                module.compile(dynamic=True)
+        engine = functools.partial(DeepSpeedEngine, setup=setup) if setup else NativeEngine
+        return engine(model, self.hardware, config, pretraining)

@@ -1,0 +1,179 @@
+"""The DeepSpeed engine: ZeRO stages 0 to 3 around our own optimizer, so that nothing has to be compiled."""
+
+import contextlib
+import logging
+import math
+import os
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tencentpretrain import distributed
+from tencentpretrain.checkpoint.keys import stored_name
+from tencentpretrain.config import OptimConfig
+from tencentpretrain.config.deepspeed import DeepSpeedFile
+from tencentpretrain.engines.base import Engine
+from tencentpretrain.engines.hardware import Hardware
+from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.model import Model
+from tencentpretrain.optim import build_optimizer
+from tencentpretrain.optim.adamw import MOMENTS
+
+_LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+class DeepSpeedSetup:
+    def __init__(self, file: DeepSpeedFile, hardware: Hardware) -> None:
+        os.environ.setdefault("DS_ACCELERATOR", hardware.device.type)
+        self.library: Any = import_extra("deepspeed", "deepspeed", "--deepspeed")
+        # Its warnings are about choices that are ours and not the user's, such as an optimizer it does not know.
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        # This optional kernel takes minutes to compile, and a killed compilation hangs every later run.
+        self.library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        self.library.init_distributed(dist_init_required=False, auto_mpi_discovery=False, verbose=False)
+        self.config = file.resolved(hardware.precision_name)
+        if hardware.precision == "fp16" and not self.library.get_accelerator().is_fp16_supported():
+            raise InputError(
+                f"{file.name}: this {hardware.device.type} cannot serve fp16.enabled; pass --precision fp32 or bf16"
+            )
+        try:
+            self.library.DeepSpeedConfig(self.config)
+        except (ValueError, AssertionError, TypeError) as error:
+            raise InputError(f"{file.name}: {' '.join(str(error).partition('[type=')[0].split())}") from error
+
+    def sharding(self) -> contextlib.AbstractContextManager[Any]:
+        """At stage 3, each module that is built inside is sharded as soon as it exists."""
+        if self.config["zero_optimization"]["stage"] < 3:
+            return contextlib.nullcontext()
+        is_full_width = not (self.config["fp16"]["enabled"] or self.config["bf16"]["enabled"])
+        return self.library.zero.Init(config_dict_or_path=self.config, dtype=torch.float32 if is_full_width else None)
+
+
+class DeepSpeedEngine(Engine):
+    """In 16 bits the model's weights are that narrow, and the optimizer keeps an fp32 master of each."""
+
+    module: Any
+
+    def __init__(
+        self, model: Model, hardware: Hardware, config: OptimConfig, pretraining: bool, setup: DeepSpeedSetup
+    ) -> None:
+        super().__init__(model, hardware)
+        self.optimizer, self._access = build_optimizer(model, config, pretraining), setup.library.utils
+        self.module, self._wrapper, *_ = setup.library.initialize(
+            model=model, optimizer=self.optimizer, config=setup.config, dist_init_required=False
+        )
+        self._stage: int = self.module.zero_optimization_stage()
+        self._trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
+        self._masters: dict[Tensor, Tensor] = {one: one for one in self._trained.values()}  # Used at stage 0.
+        if self._stage > 0:
+            self._create_moments()
+        elif self._wrapper is not self.optimizer:
+            self._masters = dict(zip(chain(*self._wrapper.fp16_groups), chain(*self._wrapper.fp32_groups), strict=True))
+
+    def weights(self) -> dict[Tensor, Tensor]:
+        values = {}
+        for tensor in dict.fromkeys(self.model.state_dict(keep_vars=True).values()):
+            if tensor in self._masters:
+                values[tensor] = self._read(tensor, None)
+            else:
+                with distributed.whole(tensor):
+                    values[tensor] = _for_leader(tensor.float() if tensor.is_floating_point() else tensor)
+        return values
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._stage == 0:
+            named = {name: self.optimizer.state[self._masters[one]] for name, one in self._trained.items()}
+        else:
+            named = {name: {key: self._read(one, key) for key in MOMENTS} for name, one in self._trained.items()}
+        scaler = {name: value for name, value in vars(self._loss_scaler).items() if name in _LOSS_SCALER_FIELDS}
+        return {"optimizer": named, "deepspeed_scaler": scaler if self.module.fp16_enabled() else {}}
+
+    def load_state_dict(self, saved: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+        for name, parameter in self._trained.items():
+            self._write(parameter, None, weights[stored_name(self.model, name)])
+            for key, value in saved["optimizer"].get(name, {}).items():
+                self._write(parameter, key, value)
+        if self.module.fp16_enabled():
+            vars(self._loss_scaler).update(saved.get("deepspeed_scaler", {}))
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[Any]:
+        self.module.eval()
+        with torch.no_grad():
+            yield self.module
+
+    def _autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _accumulating(self, is_last: bool) -> Iterator[None]:
+        self.module.set_gradient_accumulation_boundary(is_last)  # A run's last update may have fewer batches.
+        yield
+        if not is_last:
+            self.module.step()  # Only counts the batch.
+
+    def _backward(self, loss: Tensor) -> None:
+        self.module.backward(loss, scale_wrt_gas=False)
+
+    def _step(self, rate: float) -> bool:
+        if self._wrapper is self.optimizer:  # In fp32 at stage 0, DeepSpeed does not look.
+            gradients = [parameter.grad for parameter in self._masters if parameter.grad is not None]
+            if not torch.nn.utils.get_total_norm(gradients).isfinite():
+                return False
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate
+        was_routine = self.module.fp16_enabled() and self._loss_scaler.cur_scale > 1
+        self.module.step()
+        is_finite = self.module.was_step_applied() and 0 <= (self.module.get_global_grad_norm() or 0) < math.inf
+        return bool(is_finite or was_routine)
+
+    @property
+    def _loss_scaler(self) -> Any:
+        return getattr(self._wrapper, "loss_scaler" if self._stage else "loss_scale_config", self._wrapper)
+
+    def _create_moments(self) -> None:
+        """DeepSpeed can read and write a parameter's share of them only once the optimizer has made them."""
+        wrapper = self._wrapper
+        shards = wrapper.fp32_partitioned_groups_flat if self._stage == 3 else wrapper.single_partition_of_fp32_groups
+        for shard in shards:
+            self.optimizer.state[shard] = {key: torch.zeros_like(shard) for key in MOMENTS}
+        if self._stage < 3:
+            wrapper._lazy_init_hp_params_optimizer_state()
+
+    def _read(self, parameter: Tensor, key: str | None) -> Tensor:
+        """The optimizer's state `key` of a parameter, or with None its master."""
+        if self._stage == 0:
+            return _for_leader(self._masters[parameter])
+        if key is None:
+            return _for_leader(self._access.safe_get_full_fp32_param(parameter))
+        return _for_leader(self._access.safe_get_full_optimizer_state(parameter, key))
+
+    def _write(self, parameter: Tensor, key: str | None, value: Any) -> None:
+        access = self._access
+        if self._stage == 0 and key is None:
+            self._masters[parameter].data.copy_(value)
+        elif self._stage == 0:
+            own = value.to(parameter.device, copy=True) if isinstance(value, Tensor) else value
+            self.optimizer.state[self._masters[parameter]][key] = own
+        elif self._stage < 3 and key is None:
+            access.safe_set_full_fp32_param(parameter, value)
+        elif self._stage < 3:
+            access.safe_set_full_optimizer_state(parameter, value, key)
+        elif key is None:
+            access.safe_set_local_fp32_param(parameter, _own_shard(value))
+        else:
+            access.safe_set_local_optimizer_state(parameter, _own_shard(value), key)
+
+
+def _for_leader(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True) if distributed.is_leader() else torch.empty(0)
+
+
+def _own_shard(value: Tensor) -> Tensor:
+    """Cut here, because DeepSpeed's setter of whole values fails on sizes that the ranks do not divide."""
+    length = -(-value.numel() // distributed.size())
+    shard = value.flatten()[length * distributed.rank() :][:length]
+    return torch.nn.functional.pad(shard, (0, length - len(shard)))

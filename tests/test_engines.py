@@ -1,0 +1,183 @@
+"""One process, DDP and every ZeRO stage give the same run. Real processes over gloo, and the real DeepSpeed."""
+
+import json
+import re
+
+import pytest
+import torch
+
+from tencentpretrain.objectives import str2objective
+from tests.rank_objectives import OBJECTIVES
+from tests.support import COMPAT, Result, Workspace, needs_shared, table, torchrun, untimed
+
+pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.xdist_group("engines")
+
+STAGES = {f"zero{stage}": f"--deepspeed --deepspeed_config zero{stage}.json" for stage in range(4)}
+ENGINES = {"ddp": "", **STAGES}
+MODELS = {"bert": "bert", "lm": "llama2", "t5": "t5", "pairs": "sbert", "leader_only": "xlm-roberta"}
+OTHER_MODELS = {"albert": "albert", "gsg": "pegasus", "llm_pretrain": "cnn", "llm_sft": "rnn"}
+EXTRAS = {
+    "offload2": "--deepspeed --deepspeed_config models/deepspeed_offload_config.json",
+    "recompute3": f"{STAGES['zero3']} --deepspeed_checkpoint_activations",
+    "flag3": "--deepspeed --enable_zero3",
+}
+STOCK = ["deepspeed_config", "deepspeed_mp_config", "deepspeed_zero3_config"] * COMPAT.is_dir()
+TUNE = "finetune classifier --config_path bert.json --vocab_path vocab.txt --train_path train.tsv --dev_path dev.tsv"
+TUNE += " --test_path dev.tsv --learning_rate 1e-3 --epochs_num 2 --seq_length 32 --precision fp32"
+
+
+def pretrain(objective, batch_size, flags=""):
+    """Five updates of 8 examples."""
+    files = f"--dataset_path {objective}.pt --config_path {objective}.json --split 9,1"
+    options = "--total_steps 5 --report_steps 1 --learning_rate 3e-4 --warmup 0 --precision fp32"
+    return f"pretrain {files} {options} --batch_size {batch_size} {flags}"
+
+
+def prepare(space):
+    for objective, family in (MODELS | OTHER_MODELS).items():
+        space.dataset(objective, name=f"{objective}.pt")
+        changes = {"target": ["clr"], "projection": True, "feature_size": 7} if family == "sbert" else {}
+        path = space.config(f"{family}/tiny", f"{objective}.json", dropout=0, data_processor=objective, **changes)
+        path.write_text(re.sub(r"\b(128|512)\b", "32", path.read_text()).replace('"dropout": 0.1', '"dropout": 0'))
+    for stage in range(4):
+        # No parameter is so small that stage 3 keeps it whole.
+        zero = {"stage": stage, "reduce_bucket_size": 1e4, "stage3_param_persistence_threshold": 0}
+        space.write(f"zero{stage}.json", json.dumps({"zero_optimization": zero}))
+    # The last batch of each has no example for rank 1.
+    space.write("train.tsv", table(35))
+    space.write("dev.tsv", table(11, seed=1))
+
+
+def lines_for_two_ranks():
+    lines = {}
+    for engine, flags in ENGINES.items():
+        for objective in MODELS:
+            lines[f"{objective}_{engine}"] = pretrain(objective, 4, flags)
+            lines[f"{objective}_{engine}_gradient"] = pretrain(objective, 4, f"{flags} --total_steps 1")
+        lines[f"accumulated_{engine}"] = pretrain("bert", 2, f"{flags} --accumulation_steps 2 --total_steps 10")
+        lines[f"clipped_{engine}"] = pretrain("bert", 4, f"{flags} --max_grad_norm 0.1 --total_steps 1")
+        lines[f"half_{engine}"] = pretrain("bert", 4, f"{flags} --stop_at_step 2")
+        lines[f"grown_{engine}"] = pretrain("bert", 4, f"{flags} --resume_from_checkpoint half.state")
+        narrow = f"{flags} --precision bf16 --dropout 0.1"
+        lines[f"bf16_{engine}"] = pretrain("gsg", 4, narrow)
+        lines[f"bf16_half_{engine}"] = pretrain("gsg", 4, f"{narrow} --stop_at_step 2")
+        lines[f"bf16_rest_{engine}"] = pretrain("gsg", 4, f"{narrow} --resume_from_checkpoint bf16_half_{engine}.state")
+        lines[f"diverged_{engine}"] = pretrain("bert", 4, f"{flags} --learning_rate 1e12")
+        lines[f"tuned_{engine}"] = f"{TUNE} --batch_size 4 {flags} --pretrained_model_path bert-5"
+    lines |= {name: pretrain("bert", 4, flags) for name, flags in EXTRAS.items()}
+    lines |= {f"{objective}_zero3": pretrain(objective, 4, STAGES["zero3"]) for objective in OTHER_MODELS}
+    lines["lora_zero3"] = pretrain("lm", 4, f"{STAGES['zero3']} --use_lora --pretrained_model_path lm-5")
+    for name in STOCK:
+        lines[name] = pretrain("bert", 4, f"--deepspeed --deepspeed_config {COMPAT}/configs/{name}.json")
+        lines[f"{name}_as_is"] = lines[name].replace("--precision fp32", "")
+    return {name: f"{line} --output_model_path {name}" for name, line in lines.items()}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    space = Workspace(tmp_path_factory.mktemp("engines"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(space.folder)
+        for name, objective in OBJECTIVES.items():
+            patch.setitem(str2objective, name, objective)
+        prepare(space)
+        alone = {objective: pretrain(objective, 8) for objective in MODELS | OTHER_MODELS}
+        alone |= {f"{objective}_gradient": pretrain(objective, 8, "--total_steps 1") for objective in MODELS}
+        alone["clipped"] = pretrain("bert", 8, "--max_grad_norm 0.1 --total_steps 1")
+        alone["half"] = pretrain("bert", 8, "--stop_at_step 2")
+        alone["lora"] = pretrain("lm", 8, "--use_lora --pretrained_model_path lm-5")
+        alone["tuned"] = f"{TUNE} --batch_size 8 --pretrained_model_path bert-5"
+        for name, line in alone.items():
+            space.run(f"{line} --output_model_path {name}")
+    space.write("lines.json", json.dumps(lines_for_two_ranks()))
+    process = space.start("-m tests.rank_driver lines.json", torchrun(2))
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output[-6000:]
+    results = json.loads((space.folder / "results0.json").read_text())
+    space.results = {name: Result(**result) for name, result in results.items()}
+    return space
+
+
+def assert_same_run(runs, name, reference, suffix="-5"):
+    assert runs.results[name].code == 0, runs.results[name].log
+    runs.assert_same_weights(f"{name}{suffix}", f"{reference}{suffix}", atol=1e-5)
+    for row, expected in zip(untimed(runs.metrics(name)), untimed(runs.metrics(reference)), strict=True):
+        assert row == pytest.approx(expected, rel=1e-4)
+
+
+def gradients(runs, name):
+    """After one update, Adam's first moment is a tenth of the raw gradient."""
+    state = runs.weights(f"{name}.state/state.pt")["engine"]["optimizer"]
+    return {parameter: 10 * moments["exp_avg"] for parameter, moments in state.items()}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("objective", MODELS)
+def test_two_ranks_equal_one_process(runs, objective, engine):
+    assert_same_run(runs, f"{objective}_{engine}", objective)
+    expected = gradients(runs, f"{objective}_gradient")
+    torch.testing.assert_close(gradients(runs, f"{objective}_{engine}_gradient"), expected, atol=1e-6, rtol=1e-4)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_accumulation_and_clipping(runs, engine):
+    runs.assert_same_weights(f"accumulated_{engine}-10", "bert-5", atol=1e-5)
+    torch.testing.assert_close(gradients(runs, f"clipped_{engine}"), gradients(runs, "clipped"), atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", EXTRAS)
+def test_offloading_and_recomputing_change_nothing(runs, name):
+    assert_same_run(runs, name, "bert")
+
+
+@pytest.mark.parametrize("name", [*OTHER_MODELS, "lora"])
+def test_other_architectures_at_stage_3(runs, name):
+    assert_same_run(runs, f"{name}_zero3", name)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_run_moves_between_one_process_and_two_ranks(runs, engine, monkeypatch):
+    assert_same_run(runs, f"grown_{engine}", "bert")
+    monkeypatch.chdir(runs.folder)
+    runs.run(f"pretrain --output_model_path half_{engine} --resume --batch_size 8")
+    assert_same_run(runs, f"half_{engine}", "bert")
+
+
+def test_resuming_with_accumulation_in_place_of_ranks_keeps_the_schedule(runs, monkeypatch):
+    monkeypatch.chdir(runs.folder)
+    runs.run(
+        "pretrain --output_model_path fewer --resume_from_checkpoint half.state --batch_size 4 --accumulation_steps 2"
+    )
+    runs.assert_same_weights("fewer-10", "bert-5", atol=1e-5)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_bf16_learns_as_fp32_does_and_resumes_exactly(runs, engine):
+    losses = [[row["loss"] for row in runs.metrics(name, "valid")] for name in (f"bf16_{engine}", "gsg")]
+    assert losses[0] == pytest.approx(losses[1], abs=0.02)
+    assert losses[0][1] < losses[0][0] - 0.04
+    runs.assert_same_weights(f"bf16_{engine}-5", f"bf16_rest_{engine}-5")
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_divergence_stops_every_rank(runs, engine):
+    other = json.loads((runs.folder / "results1.json").read_text())[f"diverged_{engine}"]
+    for result in (runs.results[f"diverged_{engine}"], Result(**other)):
+        assert result.code == 1
+        assert re.search(r"error: step \d: .* finite", result.log)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_fine_tuning(runs, engine):
+    assert_same_run(runs, f"tuned_{engine}", "tuned", suffix="")
+
+
+@needs_shared
+@pytest.mark.parametrize("name", STOCK)
+def test_the_originals_deepspeed_files(runs, name):
+    assert_same_run(runs, name, "bert")
+    assert "--batch_size 4 wins over train_micro_batch_size_per_gpu 1" in runs.results[name].log
+    assert "--precision fp32 wins over fp16.enabled" in runs.results[name].log
+    as_is = runs.results[f"{name}_as_is"]
+    assert as_is.code == 0 or "cannot serve fp16.enabled" in as_is.log.splitlines()[-1]
