@@ -103,6 +103,7 @@ def assert_same_run(runs, name, reference, suffix="-5"):
     assert runs.results[name].code == 0, runs.results[name].log
     runs.assert_same_weights(f"{name}{suffix}", f"{reference}{suffix}", atol=1e-5)
     for row, expected in zip(untimed(runs.metrics(name)), untimed(runs.metrics(reference)), strict=True):
+        assert row.pop("split") == expected.pop("split")
         assert row == pytest.approx(expected, rel=1e-4)
 
 
