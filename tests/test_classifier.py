@@ -181,9 +181,9 @@ def test_bad_rows_can_be_skipped_and_are_counted(space):
 
 @pytest.mark.parametrize("family", ["gpt2", "rnn", "cnn"])
 def test_a_left_to_right_model_cannot_pool_its_first_token(space, family):
-    space.config(f"{family}/tiny")
-    assert "--pooling" in space.error(f"{SCRATCH} --output_model_path out")
-    space.run(f"{SCRATCH} --output_model_path out --pooling mean --learning_rate 3e-3")
+    tune = f"{SCRATCH} --output_model_path out --config_path {family}/tiny"
+    assert "--pooling" in space.error(tune)
+    space.run(f"{tune} --pooling mean --epochs_num 5")
     assert space.metrics("out", "dev")[-1]["acc"] == 1
 
 

@@ -16,6 +16,17 @@ from tencentpretrain.model import Model
 from tencentpretrain.optim import build_optimizer
 
 
+class _WithSpare(nn.Module):
+    """Adds a parameter that is never used. DDP warns, past Python's filters, if it looks for those and finds none."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model, self.spare = model, nn.Parameter(next(model.parameters()).new_zeros(1))
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        return self.model(*arguments, **options)
+
+
 class NativeEngine(Engine):
     def __init__(self, model: Model, hardware: Hardware, config: OptimConfig, pretraining: bool) -> None:
         super().__init__(model.to(hardware.device), hardware)
@@ -26,7 +37,9 @@ class NativeEngine(Engine):
         if distributed.size() > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first step. That
             # would change the order of a sum over three or more ranks, and so the bits of a resumed run.
-            self.module = DistributedDataParallel(model, find_unused_parameters=True, gradient_as_bucket_view=True)
+            self.module = DistributedDataParallel(
+                _WithSpare(model), find_unused_parameters=True, gradient_as_bucket_view=True
+            )
 
     def state_dict(self) -> dict[str, Any]:
         state = self.optimizer.state

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -14,6 +15,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import torch
+from tqdm import tqdm
 
 from tencentpretrain.config import Settings
 from tencentpretrain.config.parallel import ParallelConfig
@@ -129,6 +131,7 @@ def _spawned(work: Work, settings: Settings, place: Place, threads: int | None, 
     exit_with_parent()
     os.setpgid(0, 0)  # Ctrl-C goes to the parent alone, which passes it on once.
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # The rank may still write to the terminal.
+    tqdm.set_lock(threading.RLock())  # Its own lock is a semaphore, which a killed rank would leak with a warning.
     if threads:
         torch.set_num_threads(threads)
     os.environ.update(RANK=str(place.rank), LOCAL_RANK=str(place.local_rank), WORLD_SIZE=str(place.size))
