@@ -13,6 +13,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from tencentpretrain.cache import Cache
+
 Ints = npt.NDArray[np.int64]
 
 
@@ -71,6 +73,8 @@ class Stream:
     ids: Tensor  # [T]
     segments: Tensor  # [T], 1 or 2
     layout: Layout
+    cache: Cache | None = None
+    """In generation: what attention has seen of these sequences."""
 
     def with_padding(self, pad_id: int) -> "Stream":
         """The same sequences with their padding spelled out as tokens of segment 0."""
@@ -80,7 +84,7 @@ class Stream:
         return Stream(ids.flatten(), segments.flatten(), full)
 
     def to(self, device: torch.device) -> "Stream":
-        return Stream(self.ids.to(device), self.segments.to(device), self.layout.to(device))
+        return Stream(self.ids.to(device), self.segments.to(device), self.layout.to(device), self.cache)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,8 @@ _PROMPTS = (
 )
 
 
-def run_demo(config: DemoConfig) -> None:
+def run_demo(given: Settings) -> None:
+    config = given.build(DemoConfig)
     folder = Path(config.output_dir)
     corpus, vocabulary, dataset, model = (folder / name for name in ("corpus.txt", "vocab.txt", "dataset.pt", "model"))
     with write_atomically(corpus) as file:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tencentpretrain.batch import Batch
+from tencentpretrain.batch import Batch, Stream
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention_plan import select_rows
 from tencentpretrain.targets import Read, Target
@@ -47,15 +47,19 @@ class Model(nn.Module):
     def states(self, batch: Batch, name: str, rows: Tensor | None = None) -> Tensor:
         """[rows, H]: final states of the stream `name`."""
         stream = batch.streams[name]
-        if name == "tgt" and self.decoder is not None and self.tgt_embedding is not None:
-            encoded = self.states(batch, "src")
-            return self.decoder(self.tgt_embedding(stream), stream, encoded, batch.streams["src"], rows)
+        if name == "tgt":
+            return self.decode(stream, self.states(batch, "src"), batch.streams["src"], rows)
         side = {"src": (), "src_0": (0,), "src_1": (1,)}[name]
         encoder = self.encoder.get_submodule(f"encoder_{side[0]}") if side else self.encoder
         if encoder.reads_padding:
             rows = select_rows(stream.layout.slots(stream.layout.width), rows)
             stream = stream.with_padding(self.config.pad_id)
         return encoder(self.embedding(stream, *side), stream, rows)
+
+    def decode(self, stream: Stream, encoded: Tensor, source: Stream, rows: Tensor | None = None) -> Tensor:
+        """[rows, H]: the decoder's states, given the encoder's states of `source`."""
+        assert self.decoder is not None and self.tgt_embedding is not None
+        return self.decoder(self.tgt_embedding(stream), stream, encoded, source, rows)
 
     def _read(self, batch: Batch, name: str, reads: list[Read]) -> list[Tensor]:
         """One pass serves all reads of a stream, and finishes only their rows if they are fewer than all."""

@@ -13,7 +13,7 @@ from tencentpretrain.embeddings import DualEmbedding, Embedding
 from tencentpretrain.encoders import str2encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import is_adapter_key
-from tencentpretrain.layers.norms import LayerNorm, RMSNorm
+from tencentpretrain.layers.norms import LayerNorm, RMSNorm, StandardNorm
 from tencentpretrain.model import Model
 from tencentpretrain.targets import str2target
 from tencentpretrain.targets.language_model import TokenTarget
@@ -76,7 +76,9 @@ def _share(table: nn.Embedding, user: nn.Embedding | nn.Linear, setting: str) ->
 @torch.no_grad()
 def _initialize(model: Model, deep_init: bool) -> None:
     """Everything is N(0, 0.02²), biases too, except what has a meaningful start of its own."""
-    norms = (module for module in model.modules() if isinstance(module, LayerNorm | RMSNorm | nn.LayerNorm))
+    norms = (
+        module for module in model.modules() if isinstance(module, LayerNorm | StandardNorm | RMSNorm | nn.LayerNorm)
+    )
     untouched = {parameter for norm in norms for parameter in norm.parameters()}
     for name, parameter in model.named_parameters():
         if parameter in untouched or is_adapter_key(name) or name.endswith("logit_scale"):

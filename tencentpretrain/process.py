@@ -34,6 +34,11 @@ def launcher_place() -> Place | None:
         return None
 
 
+def is_spare_rank() -> bool:
+    """For commands that need one process, although a launcher starts one per device."""
+    return bool((place := launcher_place()) and place.rank)
+
+
 def exit_with_parent() -> None:
     """For a child of multiprocessing: do not outlive a parent that is killed."""
 

@@ -11,7 +11,7 @@ from tencentpretrain.cli.commands import COMMANDS
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.config import TokenizerConfig, read_model_config
 from tencentpretrain.config.bundled import MODELS_FOLDER, bundled_configs
-from tencentpretrain.config.options import options_of
+from tencentpretrain.config.options import REQUIRED, options_of
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.tokenizers import load_tokenizer
@@ -42,8 +42,8 @@ def test_every_flag_parses_with_the_same_default(script):
             parsed = parse_flags(script, "", kinds, [flag, *words])[option.name]
             assert not option.choices or option.check(parsed), flag
         assert option.is_list or not spec["nargs"], flag
-        if spec["required"]:
-            continue  # It has no default to keep.
+        if spec["required"] or (spec["default"] is None and option.default is REQUIRED):
+            continue  # The original cannot run without it either, so there is no default to keep.
         if option.is_list and not isinstance(spec["default"], list):
             assert option.default == (() if spec["default"] is None else (spec["default"],)), flag
         else:

@@ -1,6 +1,7 @@
 """The names under which weights are stored."""
 
 import re
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -35,3 +36,9 @@ def stored_name(model: Model, name: str) -> str:
             if name.startswith(prefix := f"target.{target_name}.{inner}."):
                 return f"{outer}.{name.removeprefix(prefix)}"
     return name
+
+
+def list_names(names: Iterable[str]) -> str:
+    """The first few, for a message."""
+    names = list(names)
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -2,12 +2,12 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 import torch
 from torch import Tensor, nn
 
-from tencentpretrain.checkpoint.keys import stored_name, stored_tensors
+from tencentpretrain.checkpoint.keys import list_names, stored_name, stored_tensors
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.distributed import full_shape, whole
 from tencentpretrain.errors import InputError
@@ -37,7 +37,9 @@ def load_weights(
         names = {stored_name(model, f"target.{head}.{name}") for name in model.targets[head].state_dict()}
         if head in fresh_heads or not names & stored.keys():
             if not allow_new_heads:
-                raise InputError(f"{checkpoint.path}: has no {head} head ({_list(sorted(names))}); fine-tune it first")
+                raise InputError(
+                    f"{checkpoint.path}: has no {head} head ({list_names(sorted(names))}), which this command needs"
+                )
             if model.config.use_lora:
                 raise InputError(f"{checkpoint.path}: has no {head} head, and use_lora would leave a new one untrained")
             new_heads.append(head)
@@ -91,13 +93,13 @@ def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpo
             raise InputError(f"{path}: {name} is {[*stored[name].shape]}, but the model's is {[*shape]}{hint}")
     missing = [names[0] for names in aliases.values() if not stored.keys() & names]
     if len(missing) == len(aliases):
-        raise InputError(f"{path}: has none of this model's weights; its names begin {_list(stored)}")
+        raise InputError(f"{path}: has none of this model's weights; its names begin {list_names(stored)}")
     extra = [name for name in stored if name not in own]
     for names, fault in ((missing, "lacks weights of the model"), (extra, "has weights that the model lacks")):
         if names and not allow_partial:
-            raise InputError(f"{path}: {fault}: {_list(names)}; check the config, or pass --allow_partial_load")
+            raise InputError(f"{path}: {fault}: {list_names(names)}; check the config, or pass --allow_partial_load")
         if names:
-            logger.warning("%s: %s: %s", path, fault, _list(names))
+            logger.warning("%s: %s: %s", path, fault, list_names(names))
     for tensor, names in aliases.items():
         if present := [name for name in names if name in stored]:
             # As in the original, the last name wins.
@@ -118,8 +120,3 @@ def _keep_stored_output_apart(model: Model, checkpoint: Checkpoint) -> None:
         tied = model.get_parameter(_LM_OUTPUT)
         own = nn.Embedding(*full_shape(tied)).requires_grad_(tied.requires_grad)  # As a module, ZeRO 3 shards it.
         model.get_submodule("target.lm.output_layer").weight = own.weight
-
-
-def _list(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

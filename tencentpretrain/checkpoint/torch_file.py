@@ -1,4 +1,4 @@
-"""The one reader and the one writer of torch files."""
+"""The one reader and the one writer of tensor files: torch's, and safetensors."""
 
 import pickle
 import re
@@ -8,14 +8,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
+from torch import Tensor
 
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.files.json_text import read_object
 from tencentpretrain.files.text import check_file
 
 
-def write_torch_file(path: str | Path, content: Mapping[str, Any]) -> None:
+def write_torch_file(path: str | Path, content: Mapping[str, Any] | Tensor) -> None:
     with write_atomically(path) as file:
         try:
             torch.save(content, file)
@@ -37,6 +40,37 @@ def read_torch_file(path: str | Path, kind: str) -> Mapping[str, Any]:
     if not isinstance(content, Mapping):
         raise InputError(f"{path}: holds a {type(content).__name__}, not a {kind}")
     return content
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    seen: set[int] = set()
+    own = {}
+    for name, tensor in tensors.items():  # The format refuses tensors that share memory.
+        memory = tensor.untyped_storage().data_ptr()
+        own[name] = tensor.clone(memory_format=torch.contiguous_format) if memory in seen else tensor.contiguous()
+        seen.add(memory)
+    with write_atomically(path) as file:
+        file.write(safetensors.torch.save(own, {"format": "pt"}))
+
+
+def read_tensors(path: Path) -> Mapping[str, Tensor]:
+    if path.suffix == ".safetensors":
+        try:
+            return safetensors.torch.load_file(check_file(path))
+        except safetensors.SafetensorError as error:
+            raise InputError(f"{path}: cannot be read as a checkpoint: truncated, damaged or foreign") from error
+    content = read_torch_file(path, "checkpoint")
+    if not content or not all(isinstance(key, str) and isinstance(one, Tensor) for key, one in content.items()):
+        raise InputError(f"{path}: is not a checkpoint, which maps names to tensors and holds nothing else")
+    return content
+
+
+def shard_paths(index: Path) -> list[Path]:
+    weight_map = read_object(index).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
+        raise InputError(f"{index}: weight_map must map each weight to a file in the same folder")
+    return [index.parent / name for name in dict.fromkeys(names)]
 
 
 def check_version(path: str | Path, kind: str, found: object, current: int) -> None:

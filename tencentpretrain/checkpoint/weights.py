@@ -1,5 +1,6 @@
 """Read and write checkpoint files, whole or in shards."""
 
+import json
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,10 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
+from tencentpretrain.checkpoint.huggingface.reading import read_model
 from tencentpretrain.checkpoint.keys import modern_name, stored_tensors
-from tencentpretrain.checkpoint.torch_file import check_version, read_torch_file, write_torch_file
+from tencentpretrain.checkpoint.torch_file import check_version, read_tensors, shard_paths, write_torch_file
 from tencentpretrain.errors import Diverged, InputError
-from tencentpretrain.files.json_text import read_object
+from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.model import Model
 
@@ -36,11 +39,36 @@ def save_checkpoint(
 ) -> None:
     """A LoRA model is saved as its adapters alone."""
     tensors = host_tensors(model, values)
-    content = OrderedDict(item for item in tensors.items() if is_adapter_key(item[0]) or not model.config.use_lora)
-    # torch keeps this attribute with the dict and looks up only module names in it, so the original can load the file.
-    metadata = {"tencentpretrain": {**about, "version": VERSION, "config": model.config.to_dict()}}
-    content._metadata = metadata  # type: ignore[attr-defined]
+    kept = {name: tensor for name, tensor in tensors.items() if is_adapter_key(name) or not model.config.use_lora}
+    write_checkpoint(path, kept, {**about, "config": model.config.to_dict()})
+
+
+def write_checkpoint(path: str | Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
+    content = OrderedDict(tensors)
+    if about:
+        # torch keeps this attribute with the dict and looks up only module names in it, so the original loads the file.
+        content._metadata = {"tencentpretrain": {**about, "version": VERSION}}  # type: ignore[attr-defined]
     write_torch_file(path, content)
+
+
+def write_shards(folder: Path, checkpoint: Checkpoint, limit: int) -> int:
+    """The original's sharded form. A shard is closed once it has more than `limit` weights; returns their number."""
+    shards: list[dict[str, Tensor]] = []
+    for name, tensor in checkpoint.tensors.items():
+        if not shards or sum(one.numel() for one in shards[-1].values()) > limit:
+            shards.append({})
+        shards[-1][name] = tensor
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards):
+        file = f"tencentpretrain_model-{number}.bin"
+        write_checkpoint(
+            folder / file, {name: tensor.clone() for name, tensor in shard.items()}, {} if number else checkpoint.about
+        )
+        weight_map |= dict.fromkeys(shard, file)
+    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    with write_atomically(folder / _SHARD_INDEX) as index:
+        index.write(json.dumps({"weight_map": weight_map, "metadata": {"total_size": size}}, indent=2).encode())
+    return len(shards)
 
 
 def host_tensors(model: Model, values: Mapping[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
@@ -57,14 +85,13 @@ def host_tensors(model: Model, values: Mapping[Tensor, Tensor] | None = None) ->
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
-    if str(path).startswith("hf:") or (Path(path) / "config.json").is_file():
-        raise InputError(f"{path}: this release cannot import Hugging Face models")
+    """Ours, the original's, a sharded folder, a Hugging Face folder or hf:NAME."""
+    if is_huggingface(path) and not Path(path, _SHARD_INDEX).is_file():
+        return Checkpoint(Path(path), *read_model(path))
     path, about = Path(path), {}
     tensors: dict[str, Tensor] = {}
     for file in _shards(path) if path.is_dir() else [path]:
-        content = read_torch_file(file, "checkpoint")
-        if not content or not all(isinstance(key, str) and isinstance(one, Tensor) for key, one in content.items()):
-            raise InputError(f"{file}: is not a checkpoint, which maps names to tensors and holds nothing else")
+        content = read_tensors(file)
         metadata = getattr(content, "_metadata", None)
         if isinstance(metadata, Mapping) and "tencentpretrain" in metadata:
             about = metadata["tencentpretrain"]
@@ -76,9 +103,5 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
 def _shards(folder: Path) -> list[Path]:
     index = folder / _SHARD_INDEX
     if not index.is_file():
-        raise InputError(f"{folder}: is a folder without {_SHARD_INDEX}, so it is not a sharded checkpoint")
-    weight_map = read_object(index).get("weight_map")
-    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
-    if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
-        raise InputError(f"{index}: weight_map must map each weight to a file in the same folder")
-    return [folder / name for name in dict.fromkeys(names)]
+        raise InputError(f"{folder}: is a folder without {_SHARD_INDEX} or a config.json, so it holds no model")
+    return shard_paths(index)

@@ -53,7 +53,7 @@ def _find_command(arguments: Sequence[str]) -> tuple[str, Command, Sequence[str]
 
 
 def _overview() -> str:
-    lines = [f"  {name:32}{command.summary}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:30} {command.summary}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: tencentpretrain COMMAND [--help] [flags]", "", *lines])
 
 

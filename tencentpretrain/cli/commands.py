@@ -1,81 +1,98 @@
 """The commands. Each imports its work when it runs, which keeps `--help` instant."""
 
-import functools
-from collections.abc import Callable, Mapping
+import importlib
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tencentpretrain.config import Settings, settings
-from tencentpretrain.config.inactive import InactiveClassifierConfig, InactiveEngineConfig
+from tencentpretrain.config import Settings, data, inactive, run, settings, tools
 from tencentpretrain.config.options import Config
-from tencentpretrain.config.run import DemoConfig
 
 
 class Command(NamedTuple):
     summary: str
     kinds: tuple[type[Config], ...]
-    run: Callable[[Settings], None]
+    work: str
+    """A function that takes the Settings, as `module:name` and any words that it takes before them."""
     implied: Mapping[str, Any] = {}
     """Flags that its name stands for."""
 
-
-def _build_vocab(given: Settings) -> None:
-    from tencentpretrain.data.vocabulary_builder import build_vocabulary
-
-    build_vocabulary(given)
+    def run(self, given: Settings) -> None:
+        module, name, *words = self.work.split(":")
+        getattr(importlib.import_module(f"tencentpretrain.{module}"), name)(*words, given)
 
 
-def _preprocess(given: Settings) -> None:
-    from tencentpretrain.pretraining.preprocess import preprocess
-
-    preprocess(given)
-
-
-def _pretrain(given: Settings) -> None:
-    from tencentpretrain.trainer import train_and_validate
-
-    train_and_validate(given)
-
-
-def _finetune(task: str, given: Settings) -> None:
-    from tencentpretrain.tasks import str2task
-    from tencentpretrain.tasks.finetune import finetune
-
-    finetune(str2task[task], given)
-
-
-def _infer(task: str, given: Settings) -> None:
-    from tencentpretrain.tasks import str2task
-    from tencentpretrain.tasks.predict import predict
-
-    predict(str2task[task], given)
-
-
-def _demo(given: Settings) -> None:
-    from tencentpretrain.demo import run_demo
-
-    run_demo(given.build(DemoConfig))
-
+_ON_LINES = (tools.LinesConfig, *settings.RUN_MODEL)
+_WORD_TABLE = (tools.WordTableConfig, data.EncodingConfig, *settings.TOKENIZER)
 
 COMMANDS = {
-    "build_vocab": Command("Build a vocabulary from a corpus.", settings.BUILD_VOCAB, _build_vocab),
-    "preprocess": Command("Turn a corpus into a dataset.", settings.PREPROCESS, _preprocess),
-    "pretrain": Command("Pre-train a model on a dataset.", settings.PRETRAIN, _pretrain),
+    "build_vocab": Command(
+        "Build a vocabulary from a corpus.", settings.BUILD_VOCAB, "data.vocabulary_builder:build_vocabulary"
+    ),
+    "preprocess": Command("Turn a corpus into a dataset.", settings.PREPROCESS, "pretraining.preprocess:preprocess"),
+    "pretrain": Command("Pre-train a model on a dataset.", settings.PRETRAIN, "trainer:train_and_validate"),
     "finetune classifier": Command(
         "Fine-tune a classifier of texts or pairs.",
-        (*settings.FINETUNE, InactiveClassifierConfig),
-        functools.partial(_finetune, "classifier"),
+        (*settings.FINETUNE, inactive.InactiveClassifierConfig),
+        "tasks.finetune:finetune:classifier",
     ),
     "infer classifier": Command(
-        "Predict with a fine-tuned classifier.", settings.PREDICT, functools.partial(_infer, "classifier")
+        "Predict with a fine-tuned classifier.", settings.PREDICT, "tasks.predict:predict:classifier"
     ),
-    "demo": Command("Pre-train a tiny model on Python's own documentation.", (DemoConfig,), _demo),
+    "demo": Command("Pre-train a tiny model on Python's own documentation.", (run.DemoConfig,), "demo:run_demo"),
+    "evaluate": Command("Score a model on a dataset or a text.", settings.EVALUATE, "tools.evaluate:evaluate"),
+    "generate_lm": Command(
+        "Continue prompts with a language model.", settings.GENERATE_LM, "tools.generate:generate_lm"
+    ),
+    "generate_seq2seq": Command(
+        "Write targets with an encoder-decoder.", settings.GENERATE_SEQ2SEQ, "tools.generate:generate_seq2seq"
+    ),
+    "convert_from_huggingface": Command(
+        "Save a Hugging Face model as a checkpoint.", (tools.ConvertConfig,), "tools.convert:convert_from_huggingface"
+    ),
+    "convert_to_huggingface": Command(
+        "Save a checkpoint as a Hugging Face folder.", settings.EXPORT, "tools.convert:convert_to_huggingface"
+    ),
+    "convert_model_into_blocks": Command(
+        "Cut a checkpoint into shards.",
+        (tools.ConvertConfig, tools.BlocksConfig),
+        "tools.convert:convert_model_into_blocks",
+    ),
+    "convert_tencentpretrain_from_old_to_new": Command(
+        "Rename UER-py's keys.", (tools.RenameConfig,), "tools.convert:copy_checkpoint"
+    ),
+    "average_models": Command("Average checkpoints.", (tools.AverageConfig,), "tools.convert:average_models"),
+    "extract_features": Command(
+        "Turn each line into a vector.", (*_ON_LINES, tools.FeaturesConfig), "tools.features:extract_features"
+    ),
+    "cloze_test": Command(
+        "Fill in a masked token of each line.", (*_ON_LINES, tools.ClozeConfig), "tools.features:cloze_test"
+    ),
+    "topn_words_dep": Command(
+        "List the nearest words in context.",
+        (tools.NeighboursConfig, tools.CandidatesConfig, *settings.RUN_MODEL),
+        "tools.features:topn_words_dep",
+    ),
+    "topn_words_indep": Command(
+        "List the nearest words in the word table.",
+        (tools.NeighboursConfig, *_WORD_TABLE),
+        "tools.words:topn_words_indep",
+    ),
+    "extract_embeddings": Command(
+        "Write the word table as word2vec text.",
+        (tools.EmbeddingsConfig, *_WORD_TABLE),
+        "tools.words:extract_embeddings",
+    ),
+    "diff_vocab": Command("Compare two vocabularies.", (tools.DiffVocabConfig,), "tools.words:diff_vocab"),
+    "dynamic_vocab_adapter": Command(
+        "Move a model to another vocabulary.", (tools.AdaptVocabConfig,), "tools.words:dynamic_vocab_adapter"
+    ),
 }
 
 # The original has twins of some scripts for DeepSpeed.
 COMMANDS["finetune classifier_deepspeed"] = COMMANDS["finetune classifier"]._replace(
     summary="The same as finetune classifier --deepspeed.", implied={"deepspeed": True}
 )
-for _name in ("infer classifier",):
+for _name in ("infer classifier", "generate_lm", "generate_seq2seq"):
     COMMANDS[f"{_name}_deepspeed"] = COMMANDS[_name]._replace(
-        summary=f"The same as {_name}.", kinds=(*COMMANDS[_name].kinds, InactiveEngineConfig)
+        summary=f"The same as {_name}.", kinds=(*COMMANDS[_name].kinds, inactive.InactiveEngineConfig)
     )

@@ -23,7 +23,8 @@ def parse_flags(program: str, summary: str, kinds: Sequence[type[Config]], argum
     for kind in kinds:
         group = parser.add_argument_group((kind.__doc__ or "").partition("\n")[0])
         for option in options_of(kind).values():
-            if option.type is not dict:  # Objects can only be set in a config file.
+            # Objects can only be set in a config file, and two groups may share a flag.
+            if option.type is not dict and f"--{option.name}" not in flags:
                 _add_flag(group, option)
                 flags.append(f"--{option.name}")
     typed, unknown = parser.parse_known_args([_with_underscores(argument) for argument in arguments])

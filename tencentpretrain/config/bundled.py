@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from tencentpretrain.errors import InputError, suggest
+from tencentpretrain.files.hub import is_huggingface
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # Inside the package in a wheel, beside it in a checkout.
@@ -18,6 +19,8 @@ def find_config(path_or_name: str) -> Path:
     path = Path(path_or_name)
     if path.is_file():
         return path
+    if is_huggingface(path_or_name):
+        raise InputError(f"{path_or_name}: is a Hugging Face model; give it as the model's path, not --config_path")
     bundled = bundled_configs()
     name = _name(path).removeprefix("models/")
     if name not in bundled:

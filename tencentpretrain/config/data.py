@@ -32,10 +32,16 @@ class TargetTokenizerConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadingConfig(Config):
+class EncodingConfig(Config):
     """Reading text"""
 
     encoding: str | None = option(None, "encoding of the files that are not Unicode, if detection is unsure")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingConfig(EncodingConfig):
+    """Reading text"""
+
     skip_bad_rows: bool = option(False, "count and skip unreadable rows instead of stopping")
 
 

@@ -14,6 +14,7 @@ _DUAL = {"encoder": "dual"}
 _GATED_CNN = {"encoder": ("gatedcnn", "dual")}
 _LM = {"target": ("lm", "bilm")}
 _CLR = {"target": "clr"}
+_ROTARY = {"rotary_position_embedding": True}
 _LORA = {"use_lora": True}
 
 
@@ -47,6 +48,8 @@ class ModelConfig(Config):
     # Embeddings.
     remove_embedding_layernorm: bool = option(False, "no norm after the embeddings")
     factorized_embedding_parameterization: bool = option(False, "project emb_size up to hidden_size")
+    scale_embedding: bool = option(False, "multiply word vectors by sqrt(emb_size), as sinusoidalpos always does")
+    segments_num: int = option(2, "token types; later segments share the last", minimum=1, when={"embedding": "seg"})
     share_embedding: bool = option(False, "one word table for encoder and decoder", when=_DECODER)
     tie_weights: bool = option(False, "the output layer is the word table; dual sides are one model")
 
@@ -60,7 +63,7 @@ class ModelConfig(Config):
     )
     hidden_act: str | None = option(None, "activation: gelu, gelu_fast, relu, silu or linear")
     feed_forward: str = option("dense", "kind of feed-forward block", choices=("dense", "gated"), when=_ATTENTION)
-    layernorm: str = option("normal", "norm of the layers: normal, t5 or rms", when=_ATTENTION)
+    layernorm: str = option("normal", "norm: normal, standard, standard_no_bias, t5 or rms", when=_ATTENTION)
     layernorm_eps: float = option(1e-6, "epsilon of that norm", minimum=0, when=_ATTENTION)
     layernorm_positioning: str = option("post", "where that norm stands", choices=("pre", "post"), when=_ATTENTION)
     relative_position_embedding: bool = option(False, "T5's bucketed attention bias", when=_ATTENTION)
@@ -68,10 +71,25 @@ class ModelConfig(Config):
         32, "buckets of that bias", minimum=4, when={"relative_position_embedding": True}
     )
     rotary_position_embedding: bool = option(False, "rotate queries and keys by position", when=_TRANSFORMER)
+    rotary_base: float = option(10000.0, "base of the rotary frequencies", minimum=1, when=_ROTARY)
+    rotary_scaling: dict[str, Any] | None = option(
+        None, "transformers' rope_parameters: linear, llama3, yarn", when=_ROTARY
+    )
+    local_attention_window: int | None = option(
+        None, "farthest key that a local layer sees", minimum=0, when=_TRANSFORMER
+    )
+    global_attention_every: int = option(3, "with that window, layers 0, N, 2N... stay global", minimum=1)
+    local_rotary_base: float | None = option(None, "rotary_base of the local layers", minimum=1, when=_ROTARY)
     alibi_position_embedding: bool = option(False, "ALiBi's linear attention bias", when=_TRANSFORMER)
     has_residual_attention: bool = option(False, "attention scores accumulate over depth", when=_TRANSFORMER)
     remove_attention_scale: bool = option(False, "do not divide scores by sqrt(head size)", when=_ATTENTION)
     remove_transformer_bias: bool = option(False, "no biases in attention and feed-forward", when=_ATTENTION)
+    has_qkv_bias: bool = option(
+        False, "keep the biases of queries, keys and values", when={"remove_transformer_bias": True}
+    )
+    remove_first_layernorm: bool = option(
+        False, "no norm before the first attention", when={"layernorm_positioning": "pre"}
+    )
     parameter_sharing: bool = option(False, "apply one layer layers_num times", when=_TRANSFORMER)
 
     # Other encoders.
@@ -83,6 +101,11 @@ class ModelConfig(Config):
 
     # Targets.
     pooling: str = option("first", "how a text becomes one vector", choices=("mean", "max", "first", "last"))
+    unweighted_pooling: bool = option(False, "the second segment does not count twice in pooling")
+    cls_head: str = option(
+        "tanh", "a classifier's hidden layer: BERT's, ModernBERT's or none", choices=("tanh", "norm", "linear")
+    )
+    scale_output: bool = option(False, "divide states by sqrt(hidden_size) before the output layer", when=_LM)
     has_lmtarget_bias: bool = option(False, "a bias in the language model's output layer", when=_LM)
     prefix_lm_loss: bool = option(False, "learn to predict the second segment only", when=_LM)
     label_smoothing: float | None = option(None, "share spread over other tokens", minimum=0, maximum=1, when=_LM)
@@ -96,13 +119,14 @@ class ModelConfig(Config):
     lora_alpha: int = option(16, "adapters are scaled by lora_alpha / lora_r", minimum=1, when=_LORA)
     lora_dropout: float = option(0.0, "dropout on the adapters' input", minimum=0, maximum=0.99, when=_LORA)
 
+    huggingface_type: str | None = option(None, "the model_type to export as, where several fit")
     plugin_options: dict[str, Any] | None = option(None, "free-form settings for parts from --plugins")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("embedding", "tgt_embedding", "target"):
             parts = getattr(self, name)
-            if not parts or len(set(parts)) < len(parts):
+            if len(set(parts)) < len(parts) or not (parts or name == "target"):
                 raise InputError(f"{name} must list at least one part, and each part once, not {list(parts)}")
         if (self.encoder == "dual") != ("dual" in self.embedding):
             raise InputError("the dual embedding and the dual encoder only work together")

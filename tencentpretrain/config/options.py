@@ -47,6 +47,11 @@ class Option:
             raise InputError(f"{self.name} is not supported: {self.refused}")
         return value
 
+    def applies(self, values: Any) -> bool:
+        """Whether `when` holds, given the other settings by name."""
+        conditions = (self.when or {}).items()
+        return not conditions or any({*as_tuple(wanted)} & {*as_tuple(values[name])} for name, wanted in conditions)
+
     def _check_one(self, value: Any) -> Any:
         value = self._convert(value)
         if type(value) is not self.type or (isinstance(value, float) and not math.isfinite(value)):
@@ -111,3 +116,7 @@ def _read_fields(kind: type[Config]) -> dict[str, Option]:
         value_type = typing.get_args(annotation)[0] if is_list else typing.get_origin(annotation) or annotation
         options[field.name] = Option(field.name, field.default, value_type, is_list, is_nullable, **field.metadata)
     return options
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)

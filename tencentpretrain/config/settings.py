@@ -9,10 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from tencentpretrain.config import data, inactive, parallel, run
+from tencentpretrain.config import data, inactive, parallel, run, tools
 from tencentpretrain.config.bundled import find_config
 from tencentpretrain.config.model import ModelConfig
-from tencentpretrain.config.options import REQUIRED, Config, Option, options_of
+from tencentpretrain.config.options import REQUIRED, Config, Option, as_tuple, options_of
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.json_text import parse_object
 from tencentpretrain.files.text import TextFile
@@ -32,8 +32,21 @@ PREPROCESS = (data.PreprocessConfig, *CORPUS, *EXAMPLES)
 PRETRAIN = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, *EXAMPLES, *MODEL)
 FINETUNE = (run.FinetuneConfig, run.OptimConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 PREDICT = (run.PredictConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+RUN_MODEL = (tools.LoadConfig, data.EncodingConfig, *TOKENIZER, *MODEL)
+GENERATE_LM = (tools.LinesConfig, tools.SamplingConfig, *RUN_MODEL)
+GENERATE_SEQ2SEQ = (*GENERATE_LM, tools.TargetSideConfig)
+EVALUATE = (tools.EvaluateConfig, tools.LoadConfig, data.ReadingConfig, *EXAMPLES, *MODEL)
+EXPORT = (tools.ConvertConfig, run.ModelRunConfig, *TOKENIZER, *MODEL)
 
-_EVERY_KIND = (*PREPROCESS, *PRETRAIN, *FINETUNE, *PREDICT, inactive.InactiveClassifierConfig, run.ProcessConfig)
+_EVERY_KIND = (
+    *GENERATE_LM,
+    *PREPROCESS,
+    *PRETRAIN,
+    *FINETUNE,
+    *PREDICT,
+    inactive.InactiveClassifierConfig,
+    run.ProcessConfig,
+)
 _EVERY_KEY = frozenset(name for kind in _EVERY_KIND for name in options_of(kind))
 # These decide which config file is read, or act before it is.
 _FLAG_ONLY = frozenset({"config_path", *options_of(run.ProcessConfig)})
@@ -106,8 +119,8 @@ class Settings:
         values = parse_object(text, self["config_path"])
         if "model_type" in values or "architectures" in values:
             raise InputError(
-                f"{self._config_name}: is a Hugging Face config, and this release cannot import Hugging Face models; "
-                "give a config in this project's format, such as bert/base, with a converted checkpoint"
+                f"{self._config_name}: is a Hugging Face config; leave out --config_path, and give its folder or "
+                "hf:NAME as the model's path"
             )
         for key, value in values.items():
             try:
@@ -142,12 +155,10 @@ class Settings:
     def _why_needless(self, option: Option) -> str | None:
         if option.refused:
             return "that is the default"
-        if not option.when:
+        if option.applies(self):
             return option.needless
-        conditions = {name: _as_tuple(values) for name, values in option.when.items()}
-        if any(set(values) & set(_as_tuple(self[name])) for name, values in conditions.items()):
-            return None
-        wanted = (name if one is True else f"{name} {one}" for name, values in conditions.items() for one in values)
+        conditions = [(name, one) for name, values in (option.when or {}).items() for one in as_tuple(values)]
+        wanted = (name if one is True else f"{name} {one}" for name, one in conditions)
         return f"used only with {' or '.join(wanted)}"
 
     def _checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -160,7 +171,3 @@ class Settings:
 def read_model_config(path_or_name: str, **overrides: Any) -> ModelConfig:
     """The architecture in a JSON config, given by its path or by a bundled name such as `bert/mini`."""
     return Settings(PRETRAIN, {"config_path": path_or_name, **overrides}).build(ModelConfig)
-
-
-def _as_tuple(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)

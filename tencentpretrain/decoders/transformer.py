@@ -7,7 +7,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.attention import scale_of
 from tencentpretrain.layers.attention_plan import plan_attention
-from tencentpretrain.layers.norms import LayerNorm, RMSNorm
+from tencentpretrain.layers.norms import RMSNorm, build_outer_norm
 from tencentpretrain.layers.positions import RelativePositionBias
 from tencentpretrain.layers.transformer import TransformerLayer
 
@@ -18,20 +18,22 @@ class TransformerDecoder(nn.Module):
         emb_size, hidden_size, depth = map(config.require, ("emb_size", "hidden_size", "decoder_layers_num"))
         if emb_size != hidden_size:
             raise InputError(f"a decoder needs emb_size {emb_size} to equal hidden_size {hidden_size}")
-        self.scale = scale_of(config)
         self.transformer_decoder = nn.ModuleList(TransformerLayer(config, is_decoder=True) for _ in range(depth))
         self.layer_norm = self.self_pos_emb = None
         if config.layernorm_positioning == "pre":
             # Even `rms` models end in a `normal` norm, in the original and so in its checkpoints.
-            self.layer_norm = RMSNorm(hidden_size) if config.layernorm == "t5" else LayerNorm(hidden_size)
+            self.layer_norm = (
+                RMSNorm(hidden_size) if config.layernorm == "t5" else build_outer_norm(config, hidden_size)
+            )
         if config.relative_position_embedding:
             buckets_num, heads_num = config.relative_attention_buckets_num, config.require("heads_num")
-            self.self_pos_emb = RelativePositionBias(buckets_num, heads_num, bidirectional=False)
+            self.self_pos_emb = RelativePositionBias(
+                buckets_num, heads_num, bidirectional=False, scale=scale_of(config)
+            )
 
     def forward(self, x: Tensor, stream: Stream, encoded: Tensor, source: Stream, rows: Tensor | None = None) -> Tensor:
         """[T, H] -> [rows, H], reading `encoded`, the states of `source`."""
-        bias = None if self.self_pos_emb is None else self.self_pos_emb(stream.layout.longest, x.device) * self.scale
-        plan = plan_attention(stream, stream, "causal", bias)
+        plan = plan_attention(stream, stream, "causal", [] if self.self_pos_emb is None else [self.self_pos_emb])
         memory = encoded, plan_attention(stream, source, "fully_visible")
         for number, layer in enumerate(self.transformer_decoder, 1):
             x, _ = layer(x, plan, rows if number == len(self.transformer_decoder) else None, memory=memory)

@@ -10,7 +10,7 @@ from tencentpretrain.batch import Stream
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.embeddings.text import PosEmbedding, SegEmbedding, SinusoidalPosEmbedding, WordEmbedding
 from tencentpretrain.layers.dropout import Dropout
-from tencentpretrain.layers.norms import LayerNorm
+from tencentpretrain.layers.norms import build_outer_norm
 from tencentpretrain.registry import Registry
 
 str2embedding: Registry[Callable[[ModelConfig], nn.Module]] = Registry(
@@ -20,7 +20,7 @@ str2embedding: Registry[Callable[[ModelConfig], nn.Module]] = Registry(
 
 
 def build_embedding_norm(config: ModelConfig) -> nn.Module:
-    return nn.Identity() if config.remove_embedding_layernorm else LayerNorm(config.require("emb_size"))
+    return nn.Identity() if config.remove_embedding_layernorm else build_outer_norm(config, config.require("emb_size"))
 
 
 class Embedding(nn.Module):

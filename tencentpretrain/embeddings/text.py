@@ -15,7 +15,7 @@ class WordEmbedding(nn.Module):
         super().__init__()
         size = config.require("emb_size")
         self.embedding = nn.Embedding(config.require("vocab_size"), size)
-        self.scale = math.sqrt(size) if "sinusoidalpos" in config.embedding else None
+        self.scale = math.sqrt(size) if config.scale_embedding or "sinusoidalpos" in config.embedding else None
 
     def forward(self, stream: Stream) -> Tensor:
         vectors = self.embedding(stream.ids)
@@ -36,10 +36,10 @@ class PosEmbedding(nn.Module):
 class SegEmbedding(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(3, config.require("emb_size"))  # Row 0 is the padding's.
+        self.embedding = nn.Embedding(1 + config.segments_num, config.require("emb_size"))  # Row 0 is the padding's.
 
     def forward(self, stream: Stream) -> Tensor:
-        return self.embedding(stream.segments)
+        return self.embedding(stream.segments.clamp(max=self.embedding.num_embeddings - 1))
 
 
 class SinusoidalPosEmbedding(nn.Module):
@@ -51,9 +51,10 @@ class SinusoidalPosEmbedding(nn.Module):
         self.pad_id = config.pad_id
 
     def forward(self, stream: Stream) -> Tensor:
-        device, half = stream.ids.device, self.size // 2
-        rows = torch.arange(2, stream.layout.longest + 2, device=device)[:, None]  # Position t takes row t + 2.
-        angles = rows * (torch.arange(half, device=device) * (-math.log(10000) / max(1, half - 1))).exp()
-        table = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1) * (rows != self.pad_id)
-        table = nn.functional.pad(table, (0, self.size % 2))
-        return table[stream.layout.positions] * (stream.segments > 0)[:, None]
+        return self.at(stream.layout.positions) * (stream.segments > 0)[:, None]
+
+    def at(self, positions: Tensor) -> Tensor:
+        half, rows = self.size // 2, positions[:, None] + 2  # Position t takes row t + 2.
+        angles = rows * (torch.arange(half, device=rows.device) * (-math.log(10000) / max(1, half - 1))).exp()
+        vectors = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1) * (rows != self.pad_id)
+        return nn.functional.pad(vectors, (0, self.size % 2))

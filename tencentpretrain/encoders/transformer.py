@@ -1,5 +1,7 @@
 """The transformer encoder. With a causal mask it is also the decoder-only language model."""
 
+import functools
+
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Stream
@@ -7,9 +9,10 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.encoders.base import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.attention import head_size_of, scale_of
-from tencentpretrain.layers.attention_plan import AttentionPlan, plan_attention
+from tencentpretrain.layers.attention_plan import AttentionPlan, PositionBias, plan_attention
 from tencentpretrain.layers.norms import build_norm
-from tencentpretrain.layers.positions import RelativePositionBias, alibi_bias, rotary_turns
+from tencentpretrain.layers.positions import RelativePositionBias, alibi_bias, window_bias
+from tencentpretrain.layers.rotary import Rotary
 from tencentpretrain.layers.transformer import TransformerLayer
 
 
@@ -23,42 +26,50 @@ class TransformerEncoder(Encoder):
                 f"emb_size {emb_size} must equal hidden_size {hidden_size}, "
                 "unless factorized_embedding_parameterization is set"
             )
-        if config.rotary_position_embedding and head_size_of(config) % 2:
-            raise InputError(f"rotary_position_embedding needs an even head size, not {head_size_of(config)}")
         self.linear = nn.Linear(emb_size, hidden_size) if config.factorized_embedding_parameterization else None
         self.relative_pos_emb = None
         if config.relative_position_embedding:
             buckets_num, heads_num = config.relative_attention_buckets_num, config.require("heads_num")
-            self.relative_pos_emb = RelativePositionBias(buckets_num, heads_num, bidirectional=True)
+            self.relative_pos_emb = RelativePositionBias(
+                buckets_num, heads_num, bidirectional=True, scale=scale_of(config)
+            )
         if config.parameter_sharing:
             self.layers = [TransformerLayer(config)] * depth
             self.transformer: nn.Module = self.layers[0]
         else:
             self.layers = [TransformerLayer(config) for _ in range(depth)]
             self.transformer = nn.ModuleList(self.layers)
+        if config.remove_first_layernorm and config.layernorm_positioning == "pre":
+            self.layers[0].layer_norm_1 = nn.Identity()
         if self.relative_pos_emb is not None:
             # The original stores the live table under every layer, and an untrained one under the outer name.
             # Among the names of one tensor the last in a file wins, so the outer name is registered first.
             for layer in self.layers:
                 layer.relative_pos_emb = self.relative_pos_emb
         self.layer_norm = build_norm(config) if config.layernorm_positioning == "pre" else None
+        has_window = config.local_attention_window is not None
+        self.is_local = [has_window and number % config.global_attention_every > 0 for number in range(depth)]
+        bases = {False: config.rotary_base, True: config.local_rotary_base or config.rotary_base}
+        self.rotaries = {
+            is_local: Rotary(head_size_of(config), base, config.rotary_scaling)
+            for is_local, base in bases.items()
+            if config.rotary_position_embedding
+        }
 
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:
-        plan, scores = self._plan(stream), None
+        plans, scores = {is_local: self._plan(stream, is_local) for is_local in sorted(set(self.is_local))}, None
         if self.linear is not None:
             x = self.linear(x)
-        for number, layer in enumerate(self.layers, 1):
-            x, scores = layer(x, plan, rows if number == len(self.layers) else None, scores)
+        for number, (layer, is_local) in enumerate(zip(self.layers, self.is_local, strict=True), 1):
+            x, scores = layer(x, plans[is_local], rows if number == len(self.layers) else None, scores)
         return x if self.layer_norm is None else self.layer_norm(x)
 
-    def _plan(self, stream: Stream) -> AttentionPlan:
-        config, length, device = self.config, stream.layout.longest, stream.ids.device
-        bias = turns = None
-        if self.relative_pos_emb is not None:
-            bias = self.relative_pos_emb(length, device) * scale_of(config)  # The original adds it before scaling.
+    def _plan(self, stream: Stream, is_local: bool) -> AttentionPlan:
+        config = self.config
+        biases: list[PositionBias] = [] if self.relative_pos_emb is None else [self.relative_pos_emb]
         if config.alibi_position_embedding:
-            alibi = alibi_bias(config.require("heads_num"), length, device)
-            bias = alibi if bias is None else bias + alibi
-        if config.rotary_position_embedding:
-            turns = rotary_turns(stream.layout.positions, head_size_of(config))
-        return plan_attention(stream, stream, config.mask, bias, turns)
+            biases.append(functools.partial(alibi_bias, config.require("heads_num")))
+        if is_local:
+            biases.append(functools.partial(window_bias, config.require("local_attention_window")))
+        turns = self.rotaries[is_local].turns(stream.layout.positions) if self.rotaries else None
+        return plan_attention(stream, stream, config.mask, biases, turns)

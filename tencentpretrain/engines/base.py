@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
-from tencentpretrain.engines.hardware import Hardware, keep_freed_memory
+from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import Diverged
 from tencentpretrain.model import Model
 
@@ -26,8 +26,6 @@ class Engine(ABC):
 
     def __init__(self, model: Model, hardware: Hardware) -> None:
         self.model, self.hardware = model, hardware
-        if hardware.device.type == "cpu":
-            keep_freed_memory()
 
     def update(self, batches: Sequence[Batch], seeds: Sequence[int], forward: Forward, rate: float) -> Terms:
         """One optimizer step on `batches`, each with its own dropout seed. Returns the terms of all ranks."""

@@ -11,7 +11,7 @@ from tencentpretrain.config.deepspeed import DeepSpeedFile
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.deepspeed import DeepSpeedEngine, DeepSpeedSetup
-from tencentpretrain.engines.hardware import Hardware
+from tencentpretrain.engines.hardware import Hardware, tune_allocator
 from tencentpretrain.engines.native import NativeEngine
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.feed_forward import FeedForward
@@ -41,6 +41,8 @@ class EngineChoice:
 
     def start(self, build_model: Callable[[], Model], config: OptimConfig, pretraining: bool) -> Engine:
         setup = DeepSpeedSetup(self._file, self.hardware) if self._file else None
+        if self.hardware.device.type == "cpu":
+            tune_allocator(keep_freed=setup is None)  # Whoever asks for ZeRO is short of memory.
         with setup.sharding() if setup else contextlib.nullcontext():
             model = build_model()
         for module in model.modules():

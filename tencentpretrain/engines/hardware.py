@@ -61,9 +61,9 @@ def requested_device(gpu: int | None) -> torch.device:
     return torch.device("cuda", gpu)
 
 
-def keep_freed_memory() -> None:
-    """Stop glibc from handing each step's activations back to the kernel, which must then zero them again."""
+def tune_allocator(keep_freed: bool) -> None:
+    """Whether glibc keeps each step's freed tensors, which is faster, or hands them back to be zeroed again."""
     trim_threshold, mmap_threshold = -1, -3
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        libc.mallopt(trim_threshold, 2**31 - 1)
-        libc.mallopt(mmap_threshold, 1 << 26)
+        libc.mallopt(trim_threshold, 2**31 - 1 if keep_freed else 1 << 20)
+        libc.mallopt(mmap_threshold, 1 << 26 if keep_freed else 1 << 18)

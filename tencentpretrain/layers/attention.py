@@ -3,6 +3,9 @@
 Shapes: T tokens, b sequences in a group, n query heads, g key-value heads, d head width, Q queries, K keys.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +14,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention_plan import AttentionPlan, select_rows
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.lora import LoraLinear
-from tencentpretrain.layers.positions import rotate
+from tencentpretrain.layers.rotary import rotate
 
 Scores = list[Tensor | None]
 """Per group, what residual attention hands to the next layer."""
@@ -34,8 +37,8 @@ class Attention(nn.Module):
         self.kv_heads_num = config.local_kv_heads_num or self.heads_num
 
         def projection(heads_num: int, adapted: bool) -> nn.Linear:
-            width = heads_num * self.head_size
-            return LoraLinear(hidden, width, bias, config) if adapted else nn.Linear(hidden, width, bias)
+            shape = hidden, heads_num * self.head_size, bias or config.has_qkv_bias
+            return LoraLinear(*shape, config) if adapted else nn.Linear(*shape)
 
         self.linear_layers = nn.ModuleList(
             [
@@ -56,16 +59,7 @@ class Attention(nn.Module):
         previous: Scores | None = None,
     ) -> tuple[Tensor, Scores]:
         """Attend from x to itself, or to `memory`. Only `rows` of the result are computed in full and returned."""
-        n, g = self.heads_num, self.kv_heads_num
-        if memory is None:
-            heads = self._project(x, 0, 3)  # [T, n + 2g, d]
-            if plan.turns is not None:
-                turned, values = heads.split([n + g, g], dim=1)
-                heads = torch.cat([rotate(turned, plan.turns), values], dim=1)
-            groups = [rectangle.split([n, g, g], dim=2) for rectangle in plan.queries.split(heads)]
-        else:
-            queries, pairs = plan.queries.split(self._project(x, 0, 1)), plan.keys.split(self._project(memory, 1, 3))
-            groups = [(query, *pair.split([g, g], dim=2)) for query, pair in zip(queries, pairs, strict=True)]
+        groups = self._own_groups(x, plan) if memory is None else self._cross_groups(x, memory, plan)
         contexts, scores = [], []
         for group, bias, earlier in zip(groups, plan.biases, previous or [None] * len(groups), strict=True):
             query, key, value = (part.transpose(1, 2) for part in group)  # [b, n or g, Q or K, d]
@@ -74,11 +68,35 @@ class Attention(nn.Module):
             scores.append(score)
         return self.final_linear(select_rows(plan.queries.join(contexts), rows)), scores
 
-    def _project(self, x: Tensor, start: int, stop: int) -> Tensor:
+    def _own_groups(self, x: Tensor, plan: AttentionPlan) -> list[Sequence[Tensor]]:
+        """Queries, keys and values for each group, as [b, Q or K, n or g, d]."""
+        n, g, cache = self.heads_num, self.kv_heads_num, plan.cache
+        heads = self._project(x, 0, 3, fuse=cache is None)  # [T, n + 2g, d]
+        if plan.turns is not None:
+            turned, values = heads.split([n + g, g], dim=1)
+            heads = torch.cat([rotate(turned, plan.turns), values], dim=1)
+        if cache is not None:
+            pairs = cache.extend(heads[:, n:])
+            if cache.is_continuing:
+                return [(heads[:, None, :n], *pairs.split([g, g], dim=2))]
+        return [rectangle.split([n, g, g], dim=2) for rectangle in plan.queries.split(heads)]
+
+    def _cross_groups(self, x: Tensor, memory: Tensor, plan: AttentionPlan) -> list[Sequence[Tensor]]:
+        cache, queries = plan.cache, plan.queries.split(self._project(x, 0, 1, fuse=False))
+        if cache is not None and cache.is_continuing:
+            pairs = [cache.recall(width=plan.keys.shapes[0][1])]
+        else:
+            pairs = plan.keys.split(self._project(memory, 1, 3, fuse=True))
+            if cache is not None:
+                cache.remember(pairs[0])
+        return [(query, *pair.chunk(2, dim=2)) for query, pair in zip(queries, pairs, strict=True)]
+
+    def _project(self, x: Tensor, start: int, stop: int, fuse: bool) -> Tensor:
         """Query, key and value projections `start` to `stop`, side by side and cut into heads."""
         layers: list[nn.Linear] = list(self.linear_layers)[start:stop]  # type: ignore[assignment]
-        # One product instead of three. ZeRO 3 needs all ranks to choose alike, so the batch has no say.
-        if all(type(layer) is nn.Linear for layer in layers):
+        # One product instead of three; for a single new token, joining the weights would cost more than it saves.
+        # The batch has no say, because ZeRO 3 needs all ranks to choose alike.
+        if fuse and all(type(layer) is nn.Linear for layer in layers):
             bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
             projected = F.linear(x, torch.cat([layer.weight for layer in layers]), bias)
         else:
@@ -89,13 +107,14 @@ class Attention(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, earlier: Tensor | None, is_causal: bool
     ) -> tuple[Tensor, Tensor | None]:
         repeats = self.heads_num // self.kv_heads_num
-        if repeats > 1:
+        if repeats > 1 and (self.training or self.is_residual):
             key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
         # The fused kernel hides its scores, and on a CPU it falls back to torch's slow dropout.
         if not self.is_residual and not (self.dropout.is_active and query.device.type == "cpu"):
             mask = None if is_causal or bias is None else bias.to(query.dtype)
             rate = self.dropout.rate if self.training else 0.0
-            return F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal, scale=self.scale), None
+            options: dict[str, Any] = {"scale": self.scale, "enable_gqa": key.shape[1] < query.shape[1]}
+            return F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal, **options), None
         scores = (query * self.scale) @ key.transpose(2, 3)  # [b, n, Q, K]
         for addend in (bias, earlier):
             if addend is not None:

@@ -4,6 +4,8 @@ One rectangle for the whole batch wastes work on padding, and one per sequence w
 So sequences of like length form a few groups. Shapes: b sequences in a group, n heads, Q queries, K keys.
 """
 
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +13,10 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.batch import Ints, Layout, Stream
+from tencentpretrain.cache import Cache
+
+PositionBias = Callable[[Tensor], Tensor]
+"""See layers/positions.py."""
 
 # What one more group costs, in query-key pairs.
 _GROUP_COST = {"cpu": 12_000}
@@ -53,27 +59,47 @@ class AttentionPlan:
     biases: list[Tensor | None]  # Per group, added to the scaled scores [b, n, Q, K]; -inf hides a key.
     is_plain_causal: bool  # The biases hold the causal mask and nothing else.
     turns: Tensor | None  # Of rotary positions.
+    cache: Cache | None
 
 
 def plan_attention(
-    queries: Stream, keys: Stream, mask: str, position_bias: Tensor | None = None, turns: Tensor | None = None
+    queries: Stream, keys: Stream, mask: str, by_distance: Sequence[PositionBias] = (), turns: Tensor | None = None
 ) -> AttentionPlan:
-    """`position_bias` is [n, L, L] for the longest sequence."""
-    device = keys.ids.device
-    group_cost = _GROUP_COST.get(device.type, _ACCELERATOR_GROUP_COST)
-    groups = group_by_length(queries.layout.lengths, keys.layout.lengths, group_cost)
+    device, cache = keys.ids.device, queries.cache
+    if cache is not None and cache.is_continuing and queries is keys:
+        return _plan_next_token(queries, cache, by_distance, turns)
+    groups = [np.arange(len(keys.layout.lengths))]  # The cache holds the encoder's output as one rectangle.
+    if cache is None or queries is keys:
+        group_cost = _GROUP_COST.get(device.type, _ACCELERATOR_GROUP_COST)
+        groups = group_by_length(queries.layout.lengths, keys.layout.lengths, group_cost)
     key_rectangles = Rectangles(keys.layout, groups)
     query_rectangles = key_rectangles if queries is keys else Rectangles(queries.layout, groups)
+    position_bias = None
+    if by_distance:
+        positions = torch.arange(keys.layout.longest, device=device)
+        distances = (positions - positions[:, None])[None]
+        position_bias = functools.reduce(torch.add, (bias(distances) for bias in by_distance))
     biases = []
     for is_real, segments in zip(key_rectangles.is_real, key_rectangles.split(keys.segments), strict=True):
         width = is_real.shape[1]
         visible = _visible(mask, None if is_real.all() else keys.layout.tensor(is_real), segments)
         bias = None if visible is None else torch.where(visible, 0.0, -torch.inf)
         if position_bias is not None:
-            own = position_bias[None, :, :width, :width]
+            own = position_bias[:, :, :width, :width]
             bias = own if bias is None else own + bias
         biases.append(bias)
-    return AttentionPlan(query_rectangles, key_rectangles, biases, mask == "causal" and position_bias is None, turns)
+    return AttentionPlan(query_rectangles, key_rectangles, biases, mask == "causal" and not by_distance, turns, cache)
+
+
+def _plan_next_token(
+    stream: Stream, cache: Cache, by_distance: Sequence[PositionBias], turns: Tensor | None
+) -> AttentionPlan:
+    """Under any mask, the newest token of a sequence sees all that came before it."""
+    distances = torch.arange(cache.width, device=stream.ids.device) - stream.layout.positions[:, None, None]
+    bias = torch.where(distances[:, None] > 0, -torch.inf, 0.0)
+    bias = functools.reduce(torch.add, (own(distances) for own in by_distance), bias)
+    rectangle = Rectangles(stream.layout, [np.arange(stream.layout.tokens)])
+    return AttentionPlan(rectangle, rectangle, [bias], False, turns, cache)
 
 
 def group_by_length(query_lengths: Ints, key_lengths: Ints, group_cost: int) -> list[Ints]:

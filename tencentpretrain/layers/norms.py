@@ -1,5 +1,6 @@
 """Normalisation over the last axis."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -33,6 +34,19 @@ class LayerNorm(nn.Module):
         return torch.addcmul(self.beta, centred / (deviation + self.eps), self.gamma).to(x.dtype)
 
 
+class StandardNorm(nn.Module):
+    """torch's LayerNorm, under the same names as `normal`."""
+
+    def __init__(self, size: int, eps: float, bias: bool = True) -> None:
+        super().__init__()
+        self.eps = eps
+        self.gamma = nn.Parameter(torch.ones(size))
+        self.beta = nn.Parameter(torch.zeros(size)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], self.gamma, self.beta, self.eps)
+
+
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float = DEFAULT_EPS) -> None:
         super().__init__()
@@ -44,9 +58,27 @@ class RMSNorm(nn.Module):
 
 
 str2norm: Registry[Callable[[int, float], nn.Module]] = Registry(
-    "layernorm", {"normal": LayerNorm, "t5": RMSNorm, "rms": RMSNorm}
+    "layernorm",
+    {
+        "normal": LayerNorm,
+        "standard": StandardNorm,
+        "standard_no_bias": functools.partial(StandardNorm, bias=False),
+        "t5": RMSNorm,
+        "rms": RMSNorm,
+    },
 )
 
 
 def build_norm(config: ModelConfig) -> nn.Module:
     return str2norm[config.layernorm](config.require("hidden_size"), config.layernorm_eps)
+
+
+def build_outer_norm(config: ModelConfig, size: int) -> nn.Module:
+    """For embeddings and heads, where the original has `normal` with the default epsilon whatever the config says."""
+    is_standard = config.layernorm.startswith("standard")
+    return str2norm[config.layernorm](size, config.layernorm_eps) if is_standard else LayerNorm(size)
+
+
+def has_head_bias(config: ModelConfig) -> bool:
+    """A head's hidden layer goes without a bias where the norm after it does."""
+    return config.layernorm != "standard_no_bias"

@@ -15,11 +15,11 @@ def pooled_rows(stream: Stream, pooling: str) -> Tensor | None:
     return stream.layout.tensor(offsets[1:] - 1) if pooling == "last" else None
 
 
-def pool(hidden: Tensor, stream: Stream, pooling: str) -> Tensor:
+def pool(hidden: Tensor, stream: Stream, pooling: str, unweighted: bool = False) -> Tensor:
     """[pooled_rows, H] -> [B, H]"""
     if pooling == "max":
         return stream.layout.pad(hidden, -torch.inf).amax(1)
-    weights = select_rows(stream.segments, pooled_rows(stream, pooling))[:, None]
+    weights = select_rows(stream.segments, pooled_rows(stream, pooling))[:, None].clamp(max=1 if unweighted else 2)
     if pooling == "mean":
         return stream.layout.pad(hidden * weights).sum(1) / stream.layout.pad(weights).sum(1)
     return hidden * weights

@@ -39,7 +39,8 @@ class BartDataLoader(MaskingLoader):
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
         shuffled = [items[index] for index in rng.permutation(len(items))]
-        return self._example(join(self.cls, *shuffled, self.sep), join(self.cls, *items, self.sep), rng)
+        source, target = join(self.opening, *shuffled, self.sep), join(self.decoder_opening, *items, self.sep)
+        return self._example(source, target, rng)
 
     def from_record(self, record: Record, rng: np.random.Generator) -> Example:
         return self._example(self.record_ids(record[0]), self.record_ids(record[1]), rng)

@@ -58,6 +58,7 @@ class DatasetBuilder(ABC):
         self.recipe, self.config, self.preprocessing, self.tally = recipe, recipe.config, preprocessing, tally
         self.check(recipe)
         self.cls, self.sep = recipe.tokenizer.special("cls"), recipe.tokenizer.special("sep")
+        self.opening, self.decoder_opening = recipe.tokenizer.opening, recipe.tgt_tokenizer.decoder_opening
         self.labels: dict[str, int] = {}  # Class labels, numbered as they appear.
 
     @classmethod
@@ -103,6 +104,7 @@ class CorpusLoader(DataLoader):
         self.dataset, self.documents, self.recipe, self.config = dataset, documents, recipe, recipe.config
         self.indices = dataset.examples_of(documents)
         self.cls, self.sep = recipe.tokenizer.special("cls"), recipe.tokenizer.special("sep")
+        self.opening, self.decoder_opening = recipe.tokenizer.opening, recipe.tgt_tokenizer.decoder_opening
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -43,7 +43,7 @@ class GsgDataset(DatasetBuilder):
                 target = [token for at in members if at in selected for token in sentences[at]]
                 if target:
                     used.update(members)
-                    yield [[self.cls, *source, self.sep], [self.cls, *target, self.sep]]
+                    yield [[*self.opening, *source, self.sep], [*self.decoder_opening, *target, self.sep]]
         self.tally.dropped += len(document) - len(used)
 
     def _cut(self, sentences: Items, selected: Collection[int]) -> Iterator[range]:

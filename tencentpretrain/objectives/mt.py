@@ -34,8 +34,8 @@ class MtDataset(DatasetBuilder):
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         special = self.recipe.tgt_tokenizer.special
         for line in lines:
-            source = [self.cls, *line.ids["source"], self.sep]
-            target = [special("cls"), *line.ids["target"], special("sep")]
+            source = [*self.opening, *line.ids["source"], self.sep]
+            target = [*self.decoder_opening, *line.ids["target"], special("sep")]
             kept = [source[: self.config.seq_length], target[: self.config.tgt_seq_length + 1]]
             self.tally.truncated += kept != [source, target]
             yield kept

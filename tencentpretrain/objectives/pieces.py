@@ -18,7 +18,7 @@ class PieceDataset(DatasetBuilder):
 
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         for line in lines:
-            ids = [self.cls, *line.ids["text"], self.sep]
+            ids = [*self.opening, *line.ids["text"], self.sep]
             # Full rows are cut by the loader, from each split's own tokens.
             size = len(ids) if self.config.full_sentences else self.config.seq_length + self.surplus
             yield from ([ids[start : start + size]] for start in range(0, len(ids) - self.surplus, size))

@@ -17,7 +17,7 @@ class PrefixlmDataset(DatasetBuilder):
 
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         for line in lines:
-            prefix = [self.cls, *line.ids["source"], self.sep]
+            prefix = [*self.opening, *line.ids["source"], self.sep]
             if len(prefix) >= self.config.seq_length:
                 self.tally.dropped += 1
             else:

@@ -26,7 +26,7 @@ class SftDataset(DatasetBuilder):
 
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         for line in lines:
-            prompt = [self.cls, *line.ids["prompt"]]
+            prompt = [*self.opening, *line.ids["prompt"]] or [self.cls]
             if len(prompt) > self.config.seq_length:
                 self.tally.dropped += 1
             else:

@@ -46,4 +46,6 @@ class T5DataLoader(MlmDataLoader):
         source = ids.copy()
         source[positions[starts_run]] = sentinels[:-1]
         runs = np.insert(originals.values, np.flatnonzero(starts_run), sentinels[:-1])
-        return seq2seq_example(np.delete(source, positions[~starts_run]), join(self.cls, runs, sentinels[-1], self.sep))
+        return seq2seq_example(
+            np.delete(source, positions[~starts_run]), join(self.decoder_opening, runs, sentinels[-1], self.sep)
+        )

@@ -98,19 +98,23 @@ def build_loaders(
     if "valid" in datasets:
         _check_same_kind(dataset, datasets["valid"])
         parts["valid"] = datasets["valid"], range(datasets["valid"].documents_num)
-    loaders = {}
-    for split, (source, documents) in parts.items():
-        _check_ids(source, recipe)
-        if isinstance(source, LegacyDataset) and source.shape not in objective.dataloader.record_shapes:
-            raise InputError(f"{source.path}: its records do not fit data_processor {recipe.config.data_processor}")
-        own = {name: value for name, value in source.about.get("settings", {}).items() if name in _FIXED}
-        own_recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **own))
-        loaders[split] = loader = objective.dataloader(source, documents, own_recipe)
-        if not len(loader):
-            raise InputError(f"{source.path}: the {split} split is too short for one row of seq_length tokens")
-        loader.batch([Draw(0, index) for index in range(min(len(loader), _PROBED_EXAMPLES))], 0)  # Fails early.
-        logger.info("%s: %d %s examples from %d documents", source.path, len(loader), split, len(documents))
-    return loaders
+    return {split: build_loader(*part, split, objective, recipe) for split, part in parts.items()}
+
+
+def build_loader(
+    source: AnyDataset, documents: range, split: str, objective: Objective, recipe: Recipe
+) -> CorpusLoader:
+    _check_ids(source, recipe)
+    if isinstance(source, LegacyDataset) and source.shape not in objective.dataloader.record_shapes:
+        raise InputError(f"{source.path}: its records do not fit data_processor {recipe.config.data_processor}")
+    own = {name: value for name, value in source.about.get("settings", {}).items() if name in _FIXED}
+    own_recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **own))
+    loader = objective.dataloader(source, documents, own_recipe)
+    if not len(loader):
+        raise InputError(f"{source.path}: the {split} split is too short for one row of seq_length tokens")
+    loader.batch([Draw(0, index) for index in range(min(len(loader), _PROBED_EXAMPLES))], 0)  # Fails early.
+    logger.info("%s: %d %s examples from %d documents", source.path, len(loader), split, len(documents))
+    return loader
 
 
 def split_documents(count: int, shares: tuple[float, float, float]) -> dict[str, range]:

@@ -6,7 +6,7 @@ Worker processes only tokenize. Examples are cut here, in corpus order, so the f
 import contextlib
 import functools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
@@ -22,6 +22,7 @@ from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.objectives import DatasetBuilder, str2objective
 from tencentpretrain.objectives.base import Line
 from tencentpretrain.pretraining.recipe import choose_recipe, describe_tokenizers
+from tencentpretrain.tokenizers.loading import Stored
 
 logger = logging.getLogger(__name__)
 
@@ -34,26 +35,36 @@ Blocks = Iterable[tuple[list[Row], list[dict[str, list[int]]]]]
 
 
 def preprocess(settings: Settings) -> None:
-    config, data, reading = settings.build(PreprocessConfig), settings.build(DataConfig), settings.build(ReadingConfig)
-    builder_class = str2objective[data.data_processor].dataset
-    recipe, tally = choose_recipe(settings, data, builder_class), Tally(reading.skip_bad_rows)
-    builder = builder_class(recipe, config, tally)
-    corpus = Corpus(settings.build(CorpusConfig), reading, builder.format, tally)
-    path = Path(config.dataset_path)
+    config, data = settings.build(PreprocessConfig), settings.build(DataConfig)
+    builder, corpus = open_corpus(settings, settings.build(CorpusConfig), data, config)
     tokenizer_files = [settings[side + name] for side in ("", "tgt_") for name in _TOKENIZER_FILES]
-    check_output(path, [*(file.path for file in corpus.files), *tokenizer_files])
+    check_output(config.dataset_path, [*(file.path for file in corpus.files), *tokenizer_files])
     if not builder.draws_at_random:
         settings.mark_needless(["seed", "dup_factor"], "masks and pairs are drawn anew in every epoch of training")
     settings.log_needless()
+    write_dataset(builder, corpus, Path(config.dataset_path))
 
-    blocks = map_corpus(corpus, functools.partial(_encode_block, builder), config.processes_num)
+
+def open_corpus(
+    settings: Settings, corpus: CorpusConfig, data: DataConfig, config: PreprocessConfig, stored: Sequence[Stored] = ()
+) -> tuple[DatasetBuilder, Corpus]:
+    builder_class, reading = str2objective[data.data_processor].dataset, settings.build(ReadingConfig)
+    builder = builder_class(choose_recipe(settings, data, builder_class, stored), config, Tally(reading.skip_bad_rows))
+    return builder, Corpus(corpus, reading, builder.format, builder.tally)
+
+
+def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:
+    blocks = map_corpus(corpus, functools.partial(_encode_block, builder), builder.preprocessing.processes_num)
     with write_atomically(path) as file, DatasetWriter(path.parent) as writer, contextlib.closing(blocks):
         documents = _write_examples(builder, _lines(builder, blocks), corpus, writer)
         _check_yield(builder, corpus, writer, len(documents) - 1)
         used = ("data_processor", "seq_length", *builder.settings)
-        about = {"settings": {name: getattr(data, name) for name in used}, **describe_tokenizers(recipe)}
+        about = {
+            "settings": {name: getattr(builder.config, name) for name in used},
+            **describe_tokenizers(builder.recipe),
+        }
         writer.write(file, documents, about | ({"labels": list(builder.labels)} if builder.labels else {}))
-    tally.log(corpus.name)
+    builder.tally.log(corpus.name)
     counts = f"{len(writer.tokens)} tokens in {len(documents) - 1} documents"
     logger.info("Wrote %s: %s, %d bytes", path, counts, path.stat().st_size)
 

@@ -9,7 +9,7 @@ from tencentpretrain.config.options import options_of
 from tencentpretrain.objectives import DatasetBuilder
 from tencentpretrain.objectives.base import Recipe
 from tencentpretrain.tokenizers import choose_tokenizer
-from tencentpretrain.tokenizers.loading import Stored
+from tencentpretrain.tokenizers.loading import Stored, choose_target_tokenizer
 
 
 def choose_recipe(
@@ -18,7 +18,7 @@ def choose_recipe(
     tokenizer = tgt_tokenizer = choose_tokenizer(settings, stored)
     unread = options_of(DataConfig).keys() - {"data_processor", "seq_length", *builder.settings}
     if builder.has_target_tokenizer:
-        tgt_tokenizer = choose_tokenizer(settings, stored, prefix="tgt_")
+        tgt_tokenizer = choose_target_tokenizer(settings, stored, tokenizer)
     else:
         unread |= options_of(TargetTokenizerConfig).keys()
     if config.whole_word_masking:

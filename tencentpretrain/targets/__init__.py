@@ -5,6 +5,7 @@ from tencentpretrain.targets.base import Read, Target
 from tencentpretrain.targets.contrastive import ContrastiveTarget
 from tencentpretrain.targets.language_model import BilmTarget, LmTarget, MlmTarget
 from tencentpretrain.targets.sequence import ClassifierTarget, ClsTarget, SpTarget
+from tencentpretrain.targets.tokens import SpanTarget, TagTarget
 
 __all__ = ["Read", "Target", "str2target"]
 
@@ -18,5 +19,7 @@ str2target: Registry[type[Target]] = Registry(
         "cls": ClsTarget,
         "clr": ContrastiveTarget,
         "classifier": ClassifierTarget,
+        "ner": TagTarget,
+        "cmrc": SpanTarget,
     },
 )

@@ -51,6 +51,8 @@ class ContrastiveTarget(Target):
     def _features(self, batch: Batch, states: list[Tensor]) -> list[Tensor]:
         features = []
         for side, projection in enumerate([self.encoder_0_projection, self.encoder_1_projection]):
-            pooled = pool(states[side], batch.streams[f"src_{side}"], self.poolings[side])
+            pooled = pool(
+                states[side], batch.streams[f"src_{side}"], self.poolings[side], self.config.unweighted_pooling
+            )
             features.append(F.normalize(pooled if projection is None else pooled @ projection, dim=-1))
         return features

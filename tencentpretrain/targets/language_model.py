@@ -9,7 +9,7 @@ from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.cross_entropy import linear_cross_entropy
 from tencentpretrain.layers.feed_forward import str2act
-from tencentpretrain.layers.norms import LayerNorm
+from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
 from tencentpretrain.targets.base import Read, Target
 
 
@@ -48,8 +48,8 @@ class MlmTarget(TokenTarget):
         super().__init__(config)
         width = config.require("emb_size" if config.factorized_embedding_parameterization else "hidden_size")
         self.act = str2act[config.require("hidden_act")]
-        self.linear_1 = nn.Linear(config.require("hidden_size"), width)
-        self.layer_norm = LayerNorm(width)
+        self.linear_1 = nn.Linear(config.require("hidden_size"), width, has_head_bias(config))
+        self.layer_norm = build_outer_norm(config, width)
         self.linear_2 = nn.Linear(width, config.require("vocab_size"))
 
     @property
@@ -74,6 +74,9 @@ class LmTarget(TokenTarget):
     @property
     def vocabulary_layer(self) -> nn.Linear:
         return self.output_layer
+
+    def features(self, states: list[Tensor]) -> list[Tensor]:
+        return [states[0] * self.output_layer.in_features**-0.5] if self.config.scale_output else states
 
 
 class BilmTarget(LmTarget):

@@ -3,27 +3,33 @@
 from collections.abc import Mapping
 from typing import ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.feed_forward import str2act
+from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
 from tencentpretrain.layers.pooling import pool, pooled_rows
 from tencentpretrain.targets.base import Read, Target
 
 
 class SequenceTarget(Target):
-    def __init__(self, config: ModelConfig, labels_num: int, pooling: str) -> None:
+    def __init__(self, config: ModelConfig, labels_num: int, pooling: str, head: str) -> None:
         super().__init__(config)
         self.pooling, hidden_size = pooling, config.require("hidden_size")
-        self.linear_1 = nn.Linear(hidden_size, hidden_size)
-        self.linear_2 = nn.Linear(hidden_size, labels_num)
+        has_bias = head == "tanh" or has_head_bias(config)
+        self.linear_1 = nn.Identity() if head == "linear" else nn.Linear(hidden_size, hidden_size, has_bias)
+        self.act = torch.tanh if head == "tanh" else str2act[config.require("hidden_act") if head == "norm" else head]
+        self.layer_norm = build_outer_norm(config, hidden_size) if head == "norm" else nn.Identity()
+        self.linear_2 = nn.Linear(hidden_size, labels_num, bias=head != "linear")
 
     def reads(self, batch: Batch) -> list[Read]:
         return [Read(batch.output, pooled_rows(batch.streams[batch.output], self.pooling))]
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        pooled = pool(states[0], batch.streams[batch.output], self.pooling)
-        return {self.terms[0]: self.linear_2(self.linear_1(pooled).tanh())}
+        pooled = pool(states[0], batch.streams[batch.output], self.pooling, self.config.unweighted_pooling)
+        return {self.terms[0]: self.linear_2(self.layer_norm(self.act(self.linear_1(pooled))))}
 
 
 class SpTarget(SequenceTarget):
@@ -32,17 +38,21 @@ class SpTarget(SequenceTarget):
     terms = ("sp",)
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, 2, "first")
+        super().__init__(config, 2, "first", "tanh")
 
 
 class ClsTarget(SequenceTarget):
     terms = ("cls",)
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, config.require("labels_num"), config.pooling)
+        super().__init__(config, config.require("labels_num"), config.pooling, config.cls_head)
 
 
 class ClassifierTarget(ClsTarget):
     """The head of fine-tuned classifiers."""
 
-    stored_as: ClassVar[Mapping[str, str]] = {"linear_1": "output_layer_1", "linear_2": "output_layer_2"}
+    stored_as: ClassVar[Mapping[str, str]] = {
+        "linear_1": "output_layer_1",
+        "layer_norm": "output_layer_norm",
+        "linear_2": "output_layer_2",
+    }

@@ -31,13 +31,12 @@ class ClassifierTask(Task):
             if (label := self.labels.find(cells["label"])) is None:
                 raise InputError(f"the label {cells['label']!r} is not among the training labels ({self.labels})")
             labels["cls"] = Answers.of_sequence(label)
-        cls, sep = self.tokenizer.special("cls"), self.tokenizer.special("sep")
         texts = [self.tokenizer.encode(cells[column]) for column in ("text_a", "text_b") if column in cells]
         for text in texts:
             tally.count_tokens(text, self.tokenizer.find_special("unk"))
-        ids = join(cls, *([*text[: self.seq_length], sep] for text in texts))
-        tally.truncated += len(ids) > self.seq_length
-        return Example({"src": Text(ids[: self.seq_length], first_segment=len(texts[0]) + 2)}, labels)
+        framed = self.tokenizer.frame(texts, self.seq_length)
+        tally.truncated += framed.was_cut
+        return Example({"src": Text(join(framed.ids), framed.first_segment)}, labels)
 
     def score(self, examples: Sequence[Example], outputs: Tensor) -> Metrics:
         gold = torch.tensor([example.labels["cls"].values[0] for example in examples])

@@ -23,7 +23,7 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.engines.choice import EngineChoice
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
-from tencentpretrain.tasks.base import Task
+from tencentpretrain.tasks import Task, str2task
 from tencentpretrain.tasks.predict import compute_logits, task_model_config
 from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
 from tencentpretrain.training import Job, Trainer
@@ -77,8 +77,8 @@ class TaskTrainer(Trainer):
         return None
 
 
-def finetune(task_class: type[Task], settings: Settings) -> None:
-    launch(functools.partial(_worker, task_class), settings, prefers_gpu=True)
+def finetune(task: str, settings: Settings) -> None:
+    launch(functools.partial(_worker, str2task[task]), settings, prefers_gpu=True)
 
 
 def _worker(task_class: type[Task], device: torch.device, settings: Settings) -> None:
@@ -178,7 +178,7 @@ def _labelled_rows(task_class: type[Task], path: str, reading: ReadingConfig, ta
 
 def _has_other_labels(start: Start, task: Task) -> bool:
     """A stored head is kept only if its classes are the task's."""
-    head = start.checkpoint.tensors.get("output_layer_2.weight") if start.checkpoint else None
+    head = start.tensors.get("output_layer_2.weight")
     stored = start.about.get("labels", task.labels.names)
     return stored != task.labels.names or (head is not None and len(head) != len(task.labels))
 

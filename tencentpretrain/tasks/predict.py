@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from tencentpretrain.batch import Batch
-from tencentpretrain.checkpoint import load_weights
 from tencentpretrain.config import ModelConfig, Settings
 from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.config.run import PredictConfig
@@ -22,9 +21,8 @@ from tencentpretrain.engines.hardware import Hardware, default_device
 from tencentpretrain.errors import Diverged, InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.model import Model
-from tencentpretrain.model_builder import build_model
-from tencentpretrain.process import launcher_place
-from tencentpretrain.tasks.base import Task
+from tencentpretrain.process import is_spare_rank
+from tencentpretrain.tasks import Task, str2task
 from tencentpretrain.tokenizers import choose_tokenizer
 from tencentpretrain.training.start import Start
 
@@ -34,28 +32,13 @@ _OF_PRETRAINING = ("target", "tie_weights", "decoder", "tgt_embedding", "decoder
 _OF_LANGUAGE_MODELS = ("has_lmtarget_bias", "prefix_lm_loss", "label_smoothing", "ignore_index")
 
 
-def predict(task_class: type[Task], settings: Settings) -> None:
-    if (place := launcher_place()) and place.rank:
-        return  # A launcher starts a process per device, and one is enough.
-    start = Start(settings, settings["load_model_path"])
-    if start.checkpoint is None:
-        raise InputError("--load_model_path is required")
-    config, reading, checkpoint = settings.build(PredictConfig), settings.build(ReadingConfig), start.checkpoint
+def predict(task_name: str, settings: Settings) -> None:
+    if is_spare_rank():
+        return
+    start = Start.trained(settings, "load_model_path")
+    config, reading = settings.build(PredictConfig), settings.build(ReadingConfig)
     check_output(config.prediction_path, [config.test_path, config.load_model_path])
-    head = checkpoint.tensors.get("output_layer_2.weight")
-    if head is None:
-        raise InputError(f"{checkpoint.path}: has no {task_class.target} head (output_layer_2); fine-tune it first")
-    labels = LabelSet(start.about["labels"]) if "labels" in start.about else LabelSet.numbered(len(head))
-    if settings.is_given("labels_num") and settings["labels_num"] != len(labels):
-        raise InputError(f"{checkpoint.path}: has {len(labels)} labels, but got {settings.describe('labels_num')}")
-    tokenizer = choose_tokenizer(settings, [start.stored])
-    task = task_class(tokenizer, config.seq_length, labels)
-    model = build_model(task_model_config(start, task), initialize=False)
-    load_weights(model, checkpoint, allow_partial=config.allow_partial_load)
-    start.apply_adapter(model)
-    settings.mark_needless(["dropout"], "prediction has no dropout")
-    settings.log_needless()
-
+    task, model = load_task(str2task[task_name], start)
     hardware, tally = Hardware(default_device(), config.precision), Tally(reading.skip_bad_rows)
     rows = task.rows(config.test_path, reading, tally, labelled=False, columns=start.about.get("columns"))
     examples = tqdm(task.examples(rows, tally), unit="row", disable=None, leave=False)
@@ -71,6 +54,21 @@ def predict(task_class: type[Task], settings: Settings) -> None:
         file.write(empty * (tally.read - written))
     tally.log(config.test_path)
     logger.info("Wrote %s", config.prediction_path)
+
+
+def load_task(task_class: type[Task], start: Start) -> tuple[Task, Model]:
+    """A fine-tuned model, with the tokenizer and labels that it was trained on."""
+    settings, path, head = start.settings, start.stored[0], start.tensors.get("output_layer_2.weight")
+    if head is None:
+        raise InputError(f"{path}: has no {task_class.target} head (output_layer_2); fine-tune it first")
+    labels = LabelSet(start.about["labels"]) if "labels" in start.about else LabelSet.numbered(len(head))
+    if settings.is_given("labels_num") and settings["labels_num"] != len(labels):
+        raise InputError(f"{path}: has {len(labels)} labels, but got {settings.describe('labels_num')}")
+    task = task_class(choose_tokenizer(settings, [start.stored]), settings["seq_length"], labels)
+    model = start.trained_model(task_model_config(start, task))
+    settings.mark_needless(["dropout"], "prediction has no dropout")
+    settings.log_needless()
+    return task, model
 
 
 def task_model_config(start: Start, task: Task) -> ModelConfig:

@@ -1,10 +1,11 @@
 """What all tokenizers share: a vocabulary and special tokens."""
 
 import dataclasses
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import six
 
@@ -14,6 +15,8 @@ ROLES = ("pad", "unk", "cls", "sep", "mask", "sentinel")
 BERT_SPECIALS = dict(zip(ROLES, ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "<extra_id_0>"), strict=True))
 _ROBERTA_SPECIALS = dict(zip(ROLES, ("<pad>", "<unk>", "<s>", "</s>", "<mask>", "<extra_id_0>"), strict=True))
 _LLAMA_SPECIALS = _ROBERTA_SPECIALS | {"pad": "<0x00>"}
+PROBE = "The Café's 2 naïve owners sold 1,024 books (中文)."
+"""A text on which tokenizers that differ are likely to show it."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,18 @@ class TokenizerSpec:
     huggingface: str | None = None  # The content of a tokenizer.json.
     lower_case: bool = True
     special_tokens: dict[str, str] = field(default_factory=dict)  # By role; a role left out is looked up.
+    # What a Hugging Face model says besides.
+    decoder_start: list[int] = field(default_factory=list, compare=False)
+    stop_ids: list[int] = field(default_factory=list, compare=False)
+    huggingface_config: dict[str, Any] = field(default_factory=dict, compare=False)
+
+
+class Framed(NamedTuple):
+    """One text or two, between their special tokens."""
+
+    ids: list[int]
+    first_segment: int  # Its length.
+    was_cut: bool
 
 
 class Tokenizer(ABC):
@@ -58,6 +73,30 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """A prompt is the one place where a Hugging Face model's special tokens may be spelled out."""
+        return self.encode(text)
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        """What precedes a text: CLS, or nothing for a model such as GPT-2 or T5."""
+        return [self.special("cls")]
+
+    @functools.cached_property
+    def decoder_opening(self) -> list[int]:
+        """What precedes a text that a decoder learns to write."""
+        return [*self.spec.decoder_start[:1], *self.opening] or [self.special("cls")]
+
+    def frame(self, texts: Sequence[list[int]], limit: int) -> Framed:
+        """As the original does: CLS A SEP B SEP, cut from the right."""
+        ids = [*self.opening, *(number for text in texts for number in (*text[:limit], self.special("sep")))]
+        return Framed(ids[:limit], len(texts[0]) + 2, len(ids) > limit)
+
+    def readable(self, ids: Iterable[int]) -> str:
+        """The text without the tokens that only frame it."""
+        framing = {*map(self.find_special, ("pad", "cls", "sep")), *self.spec.stop_ids}
+        return self.decode(number for number in ids if number not in framing)
 
     def find_special(self, role: str) -> int | None:
         return self.ids.get(self.spec.special_tokens[role])

@@ -8,11 +8,13 @@ from typing import Any
 from tencentpretrain.config import Settings, TokenizerConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.errors import InputError, suggest
+from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.files.text import check_file
 from tencentpretrain.registry import Registry
-from tencentpretrain.tokenizers.base import ROLES, Tokenizer, TokenizerSpec
-from tencentpretrain.tokenizers.library import BpeTokenizer, HuggingFaceTokenizer, read_huggingface
+from tencentpretrain.tokenizers.base import PROBE, ROLES, Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.bpe import BpeTokenizer
+from tencentpretrain.tokenizers.huggingface import HuggingFaceTokenizer, read_huggingface
 from tencentpretrain.tokenizers.sentence_piece import SentencePieceTokenizer, XlmRobertaTokenizer
 from tencentpretrain.tokenizers.simple import CharTokenizer, SpaceTokenizer
 from tencentpretrain.tokenizers.vocabulary import check_exists, read_lines, read_vocabulary
@@ -64,8 +66,11 @@ def choose_tokenizer(settings: Settings, stored: Sequence[Stored] = (), prefix: 
         candidates.append(_from_flags(flags, candidates[0] if candidates else None, prefix, encoding))
     chosen = candidates[0]
     for other in candidates[1:]:
-        if other.spec != chosen.spec:
+        if not _agree(chosen, other):
             raise InputError(f"the tokenizers of {chosen.source} and {other.source} differ: {_contrast(chosen, other)}")
+    chosen = next((one for one in candidates if one.spec.kind == "hfpretrained"), chosen)  # It exports best.
+    if chosen.spec.kind == "hfpretrained" and flags.get("tokenizer", "hfpretrained") != "hfpretrained":
+        settings.mark_needless([f"{prefix}tokenizer", f"{prefix}merges_path"], "a Hugging Face tokenizer is whole")
     if not chosen.uses_lower_case:
         settings.mark_needless([f"{prefix}do_lower_case"], "this tokenizer never changes case")
     if "spm_model_path" in flags:
@@ -73,31 +78,57 @@ def choose_tokenizer(settings: Settings, stored: Sequence[Stored] = (), prefix: 
     return chosen
 
 
+def choose_target_tokenizer(settings: Settings, stored: Sequence[Stored], source: Tokenizer) -> Tokenizer:
+    """The source side's, unless a file or a flag names another."""
+    files = ("tgt_vocab_path", "tgt_spm_model_path")
+    if any(settings[name] for name in files) or any("tgt_tokenizer" in about for _, about in stored):
+        return choose_tokenizer(settings, stored, prefix="tgt_")
+    settings.mark_needless([f"tgt_{name}" for name in options_of(TokenizerConfig)], "there is no --tgt_vocab_path")
+    return source
+
+
 def _from_flags(flags: Mapping[str, str], base: Tokenizer | None, prefix: str, encoding: str | None) -> Tokenizer:
     """What the flags leave open is taken from `base`."""
-    spec = base.spec if base else TokenizerSpec("bert")
+    spec, path = base.spec if base else TokenizerSpec("bert"), flags.get("spm_model_path") or flags.get("vocab_path")
     changes: dict[str, Any] = {"kind": flags.get("tokenizer", spec.kind)}
-    build = str2tokenizer[changes["kind"]]
+    if path and (is_huggingface(path) or flags.get("tokenizer") == "hfpretrained"):
+        return _with_map(read_huggingface(path), flags, path)
+    if path and changes["kind"] == "hfpretrained":  # The stored tokenizer is one, but this file is not.
+        spec, changes["kind"] = TokenizerSpec("bert"), "bert"
     if "do_lower_case" in flags:
         changes["lower_case"] = flags["do_lower_case"] == "true"
     if "merges_path" in flags and changes["kind"] == "bpe":
         changes["merges"] = _read_merges(flags["merges_path"], encoding)
-    if path := flags.get("spm_model_path"):
+    if path and "spm_model_path" in flags:
         model = check_file(check_exists(path)).read_bytes()
         changes |= _FILES | {"sentencepiece": base64.b64encode(model).decode()}
-    elif (path := flags.get("vocab_path")) and changes["kind"] == "hfpretrained":
-        content, specials = read_huggingface(path)
-        changes |= _FILES | {"huggingface": content, "special_tokens": specials | spec.special_tokens}
     elif path:
         changes |= _FILES | {"vocabulary": read_vocabulary(path, encoding)}
     elif base is None:
         raise InputError(
-            f"no vocabulary: give --{prefix}vocab_path or --{prefix}spm_model_path; scripts/build_vocab.py trains one"
+            f"no vocabulary: give --{prefix}vocab_path (a file or hf:NAME) or --{prefix}spm_model_path; "
+            "scripts/build_vocab.py trains one"
         )
-    spec = dataclasses.replace(spec, **changes)
+    source = path or " ".join(f"--{prefix}{name} {value}" for name, value in flags.items())
+    return _with_map(dataclasses.replace(spec, **changes), flags, source)
+
+
+def _with_map(spec: TokenizerSpec, flags: Mapping[str, str], source: str) -> Tokenizer:
     if "special_tokens_map" in flags:
         spec = dataclasses.replace(spec, special_tokens=spec.special_tokens | _read_map(flags["special_tokens_map"]))
-    return build(spec, path or " ".join(f"--{prefix}{name} {value}" for name, value in flags.items()))
+    return str2tokenizer[spec.kind](spec, source)
+
+
+def _agree(first: Tokenizer, second: Tokenizer) -> bool:
+    """A Hugging Face tokenizer may be a vocab.txt in another form, or the same file saved by another version."""
+    if first.spec == second.spec or "hfpretrained" not in (first.spec.kind, second.spec.kind):
+        return first.spec == second.spec
+    one, other = ([own.encode(PROBE), *map(own.find_special, ROLES)] for own in (first, second))
+    return len(first) == len(second) and one == other and _visible(first) == _visible(second)
+
+
+def _visible(tokenizer: Tokenizer) -> list[str]:
+    return ["".join(token.split()) for token in tokenizer.tokens]  # Readers differ on white space within a token.
 
 
 def _read_merges(path: str, encoding: str | None) -> list[str]:

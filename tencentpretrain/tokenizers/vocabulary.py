@@ -12,8 +12,8 @@ logger = logging.getLogger(__name__)
 def check_exists(path: str) -> str:
     if not Path(path).exists():
         raise InputError(
-            f"{path}: no such file. No vocabulary ships with this project: name your own copy (such as the vocab.txt "
-            "of a Hugging Face model; hf:NAME is not supported yet), or train one with scripts/build_vocab.py"
+            f"{path}: no such file. No vocabulary ships with this project: name your own copy, or hf:NAME "
+            "(such as hf:google-bert/bert-base-chinese), or train one with scripts/build_vocab.py"
         )
     return path
 

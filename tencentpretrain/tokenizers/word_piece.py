@@ -17,7 +17,7 @@ IDEOGRAPHS = "\u4e00-\u9fff\u3400-\u4dbf\uf900-\ufaff\U00020000-\U0002a6df\U0002
 CHUNK = re.compile(f"[{IDEOGRAPHS}]|[^{IDEOGRAPHS} \t\n\r]+")
 """An ideograph, or a run of anything else up to plain white space. No token crosses a chunk's edge."""
 
-_LONGEST_WORD = 200
+LONGEST_WORD = 200
 _CACHED_CHUNKS = 1 << 17
 _LONGEST_CACHED_CHUNK = 64
 _SPACE_BETWEEN_IDEOGRAPHS = re.compile(f"(?<=[{IDEOGRAPHS}]) (?=[{IDEOGRAPHS}])")
@@ -51,7 +51,7 @@ class WordPieceTokenizer(Tokenizer):
 
         super().__init__(spec, spec.vocabulary or [], source)
         unknown = self.tokens[self.special("unk")]
-        self._pieces = WordPiece(self.ids, unk_token=unknown, max_input_chars_per_word=_LONGEST_WORD)
+        self._pieces = WordPiece(self.ids, unk_token=unknown, max_input_chars_per_word=LONGEST_WORD)
         self._cache = _ChunkCache(self._encode_chunk)
 
     def _encode(self, text: str) -> list[int]:

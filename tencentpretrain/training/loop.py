@@ -23,7 +23,7 @@ from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
 from tencentpretrain.checkpoint import save_checkpoint
 from tencentpretrain.checkpoint.weights import host_tensors
-from tencentpretrain.config import OptimConfig, RunConfig
+from tencentpretrain.config import ModelConfig, OptimConfig, RunConfig
 from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.order import Order
 from tencentpretrain.engines.base import Engine
@@ -126,14 +126,19 @@ class Trainer:
     def evaluate(self, split: str) -> Metrics:
         """Score a held-out split, and log the result."""
         batches = self.job.loaders[split].in_order(self.config.batch_size)
-        metrics = metrics_of(self.engine.measure(batches, self.forward_propagation))
-        line = f"| {split} at step {self.step}| loss {metrics['loss']:7.4f}{self._fields(metrics)}"
-        # A smoothed loss is no log-likelihood.
-        if self.perplexity_of and not self.engine.model.config.label_smoothing:
-            token_loss = sum(metrics[name] for name in self.perplexity_of) / len(self.perplexity_of)
+        metrics = self.held_out_metrics(
+            self.engine.measure(batches, self.forward_propagation), self.engine.model.config
+        )
+        perplexity = f"| perplexity: {metrics['perplexity']:.2f}" if "perplexity" in metrics else ""
+        logger.info(f"| {split} at step {self.step}| loss {metrics['loss']:7.4f}{self._fields(metrics)}{perplexity}")
+        return metrics
+
+    @classmethod
+    def held_out_metrics(cls, terms: Terms, model: ModelConfig) -> Metrics:
+        metrics = metrics_of(terms)
+        if cls.perplexity_of and not model.label_smoothing:  # A smoothed loss is no log-likelihood.
+            token_loss = sum(metrics[name] for name in cls.perplexity_of) / len(cls.perplexity_of)
             metrics["perplexity"] = math.exp(min(token_loss, 700))
-            line += f"| perplexity: {metrics['perplexity']:.2f}"
-        logger.info(line)
         return metrics
 
     def score(self, metrics: Metrics) -> float:

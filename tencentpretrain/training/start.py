@@ -80,9 +80,23 @@ class Start:
         if not self.about:
             settings.read_config_file()
 
+    @classmethod
+    def trained(cls, settings: Settings, flag: str) -> "Start":
+        """For a command that only runs the model that `flag` names."""
+        if settings[flag] is None:
+            raise InputError(f"--{flag} is required")
+        start = cls(settings, settings[flag])
+        if settings["use_lora"]:
+            raise InputError("use_lora is for training; --lora_pretrained_model_path alone loads an adapter")
+        return start
+
     @property
     def about(self) -> Mapping[str, Any]:
         return self.checkpoint.about if self.checkpoint else {}
+
+    @property
+    def tensors(self) -> Mapping[str, torch.Tensor]:
+        return self.checkpoint.tensors if self.checkpoint else {}
 
     @property
     def stored(self) -> Stored:
@@ -91,6 +105,12 @@ class Start:
     def model_config(self, tokenizer: Tokenizer, tgt_tokenizer: Tokenizer | None = None, **decided: Any) -> ModelConfig:
         sizes = {"vocab_size": len(tokenizer), "tgt_vocab_size": tgt_tokenizer and len(tgt_tokenizer)}
         sizes["pad_id"] = tokenizer.pad_id
+        if (rows := self.about.get("config", {}).get("vocab_size") or 0) > len(tokenizer):
+            # Published models often have spare rows. Their two sides share one table.
+            sizes |= {
+                "vocab_size": rows,
+                "tgt_vocab_size": tgt_tokenizer and self.about["config"].get("tgt_vocab_size"),
+            }
         self.settings.mark_needless(sizes, "the tokenizer decides that")
         config = self.settings.build(ModelConfig, **sizes, **decided)
         if "transformer" not in (config.encoder, config.decoder):
@@ -111,7 +131,7 @@ class Start:
         if self.checkpoint is not None:
             load_weights(model, self.checkpoint, True, self.settings["allow_partial_load"], fresh_heads)
             self.checkpoint = Checkpoint(self.checkpoint.path, {}, self.about)  # Unmaps the file.
-        self.apply_adapter(model)
+        self._apply_adapter(model)
         pools_first = any(
             isinstance(head, SequenceTarget) and head.pooling == "first" for head in model.targets.values()
         )
@@ -119,7 +139,15 @@ class Start:
             raise InputError("this encoder reads left to right, so its first token sees no text; pass --pooling last")
         return model
 
-    def apply_adapter(self, model: Model) -> None:
+    def trained_model(self, config: ModelConfig) -> Model:
+        """Every head must be in the file."""
+        assert self.checkpoint is not None
+        model = build_model(config, initialize=False)
+        load_weights(model, self.checkpoint, allow_partial=self.settings["allow_partial_load"])
+        self._apply_adapter(model)
+        return model.eval()
+
+    def _apply_adapter(self, model: Model) -> None:
         """A model that trains adapters goes on with this one. Any other has it folded into its weights."""
         if self.adapter is not None and model.config.use_lora:
             load_adapter(model, self.adapter)

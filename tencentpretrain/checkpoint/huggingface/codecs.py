@@ -1,0 +1,65 @@
+"""How one of their tensors relates to one or several of ours, in both directions."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.attention import head_size_of
+
+
+class Codec(NamedTuple):
+    read: Callable[[Tensor, ModelConfig], list[Tensor]]
+    write: Callable[[list[Tensor], ModelConfig], Tensor]
+
+
+def stacked(count: int = 1) -> Codec:
+    """Ours, one below the other."""
+    return Codec(
+        lambda tensor, _: list(tensor.chunk(count)), lambda parts, _: torch.cat(parts) if count > 1 else parts[0]
+    )
+
+
+def transposed(count: int = 1) -> Codec:
+    """GPT-2 stores its matrices as [in, out]."""
+    return Codec(lambda tensor, _: list(tensor.t().chunk(count)), lambda parts, _: torch.cat(parts).t())
+
+
+def half_split(count: int = 1) -> Codec:
+    """Their rotary pairs are rows j and j + d/2 of a head, and ours are adjacent. A third part is the values."""
+
+    def regroup(parts: list[Tensor], config: ModelConfig, to_adjacent: bool) -> list[Tensor]:
+        half = head_size_of(config) // 2
+        shape = (-1, 2, half) if to_adjacent else (-1, half, 2)
+        return [part.unflatten(0, shape).transpose(1, 2).flatten(0, 2) for part in parts[:2]] + parts[2:]
+
+    return Codec(
+        lambda tensor, config: regroup(list(tensor.chunk(count)), config, to_adjacent=True),
+        lambda parts, config: torch.cat(regroup(parts, config, to_adjacent=False)),
+    )
+
+
+def unused_rows(count: Callable[[ModelConfig], int]) -> Codec:
+    """Their table begins with rows that no position reads."""
+    return Codec(
+        lambda tensor, config: [tensor[count(config) :]],
+        lambda parts, config: F.pad(parts[0], (0, 0, count(config), 0)),
+    )
+
+
+SAME = stacked()
+# Row 0 of our segment table is the padding's.
+SEGMENTS = Codec(lambda tensor, _: [F.pad(tensor, (0, 0, 1, 0))], lambda parts, _: parts[0][1:])
+ONE_ROW = Codec(lambda tensor, _: [tensor[0]], lambda parts, _: parts[0][None])
+# BLOOM has each head's query, key and value together.
+BY_HEAD = Codec(
+    lambda tensor, config: [
+        part.flatten(0, 1) for part in tensor.unflatten(0, (-1, 3, head_size_of(config))).unbind(1)
+    ],
+    lambda parts, config: torch.stack([part.unflatten(0, (-1, head_size_of(config))) for part in parts], 1).flatten(
+        0, 2
+    ),
+)

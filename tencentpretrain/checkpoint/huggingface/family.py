@@ -1,0 +1,137 @@
+"""The terms in which a family of Hugging Face models is described."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tencentpretrain.checkpoint.huggingface.codecs import SAME, Codec
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError
+
+Values = dict[str, Any]
+
+_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_fast", "relu": "relu", "silu": "silu", "linear": "linear"}
+_OTHER_SPELLINGS = {"gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "gelu_python": "gelu", "swish": "silu"}
+_ENDINGS = {"gamma": "weight", "beta": "bias"}
+
+
+class Rule(NamedTuple):
+    """A module or a single tensor of theirs, and ours that it holds. `#` is a layer's number, `^` the body's prefix."""
+
+    theirs: str
+    ours: str | tuple[str, ...]
+    codec: Codec = SAME
+
+
+class Link(NamedTuple):
+    """One tensor of theirs, by its whole name."""
+
+    theirs: str
+    ours: tuple[str, ...]
+    codec: Codec
+
+
+class Head(NamedTuple):
+    architecture: str  # What follows the family's name in the name of transformers' class.
+    rules: Sequence[Rule]
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    name: str  # Begins the names of transformers' classes.
+    prefix: str  # Of the body's weights, in a model with a head.
+    structure: Values
+    """Our settings that every model of the family has."""
+    settings: Mapping[str, str]
+    """Our setting for each attribute of their config. Where several have the same, they must be equal."""
+    dropouts: Sequence[str]
+    """Their rates. We have one, and read it from the first."""
+    body: Sequence[Rule]
+    heads: Mapping[str, Head]
+    """By our target."""
+    required: Values = field(default_factory=dict)
+    """Their attributes of which we can express only one value."""
+    read_more: Callable[[Any], Values] = lambda theirs: {}
+    write_more: Callable[[ModelConfig], Values] = lambda ours: {}
+    unused: Callable[[ModelConfig], list[str]] = lambda ours: []
+    """Parts of their names whose rules do not apply to this model."""
+    pooler: str | None = None
+    """A layer that their bare model has, though only some heads use it."""
+
+    def has_spare_pooler(self, ours: ModelConfig) -> bool:
+        rules = (rule for target in ours.target for rule in self.heads[target].rules)
+        return self.pooler is not None and all(rule.theirs != self.pooler for rule in rules)
+
+    def links(self, ours: ModelConfig, names: Iterable[str], prefix: str) -> Iterator[Link]:
+        """The rules, spelled out for the tensors that our model has."""
+        rules = [*self.body, *(rule for target in ours.target for rule in self.heads[target].rules)]
+        found = _spell_out([*rules, *([Rule(self.pooler, POOLER)] if self.pooler else [])], names, prefix)
+        return (link for link in found if not any(part in link.theirs for part in self.unused(ours)))
+
+    def read_config(self, theirs: Any) -> Values:
+        for name, value in self.required.items():
+            if (found := getattr(theirs, name, value)) != value:
+                raise InputError(f"{name} {found!r} cannot be imported, only {value!r}")
+        ours: Values = {"dropout": getattr(theirs, self.dropouts[0]), "huggingface_type": self.model_type}
+        for name, own in self.settings.items():
+            value = read_activation(getattr(theirs, name)) if own == "hidden_act" else getattr(theirs, name)
+            if ours.setdefault(own, value) != value:
+                raise InputError(f"{name} {value} cannot be imported, since the rest of the model has {ours[own]}")
+        common = {"emb_size": ours["hidden_size"], "vocab_size": theirs.vocab_size, "unweighted_pooling": True}
+        return common | {"pad_id": max(0, theirs.pad_token_id or 0)} | self.structure | ours | self.read_more(theirs)
+
+    def write_config(self, ours: ModelConfig) -> Values:
+        theirs: Values = {"model_type": self.model_type, "vocab_size": ours.vocab_size, "pad_token_id": ours.pad_id}
+        for name, own in self.settings.items():
+            theirs[name] = write_activation(ours.hidden_act) if own == "hidden_act" else getattr(ours, own)
+        theirs = {name: value for name, value in theirs.items() if value is not None}
+        return theirs | dict.fromkeys(self.dropouts, ours.dropout) | self.required | self.write_more(ours)
+
+
+def read_activation(name: str) -> str:
+    if (ours := (_ACTIVATIONS | _OTHER_SPELLINGS).get(name)) is None:
+        raise InputError(f"the activation {name!r} cannot be imported")
+    return ours
+
+
+def write_activation(ours: str | None) -> str:
+    return next((name for name, own in _ACTIVATIONS.items() if own == ours), "gelu")
+
+
+def within(theirs: str, ours: str, *rules: Rule) -> list[Rule]:
+    """The same rules, below a prefix on each side."""
+    return [Rule(theirs + rule.theirs, tuple(ours + name for name in _names(rule)), rule.codec) for rule in rules]
+
+
+def _spell_out(rules: Sequence[Rule], our_names: Iterable[str], prefix: str) -> Iterator[Link]:
+    patterns = [(re.escape(_names(rule)[0]).replace(r"\#", r"(?P<layer>\d+)"), rule) for rule in rules]
+    for name in our_names:
+        for pattern, rule in patterns:
+            if found := re.fullmatch(rf"{pattern}(?:\.(?P<ending>weight|bias|gamma|beta))?", name):
+                layer, ending = found.groupdict().get("layer", ""), found["ending"]
+                theirs = rule.theirs.replace("#", layer).replace("^", prefix)
+                theirs += f".{_ENDINGS.get(ending, ending)}" if ending else ""
+                ours = tuple(own.replace("#", layer) + (f".{ending}" if ending else "") for own in _names(rule))
+                yield Link(theirs, ours, rule.codec)
+
+
+def _names(rule: Rule) -> tuple[str, ...]:
+    return (rule.ours,) if isinstance(rule.ours, str) else rule.ours
+
+
+# Our names, for the tables.
+WORDS, POSITIONS = "embedding.word.embedding", "embedding.pos.embedding"
+LAYER, DECODER_LAYER = "encoder.transformer.#.", "decoder.transformer_decoder.#."
+QUERY, KEY, VALUE = QKV = tuple(f"self_attn.linear_layers.{number}" for number in range(3))
+ATTENDED = "self_attn.final_linear"
+GATE, UP, DOWN = (f"feed_forward.linear_{name}" for name in ("gate", "1", "2"))
+LM_OUTPUT = "target.lm.output_layer"
+POOLER = "target.pooler"  # No model of ours has it; it waits in an imported checkpoint for the way back.
+
+
+def attention(theirs: str, names: str, ours: str = "self_attn") -> list[Rule]:
+    """`names` are theirs for the query, key, value and output projections."""
+    own = (name.removeprefix("self_attn") for name in (*QKV, ATTENDED))
+    return within(theirs, ours, *map(Rule, names.split(), own))

@@ -1,0 +1,149 @@
+"""A Hugging Face model as one of our checkpoints."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tencentpretrain.checkpoint.huggingface.families import str2family
+from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POOLER, WORDS, Family, Link, Rule
+from tencentpretrain.checkpoint.huggingface.sentence import read_sentence_modules
+from tencentpretrain.checkpoint.keys import list_names, stored_tensors
+from tencentpretrain.checkpoint.torch_file import read_tensors, shard_paths
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.files.hub import fetch
+from tencentpretrain.files.json_text import read_object
+from tencentpretrain.model_builder import build_model
+from tencentpretrain.tokenizers.huggingface import HuggingFaceTokenizer, has_tokenizer, read_huggingface
+
+logger = logging.getLogger(__name__)
+
+Tensors = dict[str, Tensor]
+
+_OUTPUTS = (f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight")
+_TASKS = ("classifier", "ner", "cmrc")
+# Buffers, and a table that old T5 files hold and never use.
+_NOT_WEIGHTS = re.compile(
+    r"(position_ids|token_type_ids|inv_freq|attn\.(masked_)?bias|coder\.version"
+    r"|EncDecAttention\.relative_attention_bias\.weight)$"
+)
+
+
+def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
+    """The tensors under our names, and what one of our checkpoints would say about itself."""
+    folder = fetch(name)
+    raw = read_object(folder / "config.json")
+    try:
+        family = str2family[str(raw.get("model_type"))]
+        their_config = parse_config(family, raw)
+        values = family.read_config(their_config)
+        theirs = _read_weights(name)
+        prefix = f"{family.prefix}." * any(key.startswith(f"{family.prefix}.") for key in theirs)
+        targets = _find_heads(family, raw, theirs, prefix)
+        labels = (
+            [label for _, label in sorted(their_config.id2label.items())] if {"classifier", "ner"} & {*targets} else []
+        )
+        config = ModelConfig(**values, target=targets, labels_num=len(labels) or None)
+        tensors, is_tied = _convert(family, config, theirs, prefix, their_config.tie_word_embeddings)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    about: dict[str, Any] = {"config": config.to_dict() | {"tie_weights": is_tied}}
+    about |= {"task": targets[0]} if set(targets) & set(_TASKS) else {}
+    about |= {"labels": labels, "settings": {"seq_length": config.max_seq_length}} if labels else {}
+    if has_tokenizer(folder):
+        about["tokenizer"] = HuggingFaceTokenizer(read_huggingface(folder), str(name)).to_dict()
+    if sentence := read_sentence_modules(folder):
+        about["sentence"] = sentence
+    return tensors, about
+
+
+def parse_config(family: Family, raw: Mapping[str, Any]) -> Any:
+    """transformers' own class, for its defaults and its older spellings. Code that the file names is never run."""
+    transformers = import_extra("transformers", "transformers", "a Hugging Face model")
+    if "quantization_config" in raw or "auto_map" in raw:
+        raise InputError("quantized models, and those with code of their own, cannot be imported")
+    try:
+        return getattr(transformers, f"{family.name}Config").from_dict(dict(raw))
+    except Exception as error:  # Its validators raise their own kinds.
+        raise InputError(f"config.json is not valid: {' '.join(str(error).split())[:200]}") from error
+
+
+def _read_weights(name: str | Path) -> Tensors:
+    for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
+        folder = fetch(name, [f"{stem}{suffix}", f"{stem}-*{suffix}"])
+        whole, index = folder / f"{stem}{suffix}", folder / f"{stem}{suffix}.index.json"
+        if whole.is_file() or index.is_file():
+            paths = [whole] if whole.is_file() else shard_paths(index)
+            stored = {key: tensor for path in paths for key, tensor in read_tensors(path).items()}
+            return {re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key)): stored[key] for key in stored}
+    raise InputError("holds neither model.safetensors nor pytorch_model.bin")
+
+
+def _find_heads(family: Family, raw: Mapping[str, Any], theirs: Tensors, prefix: str) -> tuple[str, ...]:
+    """Task heads share their names, so the config must say which it is. The others show in the weights."""
+
+    def is_stored(rule: Rule) -> bool:
+        stem = rule.theirs.replace("^", prefix)
+        return stem in theirs or f"{stem}.weight" in theirs
+
+    architecture = str((raw.get("architectures") or [""])[0])
+    for target, head in family.heads.items():
+        if target in _TASKS and architecture.endswith(head.architecture):
+            return (target,)
+    # A language model's head may be nothing but the word table.
+    found = [target for target, head in family.heads.items() if target == "lm" or all(map(is_stored, head.rules[:2]))]
+    return tuple(target for target in ("mlm", "sp", "lm") if target in found)
+
+
+def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, may_tie: bool) -> tuple[Tensors, bool]:
+    with torch.device("meta"):
+        wanted = stored_tensors(build_model(config, initialize=False))
+    names = [*wanted, *([f"{POOLER}.weight", f"{POOLER}.bias"] if family.has_spare_pooler(config) else [])]
+    all_links = list(family.links(config, names, prefix))
+    theirs = _with_implied(theirs, config, all_links)
+    tensors: Tensors = {}
+    for link in (link for link in reversed(all_links) if link.theirs in theirs):  # The first rule for a tensor wins.
+        try:
+            tensors |= zip(link.ours, link.codec.read(theirs[link.theirs], config), strict=True)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InputError(f"{link.theirs} is {[*theirs[link.theirs].shape]}, at odds with config.json") from error
+    table, is_tied = tensors.get(f"{WORDS}.weight"), may_tie
+    if config.decoder and table is not None:
+        if not torch.equal(tensors.get(f"tgt_{WORDS}.weight", table), table):
+            raise InputError("its encoder and decoder have different word tables, which cannot be imported")
+        tensors[f"tgt_{WORDS}.weight"] = table
+    for output in wanted.keys() & set(_OUTPUTS):
+        if table is not None and may_tie and (is_tied := torch.equal(tensors.get(output, table), table)):
+            tensors[output] = table
+    missing = [link.theirs for link in all_links if link.ours[0] in wanted and link.ours[0] not in tensors]
+    if missing:
+        raise InputError(f"lacks weights that config.json calls for: {list_names(missing)}")
+    for link in all_links:
+        if link.ours[0] in wanted and tensors[link.ours[0]].shape != wanted[link.ours[0]].shape:
+            raise InputError(f"the shape of {link.theirs} is at odds with config.json")
+    used = {link.theirs for link in all_links}
+    spare = [key for key in theirs if key not in used and not _NOT_WEIGHTS.search(key)]
+    if layers := [key for key in spare if re.search(r"\.\d+\.", key)]:
+        raise InputError(f"has weights that config.json does not call for: {list_names(layers)}")
+    if spare:
+        logger.info("A head of the Hugging Face model is left out: %s", list_names(spare))
+    return tensors, is_tied
+
+
+def _with_implied(theirs: Tensors, config: ModelConfig, all_links: list[Link]) -> Tensors:
+    """Add what transformers computes, and so may leave out of a file."""
+    implied = {}
+    for link in all_links:
+        if link.theirs == "final_logits_bias":
+            implied[link.theirs] = torch.zeros(1, config.require("vocab_size"))
+        elif link.theirs.endswith("embed_positions.weight") and config.huggingface_type == "pegasus":
+            width = config.require("hidden_size")
+            exponents = torch.arange(0, width, 2, dtype=torch.float64) / width
+            angles = torch.arange(config.max_seq_length)[:, None] / 10000**exponents
+            implied[link.theirs] = torch.cat([angles.sin(), angles.cos()], dim=1)[:, :width].float()
+    return implied | theirs

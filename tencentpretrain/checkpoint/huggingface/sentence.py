@@ -1,0 +1,58 @@
+"""What a sentence-transformers folder adds to a model: how a text becomes one vector."""
+
+import json
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_text import parse_object, read_object
+from tencentpretrain.files.text import TextFile
+
+logger = logging.getLogger(__name__)
+
+_MODES = {"first": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "last": "lasttoken"}
+_SHORT_MODES = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
+
+
+def read_sentence_modules(folder: Path) -> dict[str, Any] | None:
+    """The settings of extract_features.py that give the model's sentence vectors."""
+    path = folder / "modules.json"
+    if not path.is_file():
+        return None
+    try:
+        modules = parse_object(f'{{"modules": {TextFile(path).text()}}}', path)["modules"]
+        paths = {module["type"].rpartition(".")[2]: Path(module["path"]).name for module in modules}
+    except (KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: must list modules, each with a type and a path") from error
+    pooling = read_object(folder / paths["Pooling"] / "config.json") if "Pooling" in paths else {}
+    modes = [
+        key.removeprefix("pooling_mode_") for key, value in pooling.items() if key.startswith("pooling_mode_") and value
+    ]
+    ours = next(
+        (own for own, mode in _MODES.items() if [mode] == modes), _SHORT_MODES.get(str(pooling.get("pooling_mode")))
+    )
+    if ours is None or paths.keys() - {"Transformer", "Pooling", "Normalize"}:
+        logger.warning("%s: only the transformer is imported; its pooling or its other modules cannot be", path)
+        return None
+    limits = read_object(file) if (file := folder / "sentence_bert_config.json").is_file() else {}
+    length = {"seq_length": limits["max_seq_length"]} if limits.get("max_seq_length") else {}
+    return {"pooling": ours, "normalize": "Normalize" in paths} | length
+
+
+def sentence_files(sentence: Mapping[str, Any], width: int) -> dict[str, str]:
+    kinds = {"": "Transformer", "1_Pooling": "Pooling"} | (
+        {"2_Normalize": "Normalize"} if sentence["normalize"] else {}
+    )
+    modules = [
+        {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for number, (path, kind) in enumerate(kinds.items())
+    ]
+    modes = {f"pooling_mode_{mode}": own == sentence["pooling"] for own, mode in _MODES.items()}
+    files = {
+        "modules.json": modules,
+        "1_Pooling/config.json": {"word_embedding_dimension": width, **modes},
+        "sentence_bert_config.json": {"max_seq_length": sentence.get("seq_length"), "do_lower_case": False},
+    }
+    return {name: json.dumps(content, indent=2) for name, content in files.items()}

@@ -1,0 +1,63 @@
+"""Rewrite the original's peculiar parts as the ordinary ones that compute the same."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POSITIONS, WORDS
+from tencentpretrain.checkpoint.keys import stored_tensors
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.embeddings.text import SinusoidalPosEmbedding
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.norms import DEFAULT_EPS
+from tencentpretrain.model import Model
+
+Tensors = dict[str, Tensor]
+
+_BART_EPS = 1e-5  # Their BART and Pegasus have no setting for it.
+_BART_GAIN = 32.0
+
+
+def standardize(model: Model) -> tuple[ModelConfig, Tensors]:
+    config, changes = model.config, dict[str, Any]()
+    tensors = {name: tensor.detach() for name, tensor in stored_tensors(model).items()}
+    if "cls" in config.target:
+        changes["target"] = tuple("classifier" if name == "cls" else name for name in config.target)
+        renamed = {"target.cls.linear_": "output_layer_", "target.cls.layer_norm": "output_layer_norm"}
+        for old, new in renamed.items():
+            tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    if config.layernorm == "normal":
+        if config.layernorm_eps > DEFAULT_EPS:
+            raise InputError(f"layernorm_eps {config.layernorm_eps} is too large for a normal norm to be made standard")
+        changes |= {"layernorm": "standard", "layernorm_eps": _BART_EPS if config.decoder else DEFAULT_EPS**2}
+        for name in [name for name in tensors if name.endswith(".gamma")]:
+            tensors[name] = tensors[name] * math.sqrt(1 - 1 / len(tensors[name]))
+    elif config.layernorm in ("t5", "rms") and not config.decoder:
+        changes["layernorm"] = "rms"
+    if config.embedding == config.tgt_embedding == ("word", "sinusoidalpos"):
+        changes |= dict.fromkeys(("embedding", "tgt_embedding"), ("word", "pos")) | {"scale_embedding": True}
+        table = SinusoidalPosEmbedding(config).at(torch.arange(config.max_seq_length))
+        tensors |= {f"{side}{POSITIONS}.weight": table for side in ("", "tgt_")}
+    if config.decoder and config.layernorm == "normal":
+        if not config.has_lmtarget_bias and "lm" in config.target:
+            changes["has_lmtarget_bias"] = True
+            tensors[f"{LM_OUTPUT}.bias"] = torch.zeros(len(tensors[f"{LM_OUTPUT}.weight"]))
+        if not config.remove_embedding_layernorm and config.layernorm_positioning == "post":
+            _enlarge_embeddings(tensors, config)
+    return dataclasses.replace(config, **changes), tensors
+
+
+def _enlarge_embeddings(tensors: Tensors, config: ModelConfig) -> None:
+    """Embeddings are so small that BART's epsilon would shift their norm by a percent. The norm undoes any gain."""
+    table, output = tensors.get(f"{WORDS}.weight"), tensors.get(f"{LM_OUTPUT}.weight")
+    for name in tensors:
+        if name.endswith(".embedding.weight"):
+            tensors[name] = tensors[name] * _BART_GAIN
+    if table is not None and output is not None and torch.equal(table, output):  # Keep them tied.
+        tensors[f"{LM_OUTPUT}.weight"] = tensors[f"{WORDS}.weight"]
+        last_norm = f"decoder.transformer_decoder.{config.require('decoder_layers_num') - 1}.layer_norm_3"
+        for name in (f"{last_norm}.gamma", f"{last_norm}.beta"):
+            tensors[name] = tensors[name] / _BART_GAIN

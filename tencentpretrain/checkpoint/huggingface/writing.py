@@ -1,0 +1,141 @@
+"""One of our models as a Hugging Face folder."""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tencentpretrain.checkpoint.huggingface.families import str2family
+from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POOLER, WORDS, Family, Values
+from tencentpretrain.checkpoint.huggingface.reading import parse_config
+from tencentpretrain.checkpoint.huggingface.sentence import sentence_files
+from tencentpretrain.checkpoint.huggingface.standardize import standardize
+from tencentpretrain.checkpoint.torch_file import write_safetensors
+from tencentpretrain.checkpoint.weights import Checkpoint
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.options import options_of
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.layers.attention import head_size_of
+from tencentpretrain.model import Model
+from tencentpretrain.tokenizers import Tokenizer
+from tencentpretrain.tokenizers.export import tokenizer_files
+
+# These do not change what the model computes for given ids, or are settled from the tensors.
+_IMMATERIAL = {"dropout", "pad_id", "labels_num", "target", "tie_weights", "huggingface_type", "tgt_vocab_size"}
+_IMMATERIAL |= {"prefix_lm_loss", "label_smoothing", "ignore_index", "plugin_options"}
+_OF_CLASSIFIERS = {"pooling", "cls_head", "unweighted_pooling"}
+
+
+def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> str:
+    """Returns the name of transformers' class for it."""
+    config, tensors = standardize(model)
+    family = _choose_family(config)
+    tensors |= _pooler(family, config, checkpoint)
+    table = tensors[f"{WORDS}.weight"]
+    outputs = tensors.keys() & {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}
+    tied = {name for name in outputs if torch.equal(tensors[name], table)}
+    config = dataclasses.replace(config, tie_weights=tied == outputs)
+    their_config = {"tie_word_embeddings": config.tie_weights, "dtype": "float32"} | family.write_config(config)
+    stored = [
+        name for name in tensors if not (name in tied and config.tie_weights and their_config["tie_word_embeddings"])
+    ]
+    prefix = f"{family.prefix}." * bool(family.prefix and config.target)
+    theirs = {
+        link.theirs: link.codec.write([tensors[name] for name in link.ours], config)
+        for link in family.links(config, stored, prefix)
+    }
+    heads = (head for target, head in family.heads.items() if target in config.target)
+    architecture = family.name + next((head.architecture for head in heads), "Model")
+    their_config |= {
+        "architectures": [architecture],
+        **_labels(config, checkpoint.about),
+        **_token_ids(config, tokenizer),
+    }
+    is_prompted = config.target == ("lm",) and not config.decoder
+    files = tokenizer_files(tokenizer, is_prompted, config) if tokenizer else {}
+    if "sentence" in checkpoint.about and not config.target:
+        files |= sentence_files(checkpoint.about["sentence"], config.require("hidden_size"))
+    write_safetensors(folder / "model.safetensors", theirs)
+    # The config comes last, since it is what makes the folder a model.
+    for name, text in (files | {"config.json": json.dumps(their_config, indent=2, ensure_ascii=False)}).items():
+        with write_atomically(folder / name) as file:
+            file.write(f"{text}\n".encode())
+    return architecture
+
+
+def _choose_family(config: ModelConfig) -> Family:
+    """A family can express a model if the config comes back the same from it."""
+    if config.encoder != "transformer":
+        raise InputError(f"no Hugging Face family has encoder {json.dumps(config.encoder)}")
+    misfits = {name: _misfits(family, config) for name, family in str2family.items()}
+    nearest = min(misfits, key=lambda name: (len(misfits[name]), name != config.huggingface_type))
+    if misfits[nearest]:
+        raise InputError(
+            f"no Hugging Face family fits; the nearest, {nearest}, cannot have {', '.join(misfits[nearest])}"
+        )
+    return str2family[nearest]
+
+
+def _misfits(family: Family, config: ModelConfig) -> list[str]:
+    try:
+        returned = dataclasses.replace(
+            ModelConfig(**family.read_config(parse_config(family, family.write_config(config)))), target=config.target
+        )
+    except InputError:
+        return [f"{name} {json.dumps(value)}" for name, value in _material(config).items()]
+    ours, theirs = _material(config), _material(returned)
+    differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
+    differing += ["target"] * (not family.heads.keys() >= set(config.target))
+    return [f"{name} {json.dumps(getattr(config, name))}" for name in differing]
+
+
+def _material(config: ModelConfig) -> Values:
+    """The settings that decide what the model computes, with equivalent spellings made the same."""
+    values = config.to_dict() | {"attention_head_size": head_size_of(config), "embedding": sorted(config.embedding)}
+    values |= {"local_kv_heads_num": config.local_kv_heads_num or config.heads_num}
+    values |= {"local_rotary_base": config.local_rotary_base or config.rotary_base}
+    ignored = _IMMATERIAL | (_OF_CLASSIFIERS if "classifier" not in config.target else set())
+    ignored |= {"max_seq_length"} if "pos" not in config.embedding else set()
+    ignored |= {"unweighted_pooling"} if config.pooling == "first" else set()
+    if config.local_attention_window is None or config.global_attention_every == 1:
+        values["local_attention_window"] = None
+        ignored |= {"global_attention_every", "local_rotary_base"}
+    options = options_of(ModelConfig)
+    return {
+        name: value for name, value in values.items() if name not in ignored and options[name].applies(vars(config))
+    }
+
+
+def _pooler(family: Family, config: ModelConfig, checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """AutoModel always has one, so a model that never had any gets the identity."""
+    if not family.has_spare_pooler(config):
+        return {}
+    width = config.require("hidden_size")
+    plain = {f"{POOLER}.weight": torch.eye(width), f"{POOLER}.bias": torch.zeros(width)}
+    return {name: checkpoint.tensors.get(name, tensor).float() for name, tensor in plain.items()}
+
+
+def _labels(config: ModelConfig, about: Mapping[str, Any]) -> Values:
+    if not {"classifier", "ner"} & set(config.target):
+        return {}
+    names = about.get("labels") or list(map(str, range(config.require("labels_num"))))
+    return {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
+
+
+def _token_ids(config: ModelConfig, tokenizer: Tokenizer | None) -> Values:
+    if tokenizer is None:
+        return {"decoder_start_token_id": config.pad_id} if config.decoder else {}
+    first, last = tokenizer.find_special("cls"), tokenizer.find_special("sep")
+    stops = tokenizer.spec.stop_ids
+    ids: Values = {"pad_token_id": tokenizer.find_special("pad"), "bos_token_id": first}
+    ids["eos_token_id"] = stops if len(stops) > 1 else next(iter(stops), last)
+    if config.decoder:
+        start = tokenizer.spec.decoder_start or tokenizer.decoder_opening
+        ids |= dict(zip(("decoder_start_token_id", "forced_bos_token_id"), start, strict=False))
+        ids["forced_eos_token_id"] = None
+    return ids

@@ -1,0 +1,155 @@
+"""Settings of the commands in scripts/."""
+
+from dataclasses import dataclass
+
+from tencentpretrain.config.data import TargetTokenizerConfig
+from tencentpretrain.config.options import REQUIRED, Config, option
+from tencentpretrain.config.run import ModelRunConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadConfig(ModelRunConfig):
+    """Model"""
+
+    load_model_path: str | None = option(None, "checkpoint, Hugging Face folder or hf:NAME (required)")
+    batch_size: int = option(64, "texts per batch", minimum=1)
+    seq_length: int = option(128, "most tokens in a text", minimum=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinesConfig(Config):
+    """Input and output"""
+
+    test_path: str = option(REQUIRED, "file with a text per line")
+    prediction_path: str = option(REQUIRED, "file to write")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingConfig(Config):
+    """Generation"""
+
+    max_new_tokens: int | None = option(None, "most tokens to add, in place of the length limit", minimum=1)
+    greedy: bool = option(False, "always take the likeliest token")
+    beam_width: int = option(1, "search with this many beams instead of sampling", minimum=1)
+    length_penalty: float = option(1.0, "a beam's score is divided by its length to this power")
+    temperature: float = option(1.0, "divides the logits; 0 is greedy", minimum=0)
+    top_k: int = option(70, "sample among this many tokens; 0 is all", minimum=0)
+    top_p: float = option(0.0, "and among the fewest whose mass exceeds this; 0 is off", minimum=0, maximum=1)
+    seed: int = option(7, "seed of the sampling", minimum=0)
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.greedy or self.temperature == 0 or self.top_k == 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetSideConfig(TargetTokenizerConfig):
+    """Target side (without --tgt_vocab_path, the source's tokenizer serves)"""
+
+    tgt_tokenizer: str | None = option(None, "as --tokenizer")  # type: ignore[assignment]
+    tgt_seq_length: int = option(128, "most tokens in a target", minimum=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateConfig(Config):
+    """What to score (one of these)"""
+
+    dataset_path: str | None = option(None, "dataset from preprocess.py")
+    corpus_path: tuple[str, ...] = option((), "text, in the format of the model's objective")
+    test_path: tuple[str, ...] = option((), "the same as --corpus_path")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeaturesConfig(Config):
+    """Features"""
+
+    normalize: bool = option(False, "scale each vector to length one; sentence-transformers models say whether to")
+    whitening_size: int | None = option(None, "keep this many whitened principal components", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClozeConfig(Config):
+    """Cloze test"""
+
+    topn: int = option(10, "answers to list", minimum=1)
+    seed: int = option(7, "picks the token to hide in a line that has no mask token", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class NeighboursConfig(Config):
+    """Nearest words"""
+
+    test_path: str = option(REQUIRED, "a word per line; in context: word TAB sentence")
+    topn: int = option(15, "neighbours to list", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CandidatesConfig(Config):
+    """Candidates"""
+
+    cand_vocab_path: str | None = option(None, "words to try in the sentence (default: the whole vocabulary)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordTableConfig(Config):
+    """Word table"""
+
+    load_model_path: str = option(REQUIRED, "checkpoint, Hugging Face folder or hf:NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingsConfig(Config):
+    """Output"""
+
+    word_embedding_path: str = option(REQUIRED, "word2vec text file to write")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConvertConfig(Config):
+    """Conversion"""
+
+    input_model_path: str = option(REQUIRED, "checkpoint, Hugging Face folder or hf:NAME")
+    output_model_path: str = option(REQUIRED, "file or folder to write")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RenameConfig(Config):
+    """Conversion"""
+
+    input_model_path: str = option("models/input_model.bin", "checkpoint with UER-py's names")
+    output_model_path: str = option("models/output_model.bin", "file to write")
+    config_path: str | None = option(None, needless="the names show what they are")
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlocksConfig(Config):
+    """Shards"""
+
+    block_size: int = option(10, "a shard is closed once it has this many times 500 million weights", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AverageConfig(Config):
+    """Averaging"""
+
+    model_list_path: tuple[str, ...] = option(REQUIRED, "checkpoints of one architecture")
+    output_model_path: str = option(REQUIRED, "file to write")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DiffVocabConfig(Config):
+    """Vocabularies"""
+
+    vocab_1: str = option(REQUIRED, "vocabulary file or hf:NAME")
+    vocab_2: str = option(REQUIRED, "another")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdaptVocabConfig(Config):
+    """Changing the vocabulary"""
+
+    old_model_path: str = option(REQUIRED, "checkpoint, Hugging Face folder or hf:NAME")
+    old_vocab_path: str | None = option(None, "its vocabulary, if it carries none")
+    new_vocab_path: str = option(REQUIRED, "vocabulary file or hf:NAME")
+    new_model_path: str = option(REQUIRED, "file to write")
+    seed: int = option(7, "seed of the new tokens' vectors", minimum=0)

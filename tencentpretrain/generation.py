@@ -1,0 +1,188 @@
+"""Continue prompts with a language model, or write targets for sources with an encoder-decoder."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tencentpretrain.batch import Batch, Labels, Layout, Stream
+from tencentpretrain.cache import Cache
+from tencentpretrain.config.tools import SamplingConfig
+from tencentpretrain.data.example import Example, Text, collate, join
+from tencentpretrain.encoders.transformer import TransformerEncoder
+from tencentpretrain.errors import Diverged
+from tencentpretrain.model import Model
+
+Ids = list[int]
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    start: Ids  # The prompt, or the decoder's first ids.
+    limit: int  # Most new tokens.
+    source: Ids | None = None
+    number: int = 0  # Keys its random draws, so that the result does not depend on the batch.
+
+
+class Continuation:
+    """The model's scores for the next token of several growing sequences."""
+
+    def __init__(self, model: Model, requests: Sequence[Request], use_cache: bool = True) -> None:
+        self._model, self._device = model, next(model.parameters()).device
+        self._ids = [list(request.start) for request in requests]
+        self._prompt_lengths = [len(ids) for ids in self._ids]
+        # Other encoders have no keys and values, and read each sequence again at every step.
+        can_cache = model.decoder is not None or isinstance(model.encoder, TransformerEncoder)
+        capacity = max(len(request.start) + request.limit for request in requests)
+        self._cache = Cache(capacity) if use_cache and can_cache else None
+        self._is_first = True
+        self._set_sources([request.source for request in requests if request.source is not None])
+        if self._source is not None:
+            self._encoded = model.states(Batch({"src": self._source}, {}), "src")
+
+    def logits(self) -> Tensor:
+        """[B, V]"""
+        model, stream = self._model, self._next_stream()
+        last_rows = stream.layout.tensor(stream.layout.offsets[1:] - 1)
+        if self._source is None:
+            states = model.states(Batch({"src": stream}, {}), "src", last_rows)
+        else:
+            states = model.decode(stream, self._encoded, self._source, last_rows)
+        self._is_first = False
+        return (
+            model.targets["lm"]
+            .logits(Batch({"src": stream}, {"lm": Labels(last_rows, last_rows)}), [states])["lm"]
+            .float()
+        )
+
+    def advance(self, kept: Sequence[int], tokens: Sequence[int]) -> None:
+        """Go on with the sequences `kept`, which may repeat, each with its new token."""
+        if list(kept) != list(range(len(self._ids))):
+            self._prompt_lengths = [self._prompt_lengths[number] for number in kept]
+            if self._cache is not None:
+                self._cache.select(torch.tensor(kept, device=self._device))
+            if self._source is not None:
+                offsets = self._source.layout.offsets
+                rows = np.concatenate([np.arange(*offsets[number : number + 2]) for number in kept])
+                self._encoded = self._encoded[self._source.layout.tensor(rows)]
+                self._set_sources([self._sources[number] for number in kept])
+        self._ids = [[*self._ids[number], token] for number, token in zip(kept, tokens, strict=True)]
+
+    def _set_sources(self, sources: list[Ids]) -> None:
+        self._sources = sources
+        self._source = self._stream([Text(join(ids)) for ids in sources]) if sources else None
+
+    def _next_stream(self) -> Stream:
+        # What a prefix model writes is its second segment.
+        has_prefix = self._model.config.mask == "causal_with_prefix" and self._source is None
+        lengths = [len(ids) for ids in self._ids]
+        if self._cache is None or self._is_first:
+            pairs = zip(self._ids, self._prompt_lengths, strict=True)
+            stream = self._stream([Text(join(ids), length if has_prefix else None) for ids, length in pairs])
+        else:
+            newest = torch.tensor([ids[-1] for ids in self._ids])
+            layout = Layout(np.ones(len(lengths), dtype=np.int64), torch.tensor(lengths) - 1, 1)
+            stream = Stream(newest, torch.full_like(newest, 1 + has_prefix), layout).to(self._device)
+        if self._cache is not None:
+            self._cache.begin_pass(torch.from_numpy(stream.layout.lengths), stream.layout.positions, max(lengths))
+        return dataclasses.replace(stream, cache=self._cache)
+
+    def _stream(self, texts: list[Text]) -> Stream:
+        return collate([Example({"src": text}, {}) for text in texts]).streams["src"].to(self._device)
+
+
+@torch.inference_mode()
+def generate(
+    model: Model, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int], use_cache: bool = True
+) -> list[Ids]:
+    """The new ids of each request, with the end token if one came."""
+    continuation = Continuation(model.eval(), requests, use_cache)
+    return (_search_beams if config.beam_width > 1 else _sample)(continuation, requests, config, stop_ids)
+
+
+def _sample(
+    continuation: Continuation, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int]
+) -> list[Ids]:
+    outputs: list[Ids] = [[] for _ in requests]
+    generators = [np.random.default_rng((config.seed, request.number)) for request in requests]
+    active = list(range(len(requests)))
+    while True:
+        logits = _checked(continuation.logits())
+        if config.is_greedy:
+            tokens = logits.argmax(1).tolist()
+        else:
+            draws = torch.tensor([generators[number].random() for number in active], device=logits.device)
+            tokens = choose_tokens(logits, draws, config).tolist()
+        kept = []
+        for row, (number, token) in enumerate(zip(active, tokens, strict=True)):
+            outputs[number].append(token)
+            if token not in stop_ids and len(outputs[number]) < requests[number].limit:
+                kept.append(row)
+        if not kept:
+            return outputs
+        continuation.advance(kept, [tokens[row] for row in kept])
+        active = [active[row] for row in kept]
+
+
+def choose_tokens(logits: Tensor, draws: Tensor, config: SamplingConfig) -> Tensor:
+    """Keep the top_k best, then the fewest whose mass exceeds top_p, and pick by a uniform draw per row."""
+    best, ids = (logits / config.temperature).topk(min(config.top_k or logits.shape[1], logits.shape[1]))
+    chances = best.softmax(1, dtype=torch.float64)
+    if config.top_p:
+        chances *= chances.cumsum(1) - chances <= config.top_p
+    cumulative = chances.cumsum(1)
+    return ids.gather(1, torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:]))[:, 0]
+
+
+@dataclasses.dataclass
+class _Search:
+    """Of one request. Scores are sums of log-probabilities; those of finished texts are divided by their length."""
+
+    limit: int
+    running: list[tuple[float, Ids]] = dataclasses.field(default_factory=lambda: [(0.0, [])])
+    finished: list[tuple[float, Ids]] = dataclasses.field(default_factory=list)
+
+    def step(self, log_chances: Tensor, config: SamplingConfig, stop_ids: Collection[int]) -> list[tuple[int, int]]:
+        """The beams that go on, each as the beam that it extends and its new token."""
+        width, length = config.beam_width, len(self.running[0][1]) + 1
+        totals = log_chances + torch.tensor([score for score, _ in self.running], device=log_chances.device)[:, None]
+        scores, places = totals.flatten().topk(min(totals.numel(), width * (1 + max(1, len(stop_ids)))))
+        running: list[tuple[float, Ids]] = []
+        moves = []
+        for rank, (score, place) in enumerate(zip(scores.tolist(), places.tolist(), strict=True)):
+            beam, token = divmod(place, totals.shape[1])
+            ids = [*self.running[beam][1], token]
+            if token in stop_ids or length == self.limit:
+                self.finished += [(score / length**config.length_penalty, ids)] * (rank < width)
+            elif len(running) < width:
+                running.append((score, ids))
+                moves.append((beam, token))
+        self.finished = sorted(self.finished, key=lambda one: -one[0])[:width]
+        to_beat = self.finished[-1][0] if len(self.finished) == width else -math.inf
+        can_improve = bool(running) and running[0][0] / length**config.length_penalty > to_beat
+        self.running = running * can_improve
+        return moves * can_improve
+
+
+def _search_beams(
+    continuation: Continuation, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int]
+) -> list[Ids]:
+    searches = [_Search(request.limit) for request in requests]
+    while active := [search for search in searches if search.running]:
+        log_chances = _checked(continuation.logits()).log_softmax(1)
+        moves, first_row = [], 0
+        for search, own in zip(active, log_chances.split([len(search.running) for search in active]), strict=True):
+            moves += [(first_row + beam, token) for beam, token in search.step(own, config, stop_ids)]
+            first_row += len(own)
+        if moves:
+            continuation.advance(*zip(*moves, strict=True))
+    return [search.finished[0][1] for search in searches]
+
+
+def _checked(logits: Tensor) -> Tensor:
+    if not logits.sum().isfinite():
+        raise Diverged("the model's outputs are not finite")
+    return logits

@@ -1,0 +1,30 @@
+"""GPT-2's byte-level BPE, on the `tokenizers` library."""
+
+from collections.abc import Iterable
+
+from tencentpretrain.errors import InputError
+from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
+
+
+class BpeTokenizer(Tokenizer):
+    def __init__(self, spec: TokenizerSpec, source: str) -> None:
+        import tokenizers
+
+        if not spec.vocabulary or spec.merges is None:
+            raise InputError("the bpe tokenizer needs --vocab_path and --merges_path")
+        super().__init__(spec, spec.vocabulary, source)
+        byte_level = tokenizers.pre_tokenizers.ByteLevel
+        merges = [(left, right) for left, right in map(str.split, spec.merges)]
+        # The library wants every symbol in its vocabulary. Those that the file lacks are unknown to us.
+        symbols = sorted({*byte_level.alphabet(), *map("".join, merges), *(part for pair in merges for part in pair)})
+        self._own_ids = [self.ids[symbol] if symbol in self.ids else self.special("unk") for symbol in symbols]
+        numbers = {symbol: number for number, symbol in enumerate(symbols)}
+        self._backend = tokenizers.Tokenizer(tokenizers.models.BPE(numbers, merges))
+        self._backend.pre_tokenizer = byte_level(add_prefix_space=False)
+        self._decoder = tokenizers.decoders.ByteLevel()
+
+    def _encode(self, text: str) -> list[int]:
+        return list(map(self._own_ids.__getitem__, self._backend.encode(text).ids))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._decoder.decode([self.tokens[number] for number in ids])

@@ -1,0 +1,104 @@
+"""Any of our tokenizers as the files that transformers' AutoTokenizer loads."""
+
+import base64
+import json
+import logging
+from typing import Any
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.tokenizers.base import PROBE, Tokenizer
+from tencentpretrain.tokenizers.bpe import BpeTokenizer
+from tencentpretrain.tokenizers.sentence_piece import SentencePieceTokenizer
+from tencentpretrain.tokenizers.simple import CharTokenizer
+from tencentpretrain.tokenizers.word_piece import LONGEST_WORD, WordPieceTokenizer
+
+logger = logging.getLogger(__name__)
+
+_ROLES = {"pad": "pad", "unk": "unk", "cls": "cls", "sep": "sep", "mask": "mask", "bos": "cls", "eos": "sep"}
+
+
+def tokenizer_files(tokenizer: Tokenizer, is_prompted: bool, config: ModelConfig) -> dict[str, str]:
+    """A prompt gets no closing SEP, so that generation continues it."""
+    content, about = tokenizer.spec.huggingface, tokenizer.spec.huggingface_config
+    if content is None:
+        content = _rebuild(tokenizer, is_prompted).to_str()
+        present = {name: role for name, role in _ROLES.items() if tokenizer.find_special(role) is not None}
+        about = {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in present.items()}
+    has_types = "seg" in config.embedding and config.segments_num > 1
+    about = about | {"model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"]}
+    if "pos" in config.embedding:
+        about = about | {
+            "model_max_length": min(config.max_seq_length, about.get("model_max_length", config.max_seq_length))
+        }
+    settings = json.dumps(about | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2, ensure_ascii=False)
+    return {"tokenizer.json": content, "tokenizer_config.json": settings}
+
+
+def _rebuild(tokenizer: Tokenizer, is_prompted: bool) -> Any:
+    import tokenizers
+    from tokenizers import decoders, models, normalizers, pre_tokenizers
+
+    ids, unknown = tokenizer.ids, tokenizer.spec.special_tokens["unk"]
+    if isinstance(tokenizer, WordPieceTokenizer):
+        built = tokenizers.Tokenizer(models.WordPiece(ids, unk_token=unknown, max_input_chars_per_word=LONGEST_WORD))
+        built.normalizer = normalizers.BertNormalizer(lowercase=tokenizer.spec.lower_case)
+        built.pre_tokenizer, built.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
+    elif isinstance(tokenizer, CharTokenizer):
+        built = tokenizers.Tokenizer(models.WordLevel(ids, unk_token=unknown))
+        built.normalizer = normalizers.Strip()
+        if tokenizer.separator:
+            built.pre_tokenizer = pre_tokenizers.Split(tokenizer.separator, "removed")
+        else:
+            built.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(r"[\s\S]"), "isolated")
+            built.decoder = decoders.Fuse()
+    elif isinstance(tokenizer, BpeTokenizer):
+        pairs = ((left, right) for left, right in map(str.split, tokenizer.spec.merges or ()))
+        merges = [pair for pair in pairs if all(symbol in ids for symbol in (*pair, "".join(pair)))]
+        built = tokenizers.Tokenizer(models.BPE(ids, merges, unk_token=unknown if unknown in ids else None))
+        built.pre_tokenizer, built.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    elif isinstance(tokenizer, SentencePieceTokenizer):
+        built = _rebuild_sentencepiece(tokenizer)
+    else:
+        raise InputError(f"the {tokenizer.spec.kind} tokenizer has no Hugging Face form")
+    if built.encode(PROBE).ids != tokenizer.encode(PROBE):
+        logger.warning("The exported tokenizer does not give the same ids for %r; compare it on your text", PROBE)
+    first, last = (tokenizer.special(role) for role in ("cls", "sep"))
+    built.post_processor = tokenizers.processors.TemplateProcessing(
+        single="cls $A" if is_prompted else "cls $A sep",
+        pair="cls $A sep $B:1 sep:1",
+        special_tokens=[
+            {"id": role, "ids": [one], "tokens": [tokenizer.tokens[one]]}
+            for role, one in (("cls", first), ("sep", last))
+        ],
+    )
+    return built
+
+
+def _rebuild_sentencepiece(tokenizer: Tokenizer) -> Any:
+    import tokenizers
+    from tokenizers import decoders, models, normalizers
+
+    messages = import_extra("sentencepiece.sentencepiece_model_pb2", "transformers", "exporting a SentencePiece model")
+    proto = messages.ModelProto.FromString(base64.b64decode(tokenizer.spec.sentencepiece or ""))
+    scores, ids = {piece.piece: piece.score for piece in proto.pieces}, tokenizer.ids
+    training, cleaning = proto.trainer_spec, proto.normalizer_spec
+    model: Any
+    if training.model_type == training.UNIGRAM:
+        pieces = [(token, scores.get(token, 0.0)) for token in tokenizer.tokens]
+        model = models.Unigram(pieces, tokenizer.special("unk"), training.byte_fallback)
+    else:  # The better a piece's score, the earlier any merge that makes it.
+        ranked = sorted(scores, key=lambda piece: -scores[piece])
+        cuts = ((piece[:at], piece[at:]) for piece in ranked for at in range(1, len(piece)))
+        merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+        unknown = tokenizer.spec.special_tokens["unk"]
+        model = models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=training.byte_fallback)
+    steps: list[Any] = [normalizers.Precompiled(cleaning.precompiled_charsmap)] if cleaning.precompiled_charsmap else []
+    if cleaning.remove_extra_whitespaces:
+        steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
+    steps += [normalizers.Prepend("▁")] * cleaning.add_dummy_prefix + [normalizers.Replace(" ", "▁")]
+    built = tokenizers.Tokenizer(model)
+    built.normalizer = normalizers.Sequence(steps)
+    undo = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    built.decoder = decoders.Sequence(undo + [decoders.Strip(" ", 1, 0)] * cleaning.add_dummy_prefix)
+    return built

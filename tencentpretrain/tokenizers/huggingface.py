@@ -1,0 +1,110 @@
+"""Any Hugging Face tokenizer. transformers is needed to read one, but not to restore a stored one."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.files.hub import fetch
+from tencentpretrain.files.json_text import read_object
+from tencentpretrain.tokenizers.base import Framed, Tokenizer, TokenizerSpec
+
+_FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
+_NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
+_KEPT_FOR_EXPORT = ("chat_template", "model_max_length", "padding_side")
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    def __init__(self, spec: TokenizerSpec, source: str) -> None:
+        import tokenizers
+
+        if spec.huggingface is None:
+            raise InputError("the hfpretrained tokenizer needs a Hugging Face folder or model name in --vocab_path")
+        self._backend = tokenizers.Tokenizer.from_str(spec.huggingface)
+        self._backend.encode_special_tokens = True  # That is: encode their spelling as ordinary text.
+        by_id = {number: token for token, number in self._backend.get_vocab().items()}
+        super().__init__(spec, [by_id.get(number, f"<unused {number}>") for number in range(max(by_id) + 1)], source)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+    def encode_prompt(self, text: str) -> list[int]:
+        self._backend.encode_special_tokens = False
+        try:
+            return self._encode(text)
+        finally:
+            self._backend.encode_special_tokens = True
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=False)
+
+    @functools.cached_property
+    def opening(self) -> list[int]:
+        first = self._templates[0][0][0]
+        return [] if isinstance(first, int) else first
+
+    def frame(self, texts: Sequence[list[int]], limit: int) -> Framed:
+        """As transformers does: the model's own special tokens, which a cut spares, and the longer text is cut."""
+        template = self._templates[len(texts) - 1]
+        room = max(0, limit - sum(len(part) for part, _ in template if isinstance(part, list)))
+        lengths = [min(len(text), room) for text in texts]
+        if sum(lengths) > room:
+            shorter = int(len(texts[0]) > len(texts[1]))
+            lengths[shorter] = min(lengths[shorter], room // 2)
+            lengths[1 - shorter] = room - lengths[shorter]
+        parts = [(texts[part][: lengths[part]] if isinstance(part, int) else part, kind) for part, kind in template]
+        ids = [number for part, _ in parts for number in part][:limit] or [self.special("sep")]
+        first_segment = len(ids) - sum(len(part) for part, kind in parts if kind)
+        return Framed(ids, first_segment, sum(lengths) < sum(map(len, texts)))
+
+    @functools.cached_property
+    def _templates(self) -> list[list[tuple[int | list[int], int]]]:
+        """For one text and for two: runs of special ids, or the number of a text, each with its token type."""
+        templates = []
+        for second in (None, "a"):
+            probe = self._backend.encode("a", second)
+            tokens = zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True)
+            runs = groupby(tokens, lambda token: token[1:])
+            templates.append(
+                [([token[0] for token in run] if text is None else text, kind) for (text, kind), run in runs]
+            )
+        return templates
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(path for pattern in _FILES for path in folder.glob(pattern))
+
+
+def read_huggingface(name: str | Path) -> TokenizerSpec:
+    transformers = import_extra("transformers", "transformers", f"the tokenizer of {name}")
+    folder = fetch(name)
+    if not has_tokenizer(folder):
+        raise InputError(f"{name}: holds no tokenizer")
+    try:
+        loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = loaded.backend_tokenizer
+    except Exception as error:  # transformers raises whatever its file and model code meets.
+        raise InputError(f"{name}: its tokenizer cannot be loaded: {str(error).strip()[:200]}") from error
+    backend.no_truncation()
+    backend.no_padding()
+    named = {key: str(token) for key in _NAMED_TOKENS if (token := getattr(loaded, key))}
+    stand_ins = {"cls": ("cls", "bos", "pad"), "sep": ("sep", "eos")}
+    roles = {}
+    for role in ("pad", "unk", "cls", "sep", "mask"):
+        if found := [named[key] for own in stand_ins.get(role, [role]) if (key := f"{own}_token") in named]:
+            roles[role] = found[0]
+    generation: dict[str, Any] = {}
+    for file in (folder / "config.json", folder / "generation_config.json"):
+        generation |= read_object(file) if file.is_file() else {}
+    start = [generation.get(key) for key in ("decoder_start_token_id", "forced_bos_token_id")]
+    stop = generation.get("eos_token_id")
+    return TokenizerSpec(
+        "hfpretrained",
+        huggingface=backend.to_str(),
+        special_tokens=roles,
+        decoder_start=[number for number in start if number is not None],
+        stop_ids=stop if isinstance(stop, list) else [] if stop is None else [stop],
+        huggingface_config=named | {key: value for key in _KEPT_FOR_EXPORT if (value := getattr(loaded, key, None))},
+    )

@@ -1,0 +1,1 @@
+"""The commands in scripts/ that work with a finished model."""

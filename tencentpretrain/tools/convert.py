@@ -1,0 +1,109 @@
+"""Tools that turn checkpoints into other checkpoints."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from tencentpretrain.checkpoint import read_checkpoint
+from tencentpretrain.checkpoint.huggingface.writing import write_model
+from tencentpretrain.checkpoint.keys import list_names
+from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
+from tencentpretrain.config import ModelConfig, Settings
+from tencentpretrain.config.tools import AverageConfig
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output
+from tencentpretrain.files.hub import is_huggingface
+from tencentpretrain.tokenizers import choose_tokenizer
+from tencentpretrain.training.start import Start
+
+logger = logging.getLogger(__name__)
+
+_WEIGHTS_PER_BLOCK = 500_000_000
+_CLASS_LAYERS = ("output_layer_2.weight", "target.cls.linear_2.weight", "output_layer.weight")
+
+
+def copy_checkpoint(settings: Settings) -> None:
+    """Reading is all that either conversion needs: from a Hugging Face model, or from UER-py's names."""
+    source, path = settings["input_model_path"], settings["output_model_path"]
+    check_output(path, [source])
+    settings.log_needless()
+    checkpoint = read_checkpoint(source)
+    write_checkpoint(path, checkpoint.tensors, checkpoint.about)
+    logger.info("Wrote %s", path)
+
+
+def convert_from_huggingface(settings: Settings) -> None:
+    if not is_huggingface(source := settings["input_model_path"]):
+        raise InputError(f"{source}: is neither hf:NAME nor a folder with the config.json of a Hugging Face model")
+    copy_checkpoint(settings)
+
+
+def convert_to_huggingface(settings: Settings) -> None:
+    folder = Path(settings["output_model_path"])
+    check_output(folder / "config.json", [Path(settings["input_model_path"], "config.json")], create=False)
+    start = Start.trained(settings, "input_model_path")
+    assert start.checkpoint is not None
+    checkpoint, tensors = start.checkpoint, start.checkpoint.tensors
+    decided: dict[str, Any] = (
+        {} if start.about or settings.is_typed("target") else {"target": _stored_heads(settings, start)}
+    )
+    if (head := next((tensors[name] for name in _CLASS_LAYERS if name in tensors), None)) is not None:
+        decided["labels_num"] = len(head)
+    if "tokenizer" in start.about or settings["vocab_path"] or settings["spm_model_path"]:
+        tokenizer = choose_tokenizer(settings, [start.stored])
+        sizes = len(tensors.get("tgt_embedding.word.embedding.weight", ()))
+        config = start.model_config(tokenizer, **decided)
+        if sizes not in (0, config.vocab_size):
+            raise InputError(f"{checkpoint.path}: no Hugging Face family has a tgt_vocab_size of its own")
+    else:
+        logger.warning("%s: carries no tokenizer, so none is exported; --vocab_path names one", checkpoint.path)
+        tokenizer, table = None, tensors.get("embedding.word.embedding.weight", ())
+        config = settings.build(ModelConfig, **decided, vocab_size=len(table))
+    model = start.trained_model(config)
+    settings.mark_needless(["precision"], "weights are exported in fp32")
+    settings.log_needless()
+    try:
+        architecture = write_model(folder, model, tokenizer, checkpoint)
+    except InputError as error:
+        raise InputError(f"{checkpoint.path}: {error}") from error
+    logger.info("Wrote %s, a %s", folder, architecture)
+
+
+def _stored_heads(settings: Settings, start: Start) -> tuple[str, ...]:
+    """The original's config names the targets of pre-training, even for a model that was fine-tuned since."""
+    names = start.tensors
+    if "output_layer_2.weight" in names:
+        return ("classifier",)
+    if "output_layer.weight" in names:
+        raise InputError(f"{start.stored[0]}: say what its output_layer is, with --target ner or --target cmrc")
+    return tuple(head for head in settings["target"] if any(name.startswith(f"target.{head}.") for name in names))
+
+
+def convert_model_into_blocks(settings: Settings) -> None:
+    checkpoint = read_checkpoint(settings["input_model_path"])
+    folder, limit = Path(settings["output_model_path"]), settings["block_size"] * _WEIGHTS_PER_BLOCK
+    if folder.resolve() == checkpoint.path.resolve():
+        raise InputError(f"{folder}: is also the input; name another folder to write")
+    logger.info("Wrote %s: %d shards", folder, write_shards(folder, checkpoint, limit))
+
+
+def average_models(settings: Settings) -> None:
+    config = settings.build(AverageConfig)
+    check_output(config.output_model_path, config.model_list_path)
+    first = read_checkpoint(config.model_list_path[0])
+    sums = {name: tensor.double() for name, tensor in first.tensors.items()}
+    for path in config.model_list_path[1:]:
+        other = read_checkpoint(path)
+        shapes = [{(name, tensor.shape) for name, tensor in one.tensors.items()} for one in (first, other)]
+        differing = sorted({name for name, _ in shapes[0] ^ shapes[1]})
+        differing += [
+            key
+            for key in ("tokenizer", "labels")
+            if len({repr(one.about[key]) for one in (first, other) if key in one.about}) > 1
+        ]
+        if differing:
+            raise InputError(f"{first.path} and {path} differ in {list_names(differing)}")
+        sums = {name: total + other.tensors[name] for name, total in sums.items()}
+    means = {name: (total / len(config.model_list_path)).to(first.tensors[name].dtype) for name, total in sums.items()}
+    write_checkpoint(config.output_model_path, means, first.about)
+    logger.info("Wrote %s", config.output_model_path)

@@ -1,0 +1,95 @@
+"""Score a checkpoint on a dataset or a text."""
+
+import dataclasses
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from tencentpretrain.config import OptimConfig, Settings
+from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig, ReadingConfig
+from tencentpretrain.config.tools import EvaluateConfig
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.errors import InputError
+from tencentpretrain.objectives import str2objective
+from tencentpretrain.pretraining.datasets import build_loader, find_labels, open_dataset, settle_data_config
+from tencentpretrain.pretraining.fit import check_fit
+from tencentpretrain.pretraining.preprocess import open_corpus, write_dataset
+from tencentpretrain.pretraining.recipe import choose_recipe
+from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.tasks.predict import compute_logits, load_task
+from tencentpretrain.tools.loading import Runner
+from tencentpretrain.training.meter import Metrics
+
+
+def evaluate(settings: Settings) -> None:
+    config = settings.build(EvaluateConfig)
+    corpus = config.corpus_path + config.test_path
+    if bool(corpus) == bool(config.dataset_path):
+        raise InputError("give either --dataset_path or --corpus_path")
+    runner = Runner(settings, chooses_tokenizer=False)
+    if corpus and "output_layer_2.weight" in runner.start.tensors:
+        scores = _score_table(runner, corpus)
+    else:
+        scores = _score_objective(runner, corpus, config.dataset_path)
+    print(json.dumps(scores))
+
+
+def _score_table(runner: Runner, paths: Sequence[str]) -> Metrics:
+    settings, tally = runner.settings, Tally(runner.settings["skip_bad_rows"])
+    task, model = load_task(ClassifierTask, runner.start)
+    reading, columns = settings.build(ReadingConfig), runner.start.about.get("columns")
+    examples = [one for path in paths for one in task.examples(task.rows(path, reading, tally, True, columns), tally)]
+    tally.log(" ".join(paths))
+    if not examples:
+        raise InputError(f"{' '.join(paths)}: has no usable row")
+    model.to(runner.hardware.device)
+    logits = torch.cat([compute_logits(model, batch) for batch in runner.batches(examples)])
+    return task.score(examples, logits) | {"examples": len(examples)}
+
+
+def _score_objective(runner: Runner, corpus: tuple[str, ...], dataset_path: str | None) -> Metrics:
+    settings, stored = runner.settings, [runner.start.stored]
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(dataset_path or Path(folder, "dataset"))
+        if corpus:
+            processor = (
+                settings["data_processor"] if settings.is_typed("data_processor") else _processor_for_text(runner)
+            )
+            data = settings.build(DataConfig, data_processor=processor)
+            write_dataset(
+                *open_corpus(settings, CorpusConfig(corpus_path=corpus), data, PreprocessConfig(), stored), path
+            )
+        dataset = open_dataset(str(path))
+    data = settle_data_config(settings, dataset)
+    objective = str2objective[data.data_processor]
+    recipe = choose_recipe(settings, data, objective.dataset, [(dataset.path, dataset.about), *stored])
+    labels = None
+    if "label" in objective.dataset.format.columns:
+        names = runner.start.about.get("labels")
+        labels = LabelSet(names) if names else find_labels(dataset, settings["labels_num"])
+    recipe = dataclasses.replace(recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels)
+    runner.tokenizer = recipe.tokenizer
+    targets = objective.trainer.targets
+    tgt_tokenizer = None if recipe.tgt_tokenizer is recipe.tokenizer else recipe.tgt_tokenizer
+    model = runner.load(targets, tgt_tokenizer, label_smoothing=None, **({"labels_num": len(labels)} if labels else {}))
+    check_fit(model, objective.trainer, data.data_processor)
+    loader = build_loader(dataset, range(dataset.documents_num), "test", objective, recipe)
+    engine = NativeEngine(model, runner.hardware, OptimConfig(), pretraining=True)
+    terms = engine.measure(loader.in_order(settings["batch_size"]), lambda batch, module: module(batch))
+    counts = {"examples": len(loader), "labels": sum(term.count for term in terms.values())}
+    return objective.trainer.held_out_metrics(terms, model.config) | counts
+
+
+def _processor_for_text(runner: Runner) -> str:
+    """The model's own objective, but plain masking for those that would need documents and pairs."""
+    settings, about = runner.settings, runner.start.about
+    own = settings["data_processor"] if settings.is_given("data_processor") else about.get("data_processor")
+    if own in (None, "bert", "albert"):
+        two_stacks = "t5" if settings["relative_position_embedding"] else "bart"
+        return two_stacks if settings["decoder"] else "lm" if "lm" in settings["target"] else "mlm"
+    return own

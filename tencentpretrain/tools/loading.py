@@ -1,0 +1,69 @@
+"""A stored model, ready to run, and the lines to run it on."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import torch
+
+from tencentpretrain.batch import Batch
+from tencentpretrain.config import Settings
+from tencentpretrain.data.example import Example, collate
+from tencentpretrain.engines.hardware import Hardware, default_device
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output
+from tencentpretrain.files.text import TextFile
+from tencentpretrain.model import Model
+from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
+from tencentpretrain.training.start import Start
+
+Item = TypeVar("Item")
+
+
+class Runner:
+    """Opening checks the files; `load` then builds the model with the heads that the command needs."""
+
+    model: Model
+
+    def __init__(self, settings: Settings, chooses_tokenizer: bool = True) -> None:
+        self.settings, self.start = settings, Start.trained(settings, "load_model_path")
+        if chooses_tokenizer:
+            self.tokenizer = choose_tokenizer(settings, [self.start.stored])
+        self.hardware = Hardware(default_device(), settings["precision"])
+        if "prediction_path" in settings:
+            check_output(settings["prediction_path"], [settings["test_path"], settings["load_model_path"]])
+
+    def load(self, targets: Sequence[str], tgt_tokenizer: Tokenizer | None = None, **decided: Any) -> Model:
+        settings = self.settings
+        settings.mark_needless(["target"], "this command chooses its own head")
+        settings.mark_needless(["dropout"], "nothing is trained")
+        if settings["encoder"] == "dual":
+            raise InputError("this command has one input, but the dual encoder takes two")
+        config = self.start.model_config(self.tokenizer, tgt_tokenizer, target=tuple(targets), **decided)
+        self.model = self.start.trained_model(config).to(self.hardware.device)
+        settings.log_needless()
+        return self.model
+
+    def lines(self) -> list[tuple[int, str]]:
+        """Of --test_path, without the blank ones."""
+        path = self.settings["test_path"]
+        return numbered_lines(path, self.settings["encoding"])
+
+    def batches(self, examples: Iterable[Example]) -> Iterator[Batch]:
+        """The model may be run on each batch as it comes."""
+        with torch.no_grad(), self.hardware.autocast(training=False):
+            for group in in_groups(examples, self.settings["batch_size"]):
+                yield collate(group, self.settings["seq_length"]).to(self.hardware.device)
+
+
+def numbered_lines(path: str, encoding: str | None) -> list[tuple[int, str]]:
+    lines = [(number, line) for number, line in TextFile(path, encoding).lines() if line.strip()]
+    if not lines:
+        raise InputError(f"{path}: holds no text")
+    return lines
+
+
+def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while group := list(islice(remaining, size)):
+        yield group

@@ -1,0 +1,125 @@
+"""Tools for vocabularies and word tables. They read a checkpoint's tensors, and build no model."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
+from tencentpretrain.checkpoint.weights import write_checkpoint
+from tencentpretrain.config import Settings, TokenizerConfig
+from tencentpretrain.config.tools import AdaptVocabConfig, DiffVocabConfig
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.hub import is_huggingface
+from tencentpretrain.model_builder import INITIAL_DEVIATION
+from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer, load_tokenizer, restore_tokenizer, str2tokenizer
+from tencentpretrain.tokenizers.vocabulary import read_vocabulary
+from tencentpretrain.tools.loading import numbered_lines
+
+logger = logging.getLogger(__name__)
+
+_WORD_TABLE = "embedding.word.embedding.weight"
+_OF_THE_TARGET_SIDE = ("tgt_embedding.word.", "target.lm.output_layer.", "target.bilm.output_layer.")
+
+
+def diff_vocab(settings: Settings) -> None:
+    config = settings.build(DiffVocabConfig)
+    first, second = set(read_tokens(config.vocab_1)), set(read_tokens(config.vocab_2))
+    sets = {"vocab_1": first, "vocab_2": second, "vocab_1 - vocab_2": first - second}
+    for name, tokens in (sets | {"vocab_2 - vocab_1": second - first, "vocab_1 & vocab_2": first & second}).items():
+        print(f"{name}: {len(tokens)}")
+
+
+def extract_embeddings(settings: Settings) -> None:
+    path = settings["word_embedding_path"]
+    check_output(path, [settings["load_model_path"], settings["vocab_path"]])
+    tokenizer, table = _word_table(settings)
+    with write_atomically(path) as file:
+        file.write(f"{len(table)} {table.shape[1]}\n".encode())
+        for token, vector in zip(tokenizer.tokens, table.numpy(), strict=True):
+            # The format has no way to hold white space in a token.
+            spelled = "".join(f"\\u{ord(char):04x}" if char.isspace() else char for char in token) or "\\u0000"
+            file.write(f"{spelled} {' '.join(map(str, vector))}\n".encode())
+
+
+def topn_words_indep(settings: Settings) -> None:
+    tokenizer, table = _word_table(settings)
+    for number, line in numbered_lines(settings["test_path"], settings["encoding"]):
+        word = line.split()[0]
+        if word not in tokenizer.ids:
+            logger.warning("%s:%d: %r is not in the vocabulary", settings["test_path"], number, word)
+            continue
+        others = [other for other in range(len(table)) if other != tokenizer.ids[word]]
+        names = [tokenizer.tokens[other] for other in others]
+        print_neighbours(word, table[tokenizer.ids[word]], table[others], names, settings["topn"])
+
+
+def print_neighbours(word: str, vector: Tensor, others: Tensor, names: Sequence[str], count: int) -> None:
+    print(f"Target word: {word}")
+    cosines, best = F.cosine_similarity(vector[None], others).topk(min(count, len(others)))
+    for cosine, number in zip(cosines.tolist(), best.tolist(), strict=True):
+        print(f"{names[number]}\t{cosine:.4f}")
+    print()
+
+
+def dynamic_vocab_adapter(settings: Settings) -> None:
+    """Move each token's rows to its id in a new vocabulary."""
+    config = settings.build(AdaptVocabConfig)
+    check_output(config.new_model_path, [config.old_model_path, config.old_vocab_path, config.new_vocab_path])
+    checkpoint = read_checkpoint(config.old_model_path)
+    about = dict(checkpoint.about)
+    old = restore_tokenizer(about["tokenizer"], checkpoint.path) if "tokenizer" in about else None
+    old_tokens = read_tokens(config.old_vocab_path) if config.old_vocab_path else old and old.tokens
+    if not old_tokens or (old and list(old.tokens) != list(old_tokens)):
+        raise InputError(f"{checkpoint.path}: --old_vocab_path must name the vocabulary that it was trained with")
+    rows = len(_table_of(checkpoint, len(old_tokens)))
+    new_tokens, old_ids = read_tokens(config.new_vocab_path), {token: at for at, token in enumerate(old_tokens)}
+    sources = torch.tensor([old_ids.get(token, -1) for token in new_tokens])
+    tensors, is_new = dict(checkpoint.tensors), sources < 0
+    prefixes = ("embedding.word.", "target.mlm.linear_2.", *_OF_THE_TARGET_SIDE * ("tgt_tokenizer" not in about))
+    for name, tensor in checkpoint.tensors.items():
+        if name.startswith(prefixes) and len(tensor) >= rows:
+            torch.manual_seed(config.seed)  # Tied tables stay equal.
+            tensors[name] = tensor.float()[sources]
+            tensors[name][is_new] = torch.randn_like(tensors[name][is_new]) * INITIAL_DEVIATION
+    if about:
+        new = _like(old, config.new_vocab_path)
+        about |= {"tokenizer": new.to_dict()}
+        about["config"] = about["config"] | {"vocab_size": len(new), "pad_id": new.pad_id}
+    write_checkpoint(config.new_model_path, tensors, about)
+    logger.info("Wrote %s: %d tokens kept, %d new", config.new_model_path, (~is_new).sum(), is_new.sum())
+
+
+def read_tokens(path: str) -> Sequence[str]:
+    return load_tokenizer(TokenizerConfig(vocab_path=path)).tokens if is_huggingface(path) else read_vocabulary(path)
+
+
+def _like(old: Tokenizer | None, path: str) -> Tokenizer:
+    """The new vocabulary, with the old way of splitting text where that can take it."""
+    if old is None or is_huggingface(path) or old.spec.vocabulary is None:
+        keeps_case = old is not None and old.encode("A") != old.encode("a")
+        return load_tokenizer(TokenizerConfig(vocab_path=path, do_lower_case=str(not keeps_case).lower()))
+    return str2tokenizer[old.spec.kind](dataclasses.replace(old.spec, vocabulary=read_vocabulary(path)), path)
+
+
+def _word_table(settings: Settings) -> tuple[Tokenizer, Tensor]:
+    checkpoint = read_checkpoint(settings["load_model_path"])
+    tokenizer = choose_tokenizer(settings, [(checkpoint.path, checkpoint.about)])
+    settings.log_needless()
+    return tokenizer, _table_of(checkpoint, len(tokenizer))
+
+
+def _table_of(checkpoint: Checkpoint, vocab_size: int) -> Tensor:
+    table = checkpoint.tensors.get(_WORD_TABLE)
+    if table is None:
+        raise InputError(f"{checkpoint.path}: has no word table ({_WORD_TABLE})")
+    # Only a checkpoint that knows its tokenizer can vouch for spare rows.
+    if len(table) < vocab_size or (len(table) > vocab_size and "tokenizer" not in checkpoint.about):
+        raise InputError(
+            f"{checkpoint.path}: has {len(table)} word vectors, but the vocabulary has {vocab_size} tokens"
+        )
+    return table[:vocab_size].float()

@@ -1,0 +1,57 @@
+"""Real models from the Hugging Face hub. The two smallest run wherever they can be had; ALL_MODELS=1 adds the rest."""
+
+import os
+
+import pytest
+import torch
+
+from tencentpretrain.config import TokenizerConfig
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.hub import fetch
+from tencentpretrain.tokenizers import load_tokenizer
+from tests.huggingface_models import load_whole, our_model, our_outputs, their_outputs, transformers
+
+SMALLEST = ["sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"]
+LARGER = ["google-bert/bert-base-uncased", "FacebookAI/roberta-base", "distilbert/distilgpt2", "google/flan-t5-small"]
+LARGER += ["HuggingFaceTB/SmolLM2-135M-Instruct"]
+TEXTS = ["translate English to German: The house is wonderful.", "Hello", "In 1999, Zoë's café cost $3.50 (中文)!  Why"]
+
+
+@pytest.mark.parametrize("name", SMALLEST + LARGER)
+def test_ids_logits_export_and_greedy_text_equal_transformers(space, name):
+    if name in LARGER and not os.environ.get("ALL_MODELS"):
+        pytest.skip("a large download; set ALL_MODELS=1")
+    try:
+        fetch(f"hf:{name}")
+    except InputError as error:
+        pytest.skip(str(error))
+    architecture = transformers.AutoConfig.from_pretrained(name).architectures[0]
+    theirs = getattr(transformers, architecture).from_pretrained(name, dtype=torch.float32).eval()
+    their_tokenizer, tokenizer = (
+        transformers.AutoTokenizer.from_pretrained(name),
+        load_tokenizer(TokenizerConfig(vocab_path=f"hf:{name}")),
+    )
+    ids = [tokenizer.frame([tokenizer.encode(text)], 99).ids for text in TEXTS]
+    assert ids == their_tokenizer(TEXTS).input_ids
+    assert tokenizer.frame(list(map(tokenizer.encode, TEXTS[:2])), 99).ids == their_tokenizer(*TEXTS[:2]).input_ids
+
+    padded = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, ids)), batch_first=True, padding_value=-1)
+    inputs = {"input_ids": padded.clamp(min=0), "attention_mask": (padded >= 0).long()}
+    if theirs.config.is_encoder_decoder:
+        inputs |= {f"decoder_{key}": value.flip(0) for key, value in inputs.items()}
+    expected = their_outputs(theirs, inputs)[0]
+    torch.testing.assert_close(our_outputs(our_model(f"hf:{name}"), inputs)[0], expected, atol=1e-3, rtol=0)
+    space.run(f"convert_to_huggingface --input_model_path hf:{name} --output_model_path exported")
+    torch.testing.assert_close(their_outputs(load_whole("exported"), inputs)[0], expected, atol=1e-3, rtol=0)
+    assert transformers.AutoTokenizer.from_pretrained("exported")(TEXTS).input_ids == ids
+
+    if architecture.endswith(("Generation", "CausalLM", "LMHeadModel")):
+        space.write("prompts.txt", "\n".join(TEXTS))
+        script = "generate_seq2seq" if theirs.config.is_encoder_decoder else "generate_lm"
+        flags = "--test_path prompts.txt --prediction_path p --greedy --max_new_tokens 20"
+        space.run(f"{script} --load_model_path hf:{name} {flags}")
+        outputs = (theirs.generate(torch.tensor([one]), do_sample=False, max_new_tokens=20)[0] for one in ids)
+        framing = {their_tokenizer.pad_token_id, their_tokenizer.eos_token_id}
+        kept = ([number for number in output.tolist() if number not in framing] for output in outputs)
+        texts = [their_tokenizer.decode(one).replace("\n", "\\n") for one in kept]
+        assert (space.folder / "p").read_text().split("\n")[1::2] == texts
