@@ -129,8 +129,8 @@ def _sample(
 
 def choose_tokens(logits: Tensor, draws: Tensor, config: SamplingConfig) -> Tensor:
     """Keep the top_k best, then the fewest whose mass exceeds top_p, and pick by a uniform draw per row."""
-    best, ids = (logits / config.temperature).topk(min(config.top_k or logits.shape[1], logits.shape[1]))
-    chances = best.softmax(1, dtype=torch.float64)
+    best, ids = logits.topk(min(config.top_k or logits.shape[1], logits.shape[1]))
+    chances = ((best - best[:, :1]).double() / config.temperature).softmax(1)
     if config.top_p:
         chances *= chances.cumsum(1) - chances <= config.top_p
     cumulative = chances.cumsum(1)

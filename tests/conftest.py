@@ -1,9 +1,12 @@
 import os
+import platform
 import sys
 
 # The suite runs in several processes. On models this small, threads within each would only compete.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+if platform.machine() == "x86_64":  # So that --precision auto is fp32 on every machine.
+    os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
 
 import pytest
 from hypothesis import settings

@@ -20,6 +20,7 @@ OTHER_MODELS = {"albert": "albert", "gsg": "pegasus", "llm_pretrain": "cnn", "ll
 EXTRAS = {
     "offload2": "--deepspeed --deepspeed_config models/deepspeed_offload_config.json",
     "recompute3": f"{STAGES['zero3']} --deepspeed_checkpoint_activations",
+    "round_robin2": "--deepspeed --deepspeed_config round_robin.json",
     "flag3": "--deepspeed --enable_zero3",
 }
 STOCK = ["deepspeed_config", "deepspeed_mp_config", "deepspeed_zero3_config"] * COMPAT.is_dir()
@@ -44,6 +45,8 @@ def prepare(space):
         # No parameter is so small that stage 3 keeps it whole.
         zero = {"stage": stage, "reduce_bucket_size": 1e4, "stage3_param_persistence_threshold": 0}
         space.write(f"zero{stage}.json", json.dumps({"zero_optimization": zero}))
+    space.write("round_robin.json", '{"zero_optimization": {"stage": 2, "round_robin_gradients": true}}')
+    space.write("prescaled.json", '{"zero_optimization": {"stage": 2}, "prescale_gradients": true}')
     # The last batch of each has no example for rank 1.
     space.write("train.tsv", table(35))
     space.write("dev.tsv", table(11, seed=1))
@@ -68,6 +71,9 @@ def lines_for_two_ranks():
     lines |= {name: pretrain("bert", 4, flags) for name, flags in EXTRAS.items()}
     lines |= {f"{objective}_zero3": pretrain(objective, 4, STAGES["zero3"]) for objective in OTHER_MODELS}
     lines["lora_zero3"] = pretrain("lm", 4, f"{STAGES['zero3']} --use_lora --pretrained_model_path lm-5")
+    lines["prescaled"] = pretrain("bert", 4, "--deepspeed --deepspeed_config prescaled.json")
+    still = "--precision bf16 --learning_rate 0 --pretrained_model_path bert-5"
+    lines |= {f"still_{stage}": pretrain("bert", 4, f"{STAGES[stage]} {still}") for stage in ("zero0", "zero2")}
     for name in STOCK:
         lines[name] = pretrain("bert", 4, f"--deepspeed --deepspeed_config {COMPAT}/configs/{name}.json")
         lines[f"{name}_as_is"] = lines[name].replace("--precision fp32", "")
@@ -182,3 +188,12 @@ def test_the_originals_deepspeed_files(runs, name):
     assert "--precision fp32 wins over fp16.enabled" in runs.results[name].log
     as_is = runs.results[f"{name}_as_is"]
     assert as_is.code == 0 or "cannot serve fp16.enabled" in as_is.log.splitlines()[-1]
+
+
+@pytest.mark.parametrize("stage", ["zero0", "zero2"])
+def test_bf16_does_not_round_the_weights_that_it_starts_from(runs, stage):
+    runs.assert_same_weights(f"still_{stage}-5", "bert-5")
+
+
+def test_what_deepspeed_itself_refuses_is_one_line(runs):
+    assert runs.results["prescaled"].log.splitlines()[-1].startswith("error: prescaled.json: ")

@@ -70,6 +70,7 @@ def test_the_cache_equals_reading_everything_again(space, bundled, changes):
         ({"top_k": 0}, [0.1, 0.4, 0.2, 0.3]),
         ({"top_k": 2}, [0, 4 / 7, 0, 3 / 7]),
         ({"top_p": 0.75}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"temperature": 1e-45}, [0, 1, 0, 0]),
         ({"top_p": 0.01}, [0, 1, 0, 0]),
         ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
     ],

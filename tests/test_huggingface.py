@@ -275,3 +275,47 @@ def test_the_originals_tokenizers_export(space, flags):
     )[1:60]
     paths = {key: DATA / "vocab" / name for key, name in flags.items() if key.endswith("_path")}
     exported_tokenizer_agrees(space, [line[2:] for line in lines], **flags | paths)
+
+
+def test_no_conversion_overwrites_its_input_or_mixes_two_models(space):
+    save_with_tokenizer("bert")
+    before = {path: path.read_bytes() for path in space.folder.glob("theirs/*")}
+    space.run(IMPORT)
+    assert "also an input" in space.error(f"{IMPORT} --output_model_path theirs/model.safetensors")
+    assert "also an input" in space.error(f"{EXPORT} --input_model_path hf:theirs --output_model_path theirs")
+    assert "another model" in space.error(f"{EXPORT} --output_model_path theirs")
+    assert before == {path: path.read_bytes() for path in space.folder.glob("theirs/*")}
+    space.run(EXPORT)
+    random_model("gpt2").save_pretrained("bare")
+    space.run(f"{EXPORT} --input_model_path bare")
+    assert sorted(path.name for path in space.folder.glob("exported/*")) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(("bundled", "processor"), [("t5", "t5"), ("bart", "bart"), ("gpt2", "lm")])
+def test_an_export_scores_as_its_checkpoint_does(space, bundled, processor):
+    space.dataset(processor)
+    space.run(f"pretrain --config_path {space.config(f'{bundled}/tiny')} --output_model_path out --total_steps 5")
+    space.run(f"{EXPORT} --input_model_path out-5")
+    first, second = (
+        space.run(f"evaluate --load_model_path {name} --dataset_path dataset.pt").out for name in ("out-5", "exported")
+    )
+    assert json.loads(second) == pytest.approx(json.loads(first), rel=1e-4)
+
+
+def test_a_multi_label_head_keeps_its_kind_and_is_not_read_as_one_class(space):
+    save_with_tokenizer("bert_classifier")
+    change_config(space, problem_type="multi_label_classification")
+    space.run(f"{EXPORT} --input_model_path theirs")
+    assert load_whole("exported").config.problem_type == "multi_label_classification"
+    space.write("table.tsv", table())
+    assert "multi_label" in space.error(
+        "infer classifier --load_model_path theirs --test_path table.tsv --prediction_path p"
+    )
+
+
+def test_another_target_vocabulary_is_refused(space):
+    save_with_tokenizer("t5")
+    space.write("lines.txt", "red")
+    space.write("other.txt", "\n".join(VOCABULARY[:9]))
+    flags = "--test_path lines.txt --prediction_path p --tgt_vocab_path other.txt"
+    assert "differ" in space.error(f"generate_seq2seq --load_model_path theirs {flags}")

@@ -73,7 +73,7 @@ def test_each_launcher(space, launcher):
     }[launcher]()
     (output,) = finish(space.start(f"{TRAIN} --batch_size 4 {flags} --log_path log", [*program, SCRIPT]))
     assert output.count("in 2 processes") == (space.folder / "log").read_text().count("in 2 processes") == 1
-    assert "reducer.cpp" not in output
+    assert "Warning:" not in output
     assert_equals_one_process(space)
 
 
@@ -157,6 +157,8 @@ def test_a_short_soak(space):
         ({"zero_optimization": {"stage": 4}}, "", "stage"),
         ({"zero_optimization": {"stage": 1}}, "--optimizer adafactor", "stage 0"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "", "offload_param.device"),
+        ({"zero_optimization": {"offload_optimiser": {}}}, "", "offload_optimizer"),
+        ({"bf16": {"enabled": "false"}}, "", "true or false"),
         ({"gradient_clipping": "high"}, "", "high"),
     ],
 )
@@ -180,3 +182,10 @@ def test_the_log_says_whether_the_flag_or_the_deepspeed_file_won(space):
     assert "ds.json: gradient_accumulation_steps sets accumulation_steps 4" in result.log
     assert "--precision fp32 wins over bf16.enabled" in result.log
     assert f"in {32 * 4 * 8} examples" in result.out
+
+
+def test_a_resumed_run_wins_over_the_deepspeed_file(space):
+    space.run(f"pretrain {TRAIN} --accumulation_steps 2 --stop_at_step 2")
+    space.write("ds.json", '{"gradient_accumulation_steps": 1}')
+    log = space.run("pretrain --output_model_path out --resume --dry_run --deepspeed --deepspeed_config ds.json").log
+    assert "accumulation_steps 2 wins over gradient_accumulation_steps 1" in log

@@ -105,3 +105,8 @@ def test_f20_each_side_of_mt_has_its_own_merges(space):
     flags += " --tgt_tokenizer bpe --tgt_vocab_path vocab.txt --tgt_merges_path target.txt"
     space.run(f"preprocess --corpus_path pairs.tsv --data_processor mt {flags}")
     assert [ids.tolist() for ids in Dataset(space.folder / "dataset.pt").example(0)] == [[0, 7, 6, 2], [0, 4, 8, 2]]
+
+
+def test_a_word_is_looked_up_as_it_stands_after_a_space():
+    spec = TokenizerSpec("bpe", ["<unk>", "Ġ", "a", "b", "ab", "Ġab"], merges=["a b", "Ġ ab"])
+    assert list(map(str2tokenizer["bpe"](spec, "pieces").find_word, ["ab", "b", "ba"])) == [5, 3, None]

@@ -67,6 +67,10 @@ def test_cloze_test(space):
     sentence, predicted, correct = hidden.split("\n")
     assert sentence.replace("[MASK]", correct.removeprefix("Correct answer: ")) == "cat dog fox owl bee ant"
     assert len(predicted.split()) == 4
+    cloze = "cloze_test --load_model_path out-400 --test_path lines.txt --vocab_path vocab.txt --prediction_path"
+    assert "also an input" in space.error(f"{cloze} vocab.txt")
+    space.write("lines.txt", "red\n[MASK] green [MASK]")
+    assert "lines.txt:2" in space.error(f"{cloze} p")
 
 
 def test_features_do_not_depend_on_the_batch_and_can_be_whitened(space):
@@ -138,6 +142,9 @@ def test_averaging(space):
     assert read_checkpoint("mean").about == read_checkpoint("out-200").about
     torch.save({name: first[name] for name in first if name != TABLE}, "other")
     assert TABLE in space.error("average_models --model_list_path out-200 other --output_model_path mean")
+    first._metadata["tencentpretrain"]["config"]["heads_num"] = 2
+    torch.save(first, "other")
+    assert "heads_num" in space.error("average_models --model_list_path out-200 other --output_model_path mean")
 
 
 def test_shards_hold_the_whole_checkpoint(space):

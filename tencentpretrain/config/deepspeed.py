@@ -43,6 +43,35 @@ _NEEDLESS = {
         ("zero_force_ds_cpu_optimization", "gradient_accumulation_dtype", "fp32_allreduce"), "DeepSpeed never reads it"
     ),
 }
+_OFFLOAD_KEYS = ("device", "pin_memory")
+_INNER_KEYS = {
+    "zero_optimization": (
+        *("stage", "offload_optimizer", "offload_param", "overlap_comm", "contiguous_gradients", "reduce_scatter"),
+        *("reduce_bucket_size", "allgather_partitions", "allgather_bucket_size", "sub_group_size"),
+        *("stage3_prefetch_bucket_size", "stage3_param_persistence_threshold", "stage3_model_persistence_threshold"),
+        *("stage3_max_live_parameters", "stage3_max_reuse_distance", "zero_hpz_partition_size"),
+    ),
+    "zero_optimization.offload_optimizer": _OFFLOAD_KEYS,
+    "zero_optimization.offload_param": _OFFLOAD_KEYS,
+    "data_types": ("grad_accum_dtype",),
+    "fp16": (
+        "enabled",
+        "loss_scale",
+        "loss_scale_window",
+        "initial_scale_power",
+        "hysteresis",
+        "min_loss_scale",
+        "consecutive_hysteresis",
+    ),
+    "bf16": ("enabled",),
+    "bfloat16": ("enabled",),
+}
+_DROPPED = {
+    # With it, DeepSpeed hands back other parameters' values when asked for one.
+    "zero_optimization.round_robin_gradients": "it only affects speed, and would scramble the saved weights",
+    "zero_optimization.stage3_gather_16bit_weights_on_model_save": "whole weights are always saved",
+    "fp16.auto_cast": "the inputs are ids",
+}
 _OFFLOAD_STAGES = {"offload_optimizer": 1, "offload_param": 3}
 
 
@@ -55,9 +84,7 @@ class DeepSpeedFile:
         known = [*_SETTINGS, *_OVERRULED, *_PRECISIONS, *_PASSED_ON, *_NEEDLESS]
         for key in self._values.keys() - set(known):
             raise InputError(f"{self.name}: the key {key!r} is unknown or not supported{suggest(key, known)}")
-        for key in ("zero_optimization", *_PRECISIONS):
-            if not isinstance(self._values.get(key, {}), dict):
-                raise InputError(f"{self.name}: {key} must be an object")
+        self._check_inner_keys()
         for key, name in _SETTINGS.items():
             self._settle(key, name, self._values.get(key))
         for key, name in _OVERRULED.items():
@@ -71,6 +98,9 @@ class DeepSpeedFile:
 
     def resolved(self, precision: str) -> dict[str, Any]:
         """The config that DeepSpeed gets."""
+        widens = precision != "fp32" and self._lookup("data_types.grad_accum_dtype") == "fp32"
+        if widens and self.stage < 2 and "offload_optimizer" not in self.zero:
+            raise InputError(f"{self.name}: data_types.grad_accum_dtype fp32 needs stage 2 or 3, or offload_optimizer")
         passed = {key: self._values[key] for key in _PASSED_ON if key in self._values}
         return passed | {
             **{name: passed.get(name, {}) | {"enabled": name == precision} for name in ("fp16", "bf16")},
@@ -82,8 +112,23 @@ class DeepSpeedFile:
             "zero_force_ds_cpu_optimizer": False,
         }
 
+    def _check_inner_keys(self) -> None:
+        for outer, known in _INNER_KEYS.items():
+            section = self._lookup(outer)
+            if section is not None and not isinstance(section, dict):
+                raise InputError(f"{self.name}: {outer} must be an object")
+            if section and section.get("device") == "nvme":
+                raise InputError(f"{self.name}: {outer}.device nvme is not supported; use cpu")
+            if section and not isinstance(section.get("enabled", False), bool):
+                raise InputError(f"{self.name}: {outer}.enabled must be true or false")
+            for key in [key for key in section or () if key not in known]:
+                if (dotted := f"{outer}.{key}") not in _DROPPED:
+                    raise InputError(f"{self.name}: the key {dotted} is unknown or not supported{suggest(key, known)}")
+                logger.info("%s: %s is needless: %s", self.name, dotted, _DROPPED[dotted])
+                del section[key]
+
     def _settle(self, key: str, name: str, value: Any) -> None:
-        if self._settings.is_given(name):
+        if self._settings.is_given(name) or self._settings.is_inherited(name):  # A resumed run stays as it was.
             self._report_loss(key, name, value)
         elif value is not None:
             self._settings.inherit({name: value}, self.name)
@@ -99,8 +144,8 @@ class DeepSpeedFile:
             raise InputError(f"{self.name}: enables both {' and '.join(enabled)}")
         if enabled:
             self._settle(f"{enabled[0]}.enabled", "precision", _PRECISIONS[enabled[0]])
-        elif all(self._lookup(f"{key}.enabled") is False for key in ("fp16", "bf16")):
-            self._settle("fp16.enabled and bf16.enabled", "precision", "fp32")
+        elif disabled := [key for key in _PRECISIONS if self._lookup(f"{key}.enabled") is False]:
+            self._settle(f"disabling {disabled[0]}", "precision", "fp32")
 
     def _settle_zero(self) -> dict[str, Any]:
         zero = {"stage": 0} | self._values.get("zero_optimization", {})
@@ -110,8 +155,6 @@ class DeepSpeedFile:
             logger.info("--enable_zero3 wins over zero_optimization.stage %s in %s", zero["stage"], self.name)
             zero["stage"] = 3
         for key, least_stage in _OFFLOAD_STAGES.items():
-            if self._lookup(f"zero_optimization.{key}.device") == "nvme":
-                raise InputError(f"{self.name}: zero_optimization.{key}.device nvme is not supported; use cpu")
             if zero["stage"] < least_stage and zero.pop(key, None):
                 logger.info("%s: zero_optimization.%s is needless below stage %d", self.name, key, least_stage)
         return zero

@@ -86,8 +86,16 @@ class Settings:
         """`decided` holds what the command itself has worked out, which beats every source."""
         return kind(**{name: decided[name] if name in decided else self[name] for name in options_of(kind)})
 
+    def inputs_besides(self, output: str) -> list[str]:
+        """Every path in the settings but that of `output`, which must not overwrite any of them."""
+        names = (name for name in self._options if name.endswith(("_path", "_map")) and name != output)
+        return [path for name in names if self.is_given(name) for path in as_tuple(self[name]) if path]
+
     def is_typed(self, name: str) -> bool:
         return name in self._typed
+
+    def is_inherited(self, name: str) -> bool:
+        return name in self._inherited
 
     def is_given(self, name: str) -> bool:
         """Whether the user set it, by a flag or in the config file."""

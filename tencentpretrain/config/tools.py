@@ -31,7 +31,9 @@ class SamplingConfig(Config):
     max_new_tokens: int | None = option(None, "most tokens to add, in place of the length limit", minimum=1)
     greedy: bool = option(False, "always take the likeliest token")
     beam_width: int = option(1, "search with this many beams instead of sampling", minimum=1)
-    length_penalty: float = option(1.0, "a beam's score is divided by its length to this power")
+    length_penalty: float = option(
+        1.0, "a beam's score is divided by its length to this power", minimum=-10, maximum=10
+    )
     temperature: float = option(1.0, "divides the logits; 0 is greedy", minimum=0)
     top_k: int = option(70, "sample among this many tokens; 0 is all", minimum=0)
     top_p: float = option(0.0, "and among the fewest whose mass exceeds this; 0 is off", minimum=0, maximum=1)

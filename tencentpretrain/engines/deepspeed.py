@@ -4,6 +4,7 @@ import contextlib
 import logging
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -31,6 +32,7 @@ class DeepSpeedSetup:
         self.library: Any = import_extra("deepspeed", "deepspeed", "--deepspeed")
         # Its warnings are about choices that are ours and not the user's, such as an optimizer it does not know.
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor)", FutureWarning)
         # This optional kernel takes minutes to compile, and a killed compilation hangs every later run.
         self.library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.library.init_distributed(dist_init_required=False, auto_mpi_discovery=False, verbose=False)
@@ -39,10 +41,17 @@ class DeepSpeedSetup:
             raise InputError(
                 f"{file.name}: this {hardware.device.type} cannot serve fp16.enabled; pass --precision fp32 or bf16"
             )
-        try:
+        self._name = file.name
+        with self.blaming_the_file():
             self.library.DeepSpeedConfig(self.config)
-        except (ValueError, AssertionError, TypeError) as error:
-            raise InputError(f"{file.name}: {' '.join(str(error).partition('[type=')[0].split())}") from error
+
+    @contextlib.contextmanager
+    def blaming_the_file(self) -> Iterator[None]:
+        """DeepSpeed checks its config with assertions, some of them only as it starts."""
+        try:
+            yield
+        except (ValueError, AssertionError, TypeError, NotImplementedError) as error:
+            raise InputError(f"{self._name}: {' '.join(str(error).partition('[type=')[0].split())}") from error
 
     def sharding(self) -> contextlib.AbstractContextManager[Any]:
         """At stage 3, each module that is built inside is sharded as soon as it exists."""
@@ -62,9 +71,13 @@ class DeepSpeedEngine(Engine):
     ) -> None:
         super().__init__(model, hardware)
         self.optimizer, self._access = build_optimizer(model, config, pretraining), setup.library.utils
-        self.module, self._wrapper, *_ = setup.library.initialize(
-            model=model, optimizer=self.optimizer, config=setup.config, dist_init_required=False
-        )
+        is_narrow = hardware.precision_name != "fp32"
+        # DeepSpeed would make its masters from the weights after it has rounded them.
+        exact = {one: one.data for one in model.parameters() if is_narrow and one.dtype == torch.float32}
+        with setup.blaming_the_file():
+            self.module, self._wrapper, *_ = setup.library.initialize(
+                model=model, optimizer=self.optimizer, config=setup.config, dist_init_required=False
+            )
         self._stage: int = self.module.zero_optimization_stage()
         self._trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
         self._masters: dict[Tensor, Tensor] = {one: one for one in self._trained.values()}  # Used at stage 0.
@@ -72,6 +85,8 @@ class DeepSpeedEngine(Engine):
             self._create_moments()
         elif self._wrapper is not self.optimizer:
             self._masters = dict(zip(chain(*self._wrapper.fp16_groups), chain(*self._wrapper.fp32_groups), strict=True))
+        for parameter in (one for one in self._masters if one in exact):
+            self._write(parameter, None, exact[parameter])
 
     def weights(self) -> dict[Tensor, Tensor]:
         values = {}

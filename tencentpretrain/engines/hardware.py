@@ -28,7 +28,8 @@ class Hardware:
         if self.device.type == "cuda":
             return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
         # Without these instructions bf16 is emulated, and far slower than fp32.
-        return torch.bfloat16 if training and torch.cpu._is_avx512_bf16_supported() else torch.float32
+        is_fast = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
+        return torch.bfloat16 if training and is_fast else torch.float32
 
     def autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:
         dtype = self.dtype(training)

@@ -45,7 +45,7 @@ def check_output(path: str | Path, inputs: Iterable[str | Path | None] = (), cre
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path}: is a folder; name a file to write")
-    if path.is_file() and any(source and Path(source).exists() and path.samefile(source) for source in inputs):
+    if path.is_file() and any(_is_part_of(path, Path(str(source).removeprefix("hf:"))) for source in inputs if source):
         raise InputError(f"{path}: is also an input of this command; name another file to write")
     nearest = next(one for one in (path, *path.absolute().parents) if one.exists())
     if nearest != path and not nearest.is_dir():
@@ -54,6 +54,11 @@ def check_output(path: str | Path, inputs: Iterable[str | Path | None] = (), cre
         raise InputError(f"{path}: cannot be written: permission denied")
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _is_part_of(path: Path, source: Path) -> bool:
+    """A folder that is an input is a model, and any file in it belongs to it."""
+    return source.exists() and (path.parent if source.is_dir() else path).samefile(source)
 
 
 def try_lock(file: IO[bytes]) -> bool:

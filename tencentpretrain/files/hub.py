@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.json_text import read_object
@@ -27,7 +28,23 @@ def fetch(name: str | Path, patterns: Sequence[str] = SMALL_FILES) -> Path:
         return Path(bare)
     hub = import_extra("huggingface_hub", "transformers", str(name))
     try:
-        return Path(hub.snapshot_download(bare, allow_patterns=list(patterns), ignore_patterns=list(_NOT_TORCH)))
+        return Path(
+            hub.snapshot_download(
+                bare, allow_patterns=list(patterns), ignore_patterns=list(_NOT_TORCH), tqdm_class=_terminal_bar()
+            )
+        )
     except Exception as error:  # It raises whatever the network, the name or the disk give it.
         cause = next(filter(None, str(error).splitlines()), type(error).__name__)[:200]
         raise InputError(f"{name}: is no folder, and could not be fetched from Hugging Face: {cause}") from error
+
+
+def _terminal_bar() -> type:
+    """The hub's own bars also go into log files, and show even when nothing has to be fetched."""
+    from tqdm import tqdm
+
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*arguments, **options | {"disable": None, "leave": False, "delay": 1})
+
+    return Bar

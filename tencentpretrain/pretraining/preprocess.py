@@ -29,7 +29,6 @@ logger = logging.getLogger(__name__)
 # Blank lines rarer than this are strays, not the ends of documents.
 _LINES_PER_DOCUMENT = 1000
 _LEAST_MARKED_DOCUMENTS = 3
-_TOKENIZER_FILES = ("vocab_path", "merges_path", "spm_model_path", "special_tokens_map")
 
 Blocks = Iterable[tuple[list[Row], list[dict[str, list[int]]]]]
 
@@ -37,8 +36,8 @@ Blocks = Iterable[tuple[list[Row], list[dict[str, list[int]]]]]
 def preprocess(settings: Settings) -> None:
     config, data = settings.build(PreprocessConfig), settings.build(DataConfig)
     builder, corpus = open_corpus(settings, settings.build(CorpusConfig), data, config)
-    tokenizer_files = [settings[side + name] for side in ("", "tgt_") for name in _TOKENIZER_FILES]
-    check_output(config.dataset_path, [*(file.path for file in corpus.files), *tokenizer_files])
+    others = set(settings.inputs_besides("dataset_path")) - set(settings["corpus_path"])
+    check_output(config.dataset_path, [*(file.path for file in corpus.files), *others])
     if not builder.draws_at_random:
         settings.mark_needless(["seed", "dup_factor"], "masks and pairs are drawn anew in every epoch of training")
     settings.log_needless()

@@ -88,7 +88,9 @@ def _worker(task_class: type[Task], device: torch.device, settings: Settings) ->
         start.keep_schedule()
         config, optim = settings.build(FinetuneConfig), settings.build(OptimConfig)
         reading = settings.build(ReadingConfig)
-        check_output(files.output, [config.train_path, config.dev_path, config.test_path])
+        inputs = set(settings.inputs_besides("output_model_path"))
+        # Tuning a checkpoint in place is common with the original.
+        check_output(files.output, inputs - {config.pretrained_model_path})
         tokenizer = choose_tokenizer(settings, [start.stored])
         task, columns, examples = _read_tables(task_class, config, reading, tokenizer)
         if settings.is_given("labels_num") and settings["labels_num"] != len(task.labels):

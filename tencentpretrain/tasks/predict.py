@@ -37,7 +37,7 @@ def predict(task_name: str, settings: Settings) -> None:
         return
     start = Start.trained(settings, "load_model_path")
     config, reading = settings.build(PredictConfig), settings.build(ReadingConfig)
-    check_output(config.prediction_path, [config.test_path, config.load_model_path])
+    check_output(config.prediction_path, settings.inputs_besides("prediction_path"))
     task, model = load_task(str2task[task_name], start)
     hardware, tally = Hardware(default_device(), config.precision), Tally(reading.skip_bad_rows)
     rows = task.rows(config.test_path, reading, tally, labelled=False, columns=start.about.get("columns"))
@@ -61,6 +61,8 @@ def load_task(task_class: type[Task], start: Start) -> tuple[Task, Model]:
     settings, path, head = start.settings, start.stored[0], start.tensors.get("output_layer_2.weight")
     if head is None:
         raise InputError(f"{path}: has no {task_class.target} head (output_layer_2); fine-tune it first")
+    if kind := start.about.get("problem_type") or (len(head) == 1 and "regression"):
+        raise InputError(f"{path}: is a model for {kind}, but this command picks one class of several")
     labels = LabelSet(start.about["labels"]) if "labels" in start.about else LabelSet.numbered(len(head))
     if settings.is_given("labels_num") and settings["labels_num"] != len(labels):
         raise InputError(f"{path}: has {len(labels)} labels, but got {settings.describe('labels_num')}")

@@ -86,7 +86,7 @@ class Tokenizer(ABC):
     @functools.cached_property
     def decoder_opening(self) -> list[int]:
         """What precedes a text that a decoder learns to write."""
-        return [*self.spec.decoder_start[:1], *self.opening] or [self.special("cls")]
+        return list(dict.fromkeys([*self.spec.decoder_start[:1], *self.opening])) or [self.special("cls")]
 
     def frame(self, texts: Sequence[list[int]], limit: int) -> Framed:
         """As the original does: CLS A SEP B SEP, cut from the right."""
@@ -97,6 +97,11 @@ class Tokenizer(ABC):
         """The text without the tokens that only frame it."""
         framing = {*map(self.find_special, ("pad", "cls", "sep")), *self.spec.stop_ids}
         return self.decode(number for number in ids if number not in framing)
+
+    def find_word(self, word: str) -> int | None:
+        """The one token that `word` is after a space, else the token that is spelled so."""
+        ids = self.encode(f" {word}")
+        return ids[0] if len(ids) == 1 and ids[0] != self.find_special("unk") else self.ids.get(word)
 
     def find_special(self, role: str) -> int | None:
         return self.ids.get(self.spec.special_tokens[role])

@@ -82,9 +82,19 @@ def choose_target_tokenizer(settings: Settings, stored: Sequence[Stored], source
     """The source side's, unless a file or a flag names another."""
     files = ("tgt_vocab_path", "tgt_spm_model_path")
     if any(settings[name] for name in files) or any("tgt_tokenizer" in about for _, about in stored):
-        return choose_tokenizer(settings, stored, prefix="tgt_")
+        # A file that carries only one tokenizer uses it on both sides.
+        sides = [
+            (name, {"tgt_tokenizer": about["tokenizer"], **about})
+            for name, about in stored
+            if "tokenizer" in about and _has_target_side(about)
+        ]
+        return choose_tokenizer(settings, sides, prefix="tgt_")
     settings.mark_needless([f"tgt_{name}" for name in options_of(TokenizerConfig)], "there is no --tgt_vocab_path")
     return source
+
+
+def _has_target_side(about: Mapping[str, Any]) -> bool:
+    return "config" not in about or about["config"].get("decoder") is not None
 
 
 def _from_flags(flags: Mapping[str, str], base: Tokenizer | None, prefix: str, encoding: str | None) -> Tokenizer:

@@ -1,6 +1,8 @@
 """Tools that turn checkpoints into other checkpoints."""
 
+import dataclasses
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.tokenizers import choose_tokenizer
-from tencentpretrain.training.start import Start
+from tencentpretrain.training.start import FREE_TO_CHANGE, Start
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +42,7 @@ def convert_from_huggingface(settings: Settings) -> None:
 
 def convert_to_huggingface(settings: Settings) -> None:
     folder = Path(settings["output_model_path"])
-    check_output(folder / "config.json", [Path(settings["input_model_path"], "config.json")], create=False)
+    check_output(folder / "config.json", settings.inputs_besides("output_model_path"), create=False)
     start = Start.trained(settings, "input_model_path")
     assert start.checkpoint is not None
     checkpoint, tensors = start.checkpoint, start.checkpoint.tensors
@@ -59,6 +61,11 @@ def convert_to_huggingface(settings: Settings) -> None:
         logger.warning("%s: carries no tokenizer, so none is exported; --vocab_path names one", checkpoint.path)
         tokenizer, table = None, tensors.get("embedding.word.embedding.weight", ())
         config = settings.build(ModelConfig, **decided, vocab_size=len(table))
+    if "sentence" in start.about and settings.is_given("pooling"):
+        about = {**start.about, "sentence": start.about["sentence"] | {"pooling": config.pooling}}
+        checkpoint = dataclasses.replace(checkpoint, about=about)
+    elif not {"classifier", "cls"} & set(config.target):
+        settings.mark_needless(["pooling"], "the model has no head that pools")
     model = start.trained_model(config)
     settings.mark_needless(["precision"], "weights are exported in fp32")
     settings.log_needless()
@@ -96,14 +103,17 @@ def average_models(settings: Settings) -> None:
         other = read_checkpoint(path)
         shapes = [{(name, tensor.shape) for name, tensor in one.tensors.items()} for one in (first, other)]
         differing = sorted({name for name, _ in shapes[0] ^ shapes[1]})
-        differing += [
-            key
-            for key in ("tokenizer", "labels")
-            if len({repr(one.about[key]) for one in (first, other) if key in one.about}) > 1
-        ]
+        differing += _disagreements(first.about, other.about)
         if differing:
             raise InputError(f"{first.path} and {path} differ in {list_names(differing)}")
         sums = {name: total + other.tensors[name] for name, total in sums.items()}
     means = {name: (total / len(config.model_list_path)).to(first.tensors[name].dtype) for name, total in sums.items()}
     write_checkpoint(config.output_model_path, means, first.about)
     logger.info("Wrote %s", config.output_model_path)
+
+
+def _disagreements(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Shapes do not show everything: not the number of heads, say."""
+    one, other = ({**about.get("config", {}), **about} for about in (first, second))
+    names = ("tokenizer", "labels", *first.get("config", {}).keys() - set(FREE_TO_CHANGE))
+    return sorted(name for name in names if name in one and name in other and one[name] != other[name])

@@ -49,6 +49,8 @@ def cloze_test(settings: Settings) -> None:
     examples = []
     for number, line in runner.lines():
         before, spelled, after = line.partition(tokenizer.tokens[mask])
+        if tokenizer.tokens[mask] in after:
+            raise InputError(f"{settings['test_path']}:{number}: has several mask tokens; ask about one per line")
         ids = [*tokenizer.encode(before.rstrip()), *[mask] * bool(spelled), *tokenizer.encode(after)]
         ids = _framed(runner, ids, tally)
         places = range(len(tokenizer.opening), len(ids) - (ids[-1] == tokenizer.special("sep")))
@@ -76,11 +78,14 @@ def topn_words_dep(settings: Settings) -> None:
     """Rank words by how like the given one they look to the encoder, when they take its place in a sentence."""
     runner = Runner(settings)
     model, tokenizer, path = runner.load([], decoder=None), runner.tokenizer, settings["test_path"]
-    words = read_tokens(settings["cand_vocab_path"]) if settings["cand_vocab_path"] else tokenizer.tokens
-    candidates = [tokenizer.ids[word] for word in words if word in tokenizer.ids]
+    if settings["cand_vocab_path"]:
+        words = read_tokens(settings["cand_vocab_path"])
+        candidates = [number for number in dict.fromkeys(map(tokenizer.find_word, words)) if number is not None]
+        logger.info("%d of %d candidates are in the vocabulary", len(candidates), len(words))
+    else:
+        candidates = list(range(len(tokenizer)))
     if not candidates:
         raise InputError(f"{settings['cand_vocab_path']}: none of its words is in the model's vocabulary")
-    logger.info("%d of %d candidates are in the vocabulary", len(candidates), len(words))
     questions = [
         _word_in_context(tokenizer, f"{path}:{number}", line, settings["seq_length"]) for number, line in runner.lines()
     ]
@@ -96,11 +101,11 @@ def topn_words_dep(settings: Settings) -> None:
 def _word_in_context(tokenizer: Tokenizer, place: str, line: str, limit: int) -> tuple[str, list[int], int]:
     word, _, sentence = line.strip().partition("\t")
     ids = tokenizer.encode(sentence)[:limit]
-    forms = [
-        *([tokenizer.ids[word]] if word in tokenizer.ids else []),
-        *(own[0] for own in map(tokenizer.encode, (word, f" {word}")) if len(own) == 1),
+    found = [
+        number
+        for number in (tokenizer.find_word(word), tokenizer.ids.get(word))
+        if number is not None and number in ids
     ]
-    found = [number for number in forms if number in ids and number != tokenizer.find_special("unk")]
     if not found:
         raise InputError(f"{place}: expected a word, TAB, and a sentence in which that word is one token")
     return word, ids, ids.index(found[0])

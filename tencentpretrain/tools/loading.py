@@ -31,7 +31,7 @@ class Runner:
             self.tokenizer = choose_tokenizer(settings, [self.start.stored])
         self.hardware = Hardware(default_device(), settings["precision"])
         if "prediction_path" in settings:
-            check_output(settings["prediction_path"], [settings["test_path"], settings["load_model_path"]])
+            check_output(settings["prediction_path"], settings.inputs_besides("prediction_path"))
 
     def load(self, targets: Sequence[str], tgt_tokenizer: Tokenizer | None = None, **decided: Any) -> Model:
         settings = self.settings

@@ -36,7 +36,7 @@ def diff_vocab(settings: Settings) -> None:
 
 def extract_embeddings(settings: Settings) -> None:
     path = settings["word_embedding_path"]
-    check_output(path, [settings["load_model_path"], settings["vocab_path"]])
+    check_output(path, settings.inputs_besides("word_embedding_path"))
     tokenizer, table = _word_table(settings)
     with write_atomically(path) as file:
         file.write(f"{len(table)} {table.shape[1]}\n".encode())
@@ -50,12 +50,12 @@ def topn_words_indep(settings: Settings) -> None:
     tokenizer, table = _word_table(settings)
     for number, line in numbered_lines(settings["test_path"], settings["encoding"]):
         word = line.split()[0]
-        if word not in tokenizer.ids:
+        if (own := tokenizer.find_word(word)) is None:
             logger.warning("%s:%d: %r is not in the vocabulary", settings["test_path"], number, word)
             continue
-        others = [other for other in range(len(table)) if other != tokenizer.ids[word]]
+        others = [other for other in range(len(table)) if other != own]
         names = [tokenizer.tokens[other] for other in others]
-        print_neighbours(word, table[tokenizer.ids[word]], table[others], names, settings["topn"])
+        print_neighbours(word, table[own], table[others], names, settings["topn"])
 
 
 def print_neighbours(word: str, vector: Tensor, others: Tensor, names: Sequence[str], count: int) -> None:
@@ -69,7 +69,7 @@ def print_neighbours(word: str, vector: Tensor, others: Tensor, names: Sequence[
 def dynamic_vocab_adapter(settings: Settings) -> None:
     """Move each token's rows to its id in a new vocabulary."""
     config = settings.build(AdaptVocabConfig)
-    check_output(config.new_model_path, [config.old_model_path, config.old_vocab_path, config.new_vocab_path])
+    check_output(config.new_model_path, settings.inputs_besides("new_model_path"))
     checkpoint = read_checkpoint(config.old_model_path)
     about = dict(checkpoint.about)
     old = restore_tokenizer(about["tokenizer"], checkpoint.path) if "tokenizer" in about else None
@@ -101,6 +101,12 @@ def read_tokens(path: str) -> Sequence[str]:
 def _like(old: Tokenizer | None, path: str) -> Tokenizer:
     """The new vocabulary, with the old way of splitting text where that can take it."""
     if old is None or is_huggingface(path) or old.spec.vocabulary is None:
+        if (
+            old
+            and not is_huggingface(path)
+            and not any(token.startswith("##") for token in old.tokens if token.strip("#"))
+        ):
+            raise InputError(f"{path}: a list of tokens cannot replace this model's tokenizer; name a Hugging Face one")
         keeps_case = old is not None and old.encode("A") != old.encode("a")
         return load_tokenizer(TokenizerConfig(vocab_path=path, do_lower_case=str(not keeps_case).lower()))
     return str2tokenizer[old.spec.kind](dataclasses.replace(old.spec, vocabulary=read_vocabulary(path)), path)

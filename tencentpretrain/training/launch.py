@@ -135,7 +135,9 @@ def _spawned(work: Work, settings: Settings, place: Place, threads: int | None, 
     if threads:
         torch.set_num_threads(threads)
     os.environ.update(RANK=str(place.rank), LOCAL_RANK=str(place.local_rank), WORLD_SIZE=str(place.size))
-    if urlsplit(place.address).hostname in (None, *_LOOPBACK) and not settings["master_ip"].startswith("file:"):
+    # The default address says localhost even where other machines will come to it.
+    host, is_named = urlsplit(place.address).hostname, settings.is_given("master_ip")
+    if (is_named and host in _LOOPBACK) or (not is_named and host is None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     process = settings.build(ProcessConfig)
     try:

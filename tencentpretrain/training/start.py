@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 # These say what to do now, so a resumed run does not inherit them.
 _OF_THE_MOMENT = ("output_model_path", "resume", "resume_from_checkpoint", "overwrite", "stop_at_step", "dry_run")
 # Changing these does not make stored weights mean something else.
-_FREE_TO_CHANGE: tuple[str, ...] = (
+FREE_TO_CHANGE: tuple[str, ...] = (
     "target",
     "dropout",
     "labels_num",
@@ -38,7 +38,7 @@ _FREE_TO_CHANGE: tuple[str, ...] = (
     "label_smoothing",
     "ignore_index",
 )
-_FREE_TO_CHANGE += ("pooling", *ADAPTER_SETTINGS)
+FREE_TO_CHANGE += ("pooling", *ADAPTER_SETTINGS)
 # A resumed run may change these, with a warning.
 _SHAPE_THE_RUN = ("learning_rate", "scheduler", "warmup", "lr_decay", "weight_decay", "max_grad_norm", "precision")
 _GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", "deep_init")
@@ -119,7 +119,7 @@ class Start:
             self.settings.mark_needless(["ignore_index"], "used only with label_smoothing")
         current = config.to_dict()
         for name, stored in self.about.get("config", {}).items():
-            if current.get(name) != stored and name not in _FREE_TO_CHANGE and self.settings.is_given(name):
+            if current.get(name) != stored and name not in FREE_TO_CHANGE and self.settings.is_given(name):
                 logger.warning("%s overrides the checkpoint's %s", self.settings.describe(name), json.dumps(stored))
         return config
 
@@ -171,6 +171,10 @@ class Start:
     def identity(self, order: Order, optim: OptimConfig, model: ModelConfig) -> dict[str, Any]:
         """What no resumed run may change, besides its data."""
         batch = {"global batch (batch_size x accumulation_steps x processes)": order.global_batch}
+        if "clr" in model.target:  # Accumulation adds no negatives.
+            batch["number of negatives (batch_size x processes)"] = (
+                order.global_batch // self.settings["accumulation_steps"]
+            )
         return batch | {"seed": order.seed, "optimizer": optim.optimizer} | model.to_dict()
 
     def check_identity(self, identity: Mapping[str, Any]) -> None:

@@ -104,7 +104,7 @@ ROBERTA = dataclasses.replace(
         "classifier": _classifier_head("classifier.dense", "classifier.out_proj"),
         **_TOKEN_HEADS,
     },
-    read_more=lambda theirs: {"max_seq_length": theirs.max_position_embeddings - theirs.pad_token_id - 1},
+    read_more=lambda theirs: {"max_seq_length": theirs.max_position_embeddings - (theirs.pad_token_id or 0) - 1},
     write_more=lambda ours: {"max_position_embeddings": ours.max_seq_length + ours.pad_id + 1},
 )
 

@@ -55,6 +55,8 @@ def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
     about: dict[str, Any] = {"config": config.to_dict() | {"tie_weights": is_tied}}
     about |= {"task": targets[0]} if set(targets) & set(_TASKS) else {}
     about |= {"labels": labels, "settings": {"seq_length": config.max_seq_length}} if labels else {}
+    if their_config.problem_type in ("regression", "multi_label_classification"):
+        about["problem_type"] = their_config.problem_type
     if has_tokenizer(folder):
         about["tokenizer"] = HuggingFaceTokenizer(read_huggingface(folder), str(name)).to_dict()
     if sentence := read_sentence_modules(folder):
@@ -91,9 +93,9 @@ def _find_heads(family: Family, raw: Mapping[str, Any], theirs: Tensors, prefix:
         stem = rule.theirs.replace("^", prefix)
         return stem in theirs or f"{stem}.weight" in theirs
 
-    architecture = str((raw.get("architectures") or [""])[0])
+    architecture = str(raw.get("architectures"))
     for target, head in family.heads.items():
-        if target in _TASKS and architecture.endswith(head.architecture):
+        if target in _TASKS and head.architecture in architecture:
             return (target,)
     # A language model's head may be nothing but the word table.
     found = [target for target, head in family.heads.items() if target == "lm" or all(map(is_stored, head.rules[:2]))]

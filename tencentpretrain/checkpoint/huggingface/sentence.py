@@ -12,6 +12,7 @@ from tencentpretrain.files.text import TextFile
 
 logger = logging.getLogger(__name__)
 
+SENTENCE_FILES = ("modules.json", "1_Pooling/config.json", "sentence_bert_config.json")
 _MODES = {"first": "cls_token", "mean": "mean_tokens", "max": "max_tokens", "last": "lasttoken"}
 _SHORT_MODES = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
 
@@ -50,9 +51,6 @@ def sentence_files(sentence: Mapping[str, Any], width: int) -> dict[str, str]:
         for number, (path, kind) in enumerate(kinds.items())
     ]
     modes = {f"pooling_mode_{mode}": own == sentence["pooling"] for own, mode in _MODES.items()}
-    files = {
-        "modules.json": modules,
-        "1_Pooling/config.json": {"word_embedding_dimension": width, **modes},
-        "sentence_bert_config.json": {"max_seq_length": sentence.get("seq_length"), "do_lower_case": False},
-    }
-    return {name: json.dumps(content, indent=2) for name, content in files.items()}
+    limits = {"max_seq_length": sentence.get("seq_length"), "do_lower_case": False}
+    contents = modules, {"word_embedding_dimension": width, **modes}, limits
+    return {name: json.dumps(content, indent=2) for name, content in zip(SENTENCE_FILES, contents, strict=True)}

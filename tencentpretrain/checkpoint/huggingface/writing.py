@@ -9,21 +9,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tencentpretrain import __version__
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POOLER, WORDS, Family, Values
 from tencentpretrain.checkpoint.huggingface.reading import parse_config
-from tencentpretrain.checkpoint.huggingface.sentence import sentence_files
+from tencentpretrain.checkpoint.huggingface.sentence import SENTENCE_FILES, sentence_files
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
+from tencentpretrain.checkpoint.keys import list_names
 from tencentpretrain.checkpoint.torch_file import write_safetensors
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.files.json_text import read_object
 from tencentpretrain.layers.attention import head_size_of
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.export import tokenizer_files
+
+_MARK = "tencentpretrain_version"
+_OUR_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", *SENTENCE_FILES)
+_MODEL_FILES = (*_OUR_FILES, "*.index.json", "generation_config.json", "*_tokens*.json", "chat_template.jinja")
 
 # These do not change what the model computes for given ids, or are settled from the tensors.
 _IMMATERIAL = {"dropout", "pad_id", "labels_num", "target", "tie_weights", "huggingface_type", "tgt_vocab_size"}
@@ -40,7 +47,11 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     outputs = tensors.keys() & {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}
     tied = {name for name in outputs if torch.equal(tensors[name], table)}
     config = dataclasses.replace(config, tie_weights=tied == outputs)
-    their_config = {"tie_word_embeddings": config.tie_weights, "dtype": "float32"} | family.write_config(config)
+    their_config = {
+        "tie_word_embeddings": config.tie_weights,
+        "dtype": "float32",
+        _MARK: __version__,
+    } | family.write_config(config)
     stored = [
         name for name in tensors if not (name in tied and config.tie_weights and their_config["tie_word_embeddings"])
     ]
@@ -60,12 +71,24 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     files = tokenizer_files(tokenizer, is_prompted, config) if tokenizer else {}
     if "sentence" in checkpoint.about and not config.target:
         files |= sentence_files(checkpoint.about["sentence"], config.require("hidden_size"))
+    _clear_earlier_export(folder)
     write_safetensors(folder / "model.safetensors", theirs)
     # The config comes last, since it is what makes the folder a model.
     for name, text in (files | {"config.json": json.dumps(their_config, indent=2, ensure_ascii=False)}).items():
         with write_atomically(folder / name) as file:
             file.write(f"{text}\n".encode())
     return architecture
+
+
+def _clear_earlier_export(folder: Path) -> None:
+    """Files of another model would be read together with ours, and some would win."""
+    present = {str(path.relative_to(folder)) for pattern in _MODEL_FILES for path in folder.glob(pattern)}
+    config = folder / "config.json"
+    is_ours = present <= set(_OUR_FILES) and (not config.exists() or _MARK in read_object(config))
+    if not is_ours or any((folder / name).is_symlink() for name in present):
+        raise InputError(f"{folder} holds files of another model ({list_names(sorted(present))}); name a new folder")
+    for name in _OUR_FILES:
+        (folder / name).unlink(missing_ok=True)
 
 
 def _choose_family(config: ModelConfig) -> Family:
@@ -124,7 +147,8 @@ def _labels(config: ModelConfig, about: Mapping[str, Any]) -> Values:
     if not {"classifier", "ner"} & set(config.target):
         return {}
     names = about.get("labels") or list(map(str, range(config.require("labels_num"))))
-    return {"id2label": dict(enumerate(names)), "label2id": {name: number for number, name in enumerate(names)}}
+    numbers = {name: number for number, name in enumerate(names)}
+    return {"id2label": dict(enumerate(names)), "label2id": numbers, "problem_type": about.get("problem_type")}
 
 
 def _token_ids(config: ModelConfig, tokenizer: Tokenizer | None) -> Values:

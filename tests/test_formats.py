@@ -1,0 +1,36 @@
+"""Files that each released format version wrote must open in every later release. Never rewrite a fixture.
+
+Version 1 is a run of `bert` on `support.documents(12)`, stopped at step 3 of 6, and a classifier tuned from it.
+`expected.json` has what that release computed from them.
+"""
+
+import json
+import shutil
+
+import pytest
+
+from tests.support import ROOT, table
+
+
+@pytest.fixture
+def expected(space):
+    shutil.copytree(ROOT / "tests/formats/1", space.folder, dirs_exist_ok=True)
+    return json.loads((space.folder / "expected.json").read_text())
+
+
+def test_version_1_dataset_and_checkpoint(space, expected):
+    scores = json.loads(space.run("evaluate --load_model_path run-3 --dataset_path examples.pt").out)
+    assert scores == pytest.approx(expected["scores"], rel=1e-4)
+
+
+def test_version_1_state(space, expected):
+    space.run("pretrain --output_model_path run --resume")
+    assert [row["loss"] for row in space.metrics("run")] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_version_1_classifier(space, expected):
+    space.write("table.tsv", table(4))
+    space.run("infer classifier --load_model_path classifier --test_path table.tsv --prediction_path p --output_logits")
+    rows = [line.split() for line in (space.folder / "p").read_text().splitlines()[1:]]
+    assert [row[0] for row in rows] == expected["labels"]
+    assert [float(row[1]) for row in rows] == pytest.approx(expected["logits"], abs=1e-4)
