@@ -114,14 +114,15 @@ class DeepSpeedFile:
 
     def _check_inner_keys(self) -> None:
         for outer, known in _INNER_KEYS.items():
-            section = self._lookup(outer)
-            if section is not None and not isinstance(section, dict):
+            if (section := self._lookup(outer)) is None:
+                continue
+            if not isinstance(section, dict):
                 raise InputError(f"{self.name}: {outer} must be an object")
-            if section and section.get("device") == "nvme":
+            if section.get("device") == "nvme":
                 raise InputError(f"{self.name}: {outer}.device nvme is not supported; use cpu")
-            if section and not isinstance(section.get("enabled", False), bool):
+            if not isinstance(section.get("enabled", False), bool):
                 raise InputError(f"{self.name}: {outer}.enabled must be true or false")
-            for key in [key for key in section or () if key not in known]:
+            for key in [key for key in section if key not in known]:
                 if (dotted := f"{outer}.{key}") not in _DROPPED:
                     raise InputError(f"{self.name}: the key {dotted} is unknown or not supported{suggest(key, known)}")
                 logger.info("%s: %s is needless: %s", self.name, dotted, _DROPPED[dotted])

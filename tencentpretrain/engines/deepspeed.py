@@ -73,7 +73,9 @@ class DeepSpeedEngine(Engine):
         self.optimizer, self._access = build_optimizer(model, config, pretraining), setup.library.utils
         is_narrow = hardware.precision_name != "fp32"
         # DeepSpeed would make its masters from the weights after it has rounded them.
-        exact = {one: one.data for one in model.parameters() if is_narrow and one.dtype == torch.float32}
+        exact: dict[Tensor, Tensor] = {
+            one: one.data for one in model.parameters() if is_narrow and one.dtype == torch.float32
+        }
         with setup.blaming_the_file():
             self.module, self._wrapper, *_ = setup.library.initialize(
                 model=model, optimizer=self.optimizer, config=setup.config, dist_init_required=False

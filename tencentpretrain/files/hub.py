@@ -45,6 +45,7 @@ def _terminal_bar() -> type:
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options.pop("name", None)
-            super().__init__(*arguments, **options | {"disable": None, "leave": False, "delay": 1})
+            options.update(disable=None, leave=False, delay=1)
+            super().__init__(*arguments, **options)
 
     return Bar

@@ -169,6 +169,7 @@ def _write_modernbert(ours: ModelConfig) -> Values:
     return {
         **dict.fromkeys(("norm_bias", "classifier_bias"), ours.layernorm == "standard"),
         **dict.fromkeys(("attention_bias", "mlp_bias"), not ours.remove_transformer_bias),
+        **dict.fromkeys(("cls_token_id", "sep_token_id")),  # Unused, and their defaults belong to one vocabulary.
         "local_attention": 2 * (ours.local_attention_window or 0),
         "global_attn_every_n_layers": ours.global_attention_every if has_window else 1,
         "global_rope_theta": ours.rotary_base,

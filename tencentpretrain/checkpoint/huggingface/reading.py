@@ -69,10 +69,14 @@ def parse_config(family: Family, raw: Mapping[str, Any]) -> Any:
     transformers = import_extra("transformers", "transformers", "a Hugging Face model")
     if "quantization_config" in raw or "auto_map" in raw:
         raise InputError("quantized models, and those with code of their own, cannot be imported")
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # Export tries every family, and most would have complaints.
     try:
         return getattr(transformers, f"{family.name}Config").from_dict(dict(raw))
     except Exception as error:  # Its validators raise their own kinds.
         raise InputError(f"config.json is not valid: {' '.join(str(error).split())[:200]}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
 
 
 def _read_weights(name: str | Path) -> Tensors:
