@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     shape = arguments.batch_sizes, arguments.max_new_tokens, arguments.rounds
     rows = [row for name in arguments.models for row in measure(name, *shape)]
     report({"results": rows}, {name: version(name) for name in ("torch", "transformers")}, arguments.json)

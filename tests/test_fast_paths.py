@@ -14,6 +14,7 @@ from tencentpretrain.config import OptimConfig, read_model_config
 from tencentpretrain.data.order import Order, permute
 from tencentpretrain.layers import attention_plan, cross_entropy, dropout
 from tencentpretrain.layers.attention import Attention
+from tencentpretrain.layers.linear import Linear
 from tencentpretrain.layers.norms import LayerNorm
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.optim import build_optimizer
@@ -117,6 +118,14 @@ def test_chosen_rows_and_single_sequences_equal_the_whole_batch(name):
     torch.testing.assert_close(
         torch.cat([model.states(batch, names[-1]) for batch in batches]), whole, atol=1e-4, rtol=0
     )
+
+
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 4), st.booleans())
+def test_the_product_for_few_rows(rows, width, threads, has_bias):
+    layer, x = Linear(5, width, has_bias), torch.randn(rows, 5)
+    with torch.inference_mode(), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        torch.testing.assert_close(layer(x), F.linear(x, layer.weight, layer.bias))
 
 
 def test_fused_adamw():

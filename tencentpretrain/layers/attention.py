@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention_plan import AttentionPlan, select_rows
 from tencentpretrain.layers.dropout import Dropout
+from tencentpretrain.layers.linear import Linear
 from tencentpretrain.layers.lora import LoraLinear
 from tencentpretrain.layers.rotary import rotate
 
@@ -38,7 +39,7 @@ class Attention(nn.Module):
 
         def projection(heads_num: int, adapted: bool) -> nn.Linear:
             shape = hidden, heads_num * self.head_size, bias or config.has_qkv_bias
-            return LoraLinear(*shape, config) if adapted else nn.Linear(*shape)
+            return LoraLinear(*shape, config) if adapted else Linear(*shape)
 
         self.linear_layers = nn.ModuleList(
             [
@@ -47,7 +48,7 @@ class Attention(nn.Module):
                 projection(self.kv_heads_num, config.use_lora),
             ]
         )
-        self.final_linear = nn.Linear(self.heads_num * self.head_size, hidden, bias)
+        self.final_linear = Linear(self.heads_num * self.head_size, hidden, bias)
         self.dropout = Dropout(config.dropout)
 
     def forward(
@@ -96,7 +97,7 @@ class Attention(nn.Module):
         layers: list[nn.Linear] = list(self.linear_layers)[start:stop]  # type: ignore[assignment]
         # One product instead of three; for a single new token, joining the weights would cost more than it saves.
         # The batch has no say, because ZeRO 3 needs all ranks to choose alike.
-        if fuse and all(type(layer) is nn.Linear for layer in layers):
+        if fuse and all(type(layer) is Linear for layer in layers):
             bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
             projected = F.linear(x, torch.cat([layer.weight for layer in layers]), bias)
         else:

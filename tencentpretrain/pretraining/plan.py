@@ -16,8 +16,9 @@ from tencentpretrain.pretraining.datasets import build_loaders, find_labels, ope
 from tencentpretrain.pretraining.fit import check_fit, choose_targets
 from tencentpretrain.pretraining.recipe import choose_recipe, describe_tokenizers
 from tencentpretrain.training import Job
+from tencentpretrain.training.identity import Identity, inheritable
 from tencentpretrain.training.run_files import RunFiles
-from tencentpretrain.training.start import Start, inheritable
+from tencentpretrain.training.start import Start
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Plan:
         self.settings, self.files = settings, files
         self.start = Start(settings, settings["pretrained_model_path"], files.state, trains_adapters=True)
         self.engine = EngineChoice(settings, device)
-        self.start.keep_schedule()
+        self._run = Identity(settings, files.state)
         self.config, self.optim = settings.build(PretrainConfig), settings.build(OptimConfig)
         self.ranks = max(distributed.size(), settings["world_size"])  # A dry run spawns none.
 
@@ -42,7 +43,7 @@ class Plan:
         global_batch = self.config.batch_size * self.config.accumulation_steps * self.ranks
         self.order = Order(len(self.loaders["train"]), global_batch, self.config.seed)
         self._check_lengths()
-        self.start.check_identity(self.identity)
+        self._run.check(self.identity)
         if "valid" not in self.loaders:
             settings.mark_needless(["eval_steps"], "there is no validation split")
 
@@ -59,7 +60,7 @@ class Plan:
             "split": [len(loader.documents) for loader in self.loaders.values()],
             "data_processor": self.recipe.config.data_processor,
             **data,
-            **self.start.identity(self.order, self.optim, self.model_config),
+            **self._run.of(self.order, self.optim, self.model_config),
         }
 
     def model(self) -> Model:

@@ -9,6 +9,7 @@ from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.cross_entropy import linear_cross_entropy
 from tencentpretrain.layers.feed_forward import str2act
+from tencentpretrain.layers.linear import Linear
 from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
 from tencentpretrain.targets.base import Read, Target
 
@@ -67,7 +68,7 @@ class LmTarget(TokenTarget):
         super().__init__(config)
         width = config.require("hidden_size") // len(self.terms)
         vocab_size = config.tgt_vocab_size or config.require("vocab_size")
-        self.output_layer = nn.Linear(width, vocab_size, config.has_lmtarget_bias)
+        self.output_layer = Linear(width, vocab_size, config.has_lmtarget_bias)
         self.smoothing = config.label_smoothing or 0.0
         self.free_id = config.pad_id if config.ignore_index and config.label_smoothing is not None else None
 

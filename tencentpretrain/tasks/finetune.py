@@ -27,10 +27,11 @@ from tencentpretrain.tasks import Task, str2task
 from tencentpretrain.tasks.predict import compute_logits, task_model_config
 from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
 from tencentpretrain.training import Job, Trainer
+from tencentpretrain.training.identity import Identity, inheritable
 from tencentpretrain.training.launch import launch
 from tencentpretrain.training.meter import Metrics
 from tencentpretrain.training.run_files import RunFiles
-from tencentpretrain.training.start import Start, inheritable
+from tencentpretrain.training.start import Start
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _worker(task_class: type[Task], device: torch.device, settings: Settings) ->
     with RunFiles(settings) as files:
         start = Start(settings, settings["pretrained_model_path"], files.state)
         engine = EngineChoice(settings, device)
-        start.keep_schedule()
+        run = Identity(settings, files.state)
         config, optim = settings.build(FinetuneConfig), settings.build(OptimConfig)
         reading = settings.build(ReadingConfig)
         inputs = set(settings.inputs_besides("output_model_path"))
@@ -103,9 +104,9 @@ def _worker(task_class: type[Task], device: torch.device, settings: Settings) ->
         identity = {
             **{f"{split} set": _fingerprint(examples[split]) for split in ("train", "dev")},
             "set of labels": task.labels.names,
-            **start.identity(order, optim, model_config),
+            **run.of(order, optim, model_config),
         }
-        start.check_identity(identity)
+        run.check(identity)
         fresh_heads = [task.target] * _has_other_labels(start, task)
         build_model = functools.partial(start.model, model_config, config.seed, fresh_heads=fresh_heads)
         settings.log_needless()

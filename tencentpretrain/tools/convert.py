@@ -115,5 +115,5 @@ def average_models(settings: Settings) -> None:
 def _disagreements(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """Shapes do not show everything: not the number of heads, say."""
     one, other = ({**about.get("config", {}), **about} for about in (first, second))
-    names = ("tokenizer", "labels", *first.get("config", {}).keys() - set(FREE_TO_CHANGE))
+    names = ("tokenizer", "labels", *first.get("config", {}).keys() - FREE_TO_CHANGE)
     return sorted(name for name in names if name in one and name in other and one[name] != other[name])

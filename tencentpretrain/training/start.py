@@ -1,6 +1,5 @@
 """Where a model's config, tokenizer and weights come from: nowhere, a checkpoint, or a saved run."""
 
-import dataclasses
 import json
 import logging
 from collections.abc import Collection, Mapping
@@ -8,12 +7,9 @@ from typing import Any
 
 import torch
 
-from tencentpretrain import distributed
 from tencentpretrain.checkpoint import Checkpoint, load_weights, read_checkpoint
 from tencentpretrain.checkpoint.loading import load_adapter, merge_adapter
-from tencentpretrain.config import ModelConfig, OptimConfig, Settings
-from tencentpretrain.config.options import Config
-from tencentpretrain.data.order import Order
+from tencentpretrain.config import ModelConfig, Settings
 from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import ADAPTER_SETTINGS
@@ -26,25 +22,10 @@ from tencentpretrain.training.run_files import State
 
 logger = logging.getLogger(__name__)
 
-# These say what to do now, so a resumed run does not inherit them.
-_OF_THE_MOMENT = ("output_model_path", "resume", "resume_from_checkpoint", "overwrite", "stop_at_step", "dry_run")
 # Changing these does not make stored weights mean something else.
-FREE_TO_CHANGE: tuple[str, ...] = (
-    "target",
-    "dropout",
-    "labels_num",
-    "decoder",
-    "prefix_lm_loss",
-    "label_smoothing",
-    "ignore_index",
-)
-FREE_TO_CHANGE += ("pooling", *ADAPTER_SETTINGS)
-# A resumed run may change these, with a warning.
-_SHAPE_THE_RUN = ("learning_rate", "scheduler", "warmup", "lr_decay", "weight_decay", "max_grad_norm", "precision")
+FREE_TO_CHANGE = {"target", "dropout", "labels_num", "decoder", "pooling", *ADAPTER_SETTINGS}
+FREE_TO_CHANGE |= {"prefix_lm_loss", "label_smoothing", "ignore_index"}
 _GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", "deep_init")
-_SET_THE_LENGTH = ("total_steps", "epochs_num")
-_COUNT_BATCHES = ("total_steps", "report_steps", "save_checkpoint_steps", "eval_steps")
-_SHARED_BY_RANKS = (*_SHAPE_THE_RUN, *_COUNT_BATCHES, "epochs_num", "stop_at_step", "batch_size", "deepspeed")
 
 
 class Start:
@@ -53,7 +34,7 @@ class Start:
     def __init__(
         self, settings: Settings, path: str | None, state: State | None = None, trains_adapters: bool = False
     ) -> None:
-        self.settings, self.state = settings, state
+        self.settings = settings
         self.checkpoint: Checkpoint | None = None
         if state is not None:
             settings.inherit(state.settings, state.path)
@@ -117,6 +98,10 @@ class Start:
             self.settings.mark_needless(["checkpoint_activations", "compile"], "there are no transformer layers")
         if config.label_smoothing is None:
             self.settings.mark_needless(["ignore_index"], "used only with label_smoothing")
+        if config.alibi_position_embedding and self.checkpoint and not self.about:
+            logger.warning(
+                "The original never applied ALiBi; if it trained this model, add --no_alibi_position_embedding"
+            )
         current = config.to_dict()
         for name, stored in self.about.get("config", {}).items():
             if current.get(name) != stored and name not in FREE_TO_CHANGE and self.settings.is_given(name):
@@ -154,50 +139,3 @@ class Start:
         elif self.adapter is not None:
             merge_adapter(model, self.adapter, self.settings["lora_alpha"])
             self.settings.mark_used(["lora_alpha"])
-
-    def keep_schedule(self) -> None:
-        """Steps count batches, so a run that is resumed with other accumulation inherits its step counts rescaled."""
-        if self.state is None:
-            return
-        before, now = self.state.settings["accumulation_steps"], self.settings["accumulation_steps"]
-        if before == now:
-            return
-        saved = {name: count for name in _COUNT_BATCHES if (count := self.state.settings.get(name))}
-        rescaled = {name: -(-count * now // before) for name, count in saved.items()}
-        self.settings.inherit(rescaled, self.state.path)
-        self.state = dataclasses.replace(self.state, settings={**self.state.settings, **rescaled})
-        logger.warning("An update was %d steps and is now %d, so the steps are renumbered", before, now)
-
-    def identity(self, order: Order, optim: OptimConfig, model: ModelConfig) -> dict[str, Any]:
-        """What no resumed run may change, besides its data."""
-        batch = {"global batch (batch_size x accumulation_steps x processes)": order.global_batch}
-        if "clr" in model.target:  # Accumulation adds no negatives.
-            batch["number of negatives (batch_size x processes)"] = (
-                order.global_batch // self.settings["accumulation_steps"]
-            )
-        return batch | {"seed": order.seed, "optimizer": optim.optimizer} | model.to_dict()
-
-    def check_identity(self, identity: Mapping[str, Any]) -> None:
-        """This process must be in the same run as the other ranks, and as the saved state."""
-        flags = {name: self.settings[name] for name in _SHARED_BY_RANKS if name in self.settings}
-        saved = {"saved state (the output path must be on a shared disk)": self.state and self.state.progress.updates}
-        first, *others = distributed.collect({**identity, **flags, **saved})
-        for rank, other in enumerate(others, 1):
-            for name in (name for name in first if first[name] != other.get(name)):
-                raise InputError(f"ranks 0 and {rank} differ in their {name}: {first[name]} against {other.get(name)}")
-        if self.state is None:
-            return
-        for name, now in identity.items():
-            if (before := self.state.identity.get(name, now)) != now:
-                raise InputError(f"{self.state.path}: cannot be resumed with another {name}: was {before}, is {now}")
-        for name in (*_SHAPE_THE_RUN, *_SET_THE_LENGTH):
-            if name in self.state.settings and self.state.settings[name] != self.settings[name]:
-                logger.warning(
-                    "%s replaces the saved run's %s", self.settings.describe(name), self.state.settings[name]
-                )
-
-
-def inheritable(*configs: Config) -> dict[str, Any]:
-    """The settings that `--resume` takes over when the command leaves them out."""
-    values = {name: value for config in configs for name, value in config.to_dict().items()}
-    return {name: value for name, value in values.items() if name not in _OF_THE_MOMENT}
