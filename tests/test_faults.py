@@ -39,7 +39,7 @@ def assert_resumes_as_if_unbroken(space):
 
 @pytest.mark.usefixtures("bert")
 def test_sigkill_between_and_inside_saves(space):
-    for moment in ("out-9", ".out-3?.*.partial", "out.state/.*.partial"):
+    for moment in ("out-9", ".out-*.partial", "out.state/.*.partial"):
         process = start_training(space, "--save_checkpoint_steps 1", moment)
         process.kill()
         process.communicate()

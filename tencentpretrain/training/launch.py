@@ -117,10 +117,13 @@ def _spawn(work: Work, settings: Settings, places: list[Place]) -> None:
 
 def _cause(failures: list[Exception], codes: Mapping[int, int | None], signal_number: int) -> Exception:
     """That a rank was lost is only an echo of why."""
-    if cause := next((failure for failure in failures if not isinstance(failure, RankLost)), None):
+    cause = next((failure for failure in failures if not isinstance(failure, RankLost)), None)
+    if signal_number and (cause is None or isinstance(cause, Interrupted)):
+        # The ranks got SIGTERM, whichever signal the user sent.
+        message = str(cause or "stopped by SIGTERM").replace("SIGTERM", signal.Signals(signal_number).name)
+        return Interrupted(message, signal_number)
+    if cause:
         return cause
-    if signal_number:
-        return Interrupted(f"stopped by {signal.Signals(signal_number).name}", signal_number)
     for rank, code in codes.items():
         if code and code < 0:
             return RankLost(f"rank {rank} was killed by {signal.Signals(-code).name}")
