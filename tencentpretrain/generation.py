@@ -64,10 +64,11 @@ class Continuation:
             self._prompt_lengths = [self._prompt_lengths[number] for number in kept]
             if self._cache is not None:
                 self._cache.select(torch.tensor(kept, device=self._device))
-            if self._source is not None:
+            elif self._source is not None:  # With a cache, the encoder's output is read only in the first pass.
                 offsets = self._source.layout.offsets
                 rows = np.concatenate([np.arange(*offsets[number : number + 2]) for number in kept])
                 self._encoded = self._encoded[self._source.layout.tensor(rows)]
+            if self._source is not None:
                 self._set_sources([self._sources[number] for number in kept])
         self._ids = [[*self._ids[number], token] for number, token in zip(kept, tokens, strict=True)]
 
@@ -95,11 +96,9 @@ class Continuation:
 
 
 @torch.inference_mode()
-def generate(
-    model: Model, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int], use_cache: bool = True
-) -> list[Ids]:
+def generate(model: Model, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int]) -> list[Ids]:
     """The new ids of each request, with the end token if one came."""
-    continuation = Continuation(model.eval(), requests, use_cache)
+    continuation = Continuation(model.eval(), requests)
     return (_search_beams if config.beam_width > 1 else _sample)(continuation, requests, config, stop_ids)
 
 

@@ -58,8 +58,6 @@ def load_weights(
 
 @torch.no_grad()
 def load_adapter(model: Model, checkpoint: Checkpoint) -> None:
-    if not checkpoint.is_adapter:
-        raise InputError(f"{checkpoint.path}: is not a LoRA adapter")
     own = {name: tensor for name, tensor in stored_tensors(model).items() if is_adapter_key(name)}
     _copy(own, dict(checkpoint.tensors), checkpoint, allow_partial=False)
 
@@ -67,8 +65,6 @@ def load_adapter(model: Model, checkpoint: Checkpoint) -> None:
 @torch.no_grad()
 def merge_adapter(model: Model, checkpoint: Checkpoint, alpha: int) -> None:
     """Add the adapter's products to the weights that they adapt."""
-    if not checkpoint.is_adapter:
-        raise InputError(f"{checkpoint.path}: is not a LoRA adapter")
     own = stored_tensors(model)
     for layer in dict.fromkeys(name.rpartition(".")[0] for name in checkpoint.tensors):
         if model.decoder is None and layer.startswith(_DECODER_PREFIXES):

@@ -71,13 +71,17 @@ def write_shards(folder: Path, checkpoint: Checkpoint, limit: int) -> int:
     return len(shards)
 
 
+def host_values(model: Model) -> dict[Tensor, Tensor]:
+    return {tensor: tensor.detach().cpu() for tensor in set(model.state_dict(keep_vars=True).values())}
+
+
 def host_tensors(model: Model, values: Mapping[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
     """The weights, ready to be saved: on the host, still shared where they were, and finite.
 
     `values` stand in for the model's own, which an engine may have sharded or narrowed.
     """
     tensors = stored_tensors(model)
-    copies = values or {tensor: tensor.detach().cpu() for tensor in set(tensors.values())}
+    copies = values or host_values(model)
     for name, tensor in tensors.items():
         if not copies[tensor].isfinite().all():
             raise Diverged(f"{name} is no longer finite")

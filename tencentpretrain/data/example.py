@@ -1,14 +1,17 @@
 """One example on the host, and how examples become a Batch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import torch
 
 from tencentpretrain.batch import Batch, Ints, Labels, Layout, Stream
+
+Item = TypeVar("Item")
 
 
 class Text(NamedTuple):
@@ -48,6 +51,12 @@ class Example:
 def join(*parts: int | Sequence[int] | Ints) -> Ints:
     """Ids and runs of ids, end to end."""
     return np.concatenate([np.asarray(part, dtype=np.int64).reshape(-1) for part in parts])
+
+
+def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    while group := list(islice(remaining, size)):
+        yield group
 
 
 def collate(examples: Sequence[Example], seq_length: int | None = None) -> Batch:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Stream
+from tencentpretrain.errors import InputError
 
 
 class Encoder(nn.Module, ABC):
@@ -16,3 +17,7 @@ class Encoder(nn.Module, ABC):
     @abstractmethod
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:
         """[T, E] -> [rows, H]. Nobody reads the other rows, so an encoder may skip work on them; None is all."""
+
+    def check_pooling(self, pooling: str) -> None:
+        if pooling == "first" and self.sight == "causal":
+            raise InputError("this encoder reads left to right, so its first token sees no text; pass --pooling last")

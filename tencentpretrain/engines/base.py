@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
+from tencentpretrain.checkpoint.weights import host_values
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import Diverged
 from tencentpretrain.model import Model
@@ -65,7 +66,7 @@ class Engine(ABC):
 
     def weights(self) -> dict[Tensor, Tensor]:
         """The values of each of the model's tensors, whole and on the host. Only the leader can count on them."""
-        return {tensor: tensor.detach().cpu() for tensor in self.model.state_dict(keep_vars=True).values()}
+        return host_values(self.model)
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:

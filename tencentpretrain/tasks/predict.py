@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator
-from itertools import islice, tee
+from itertools import tee
 from operator import itemgetter
 
 import torch
@@ -14,7 +14,7 @@ from tencentpretrain.batch import Batch
 from tencentpretrain.config import ModelConfig, Settings
 from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.config.run import PredictConfig
-from tencentpretrain.data.example import Example, collate
+from tencentpretrain.data.example import Example, collate, in_groups
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.engines.hardware import Hardware, default_device
@@ -99,7 +99,7 @@ def _logits_of(
 ) -> Iterator[Tensor]:
     """One tensor per example. There is no padding to save by sorting, so the order stays."""
     model.to(hardware.device).eval()
-    while group := list(islice(examples, config.batch_size)):
+    for group in in_groups(examples, config.batch_size):
         with torch.no_grad(), hardware.autocast(training=False):
             logits = compute_logits(model, collate(group, config.seq_length).to(hardware.device))
         yield from logits

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from tencentpretrain.checkpoint.torch_file import write_torch_file
 from tencentpretrain.config import Settings
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.tally import Tally
+from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.layers.pooling import pool, pooled_rows
@@ -26,8 +28,7 @@ def extract_features(settings: Settings) -> None:
     runner = Runner(settings)
     settings.inherit(runner.start.about.get("sentence", {}), settings["load_model_path"])
     model, pooling, tally = runner.load([], decoder=None), settings["pooling"], Tally()
-    if pooling == "first" and model.encoder.sight == "causal":
-        raise InputError("this encoder reads left to right, so its first token sees no text; pass --pooling last")
+    cast(Encoder, model.encoder).check_pooling(pooling)  # Runner refuses dual models.
     texts = (_framed(runner, runner.tokenizer.encode(line), tally) for _, line in runner.lines())
     vectors = []
     for batch in runner.batches(Example({"src": Text(join(ids))}, {}) for ids in texts):

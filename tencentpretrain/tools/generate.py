@@ -6,13 +6,14 @@ from tqdm import tqdm
 
 from tencentpretrain.config import Settings
 from tencentpretrain.config.tools import SamplingConfig
+from tencentpretrain.data.example import in_groups
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.generation import Request, generate
 from tencentpretrain.process import is_spare_rank
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.loading import choose_target_tokenizer
-from tencentpretrain.tools.loading import Runner, in_groups
+from tencentpretrain.tools.loading import Runner
 
 logger = logging.getLogger(__name__)
 

@@ -1,14 +1,13 @@
 """A stored model, ready to run, and the lines to run it on."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import Settings
-from tencentpretrain.data.example import Example, collate
+from tencentpretrain.data.example import Example, collate, in_groups
 from tencentpretrain.engines.hardware import Hardware, default_device
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
@@ -16,8 +15,6 @@ from tencentpretrain.files.text import TextFile
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
 from tencentpretrain.training.start import Start
-
-Item = TypeVar("Item")
 
 
 class Runner:
@@ -61,9 +58,3 @@ def numbered_lines(path: str, encoding: str | None) -> list[tuple[int, str]]:
     if not lines:
         raise InputError(f"{path}: holds no text")
     return lines
-
-
-def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    while group := list(islice(remaining, size)):
-        yield group

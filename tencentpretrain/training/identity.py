@@ -27,7 +27,8 @@ class Identity:
     """Make it once the batch is settled, and before the run's configs: it may rescale the inherited step counts."""
 
     def __init__(self, settings: Settings, state: State | None) -> None:
-        self.settings, self.state = settings, state
+        # Without its tensors, which would keep the replaced file mapped for the whole run.
+        self.settings, self.state = settings, state and dataclasses.replace(state, weights={}, engine={})
         self._keep_schedule()
 
     def _keep_schedule(self) -> None:

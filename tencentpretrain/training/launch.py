@@ -1,6 +1,5 @@
 """Start the processes of a run: join those that torchrun or deepspeed started, spawn our own, or be the only one."""
 
-import logging
 import multiprocessing
 import os
 import signal
@@ -25,8 +24,6 @@ from tencentpretrain.errors import InputError, Interrupted, RankLost, as_failure
 from tencentpretrain.process import Place, exit_with_parent, import_plugins, launcher_place, logging_to
 from tencentpretrain.training.group import joined
 from tencentpretrain.training.signals import StopRequest
-
-logger = logging.getLogger(__name__)
 
 Work = Callable[[torch.device, Settings], None]
 

@@ -54,6 +54,8 @@ class Start:
             self.adapter = read_checkpoint(adapter_path)
             if self.checkpoint is None:
                 raise InputError(f"{adapter_path}: is an adapter without its base; add --pretrained_model_path")
+            if not self.adapter.is_adapter:
+                raise InputError(f"{self.adapter.path}: is not a LoRA adapter")
             stored = self.adapter.about.get("config", {}) | {"use_lora": trains_adapters}
             settings.inherit({name: stored[name] for name in ADAPTER_SETTINGS if name in stored}, adapter_path)
         if self.checkpoint is None:
@@ -117,11 +119,9 @@ class Start:
             load_weights(model, self.checkpoint, True, self.settings["allow_partial_load"], fresh_heads)
             self.checkpoint = Checkpoint(self.checkpoint.path, {}, self.about)  # Unmaps the file.
         self._apply_adapter(model)
-        pools_first = any(
-            isinstance(head, SequenceTarget) and head.pooling == "first" for head in model.targets.values()
-        )
-        if pools_first and isinstance(model.encoder, Encoder) and model.encoder.sight == "causal":
-            raise InputError("this encoder reads left to right, so its first token sees no text; pass --pooling last")
+        for head in model.targets.values():
+            if isinstance(head, SequenceTarget) and isinstance(model.encoder, Encoder):
+                model.encoder.check_pooling(head.pooling)
         return model
 
     def trained_model(self, config: ModelConfig) -> Model:

@@ -21,6 +21,7 @@ from tencentpretrain.checkpoint.huggingface.family import (
     Head,
     Rule,
     Values,
+    require_equal,
     within,
 )
 from tencentpretrain.config import ModelConfig
@@ -110,8 +111,7 @@ def _write_rotary(ours: ModelConfig) -> Values:
 
 
 def _read_llama(theirs: Any) -> Values:
-    if theirs.attention_bias != theirs.mlp_bias:
-        raise InputError("attention_bias and mlp_bias can be imported only if they are equal")
+    require_equal(theirs, "attention_bias", "mlp_bias")
     return _read_rotary(theirs) | {"remove_transformer_bias": not theirs.attention_bias}
 
 

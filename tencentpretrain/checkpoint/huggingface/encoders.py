@@ -18,6 +18,7 @@ from tencentpretrain.checkpoint.huggingface.family import (
     Rule,
     Values,
     attention,
+    require_equal,
     within,
 )
 from tencentpretrain.config import ModelConfig
@@ -150,9 +151,8 @@ def _read_modernbert(theirs: Any) -> Values:
     every = [*types, "full_attention"].index("full_attention", 1)
     if types != _layer_types(len(types), every) or any(rope["rope_type"] != "default" for rope in ropes.values()):
         raise InputError("layer_types that do not repeat, and scaled rope_parameters, cannot be imported")
-    for first, second in (("attention_bias", "mlp_bias"), ("norm_bias", "classifier_bias")):
-        if getattr(theirs, first) != getattr(theirs, second):
-            raise InputError(f"{first} and {second} can be imported only if they are equal")
+    require_equal(theirs, "attention_bias", "mlp_bias")
+    require_equal(theirs, "norm_bias", "classifier_bias")
     return {
         "layernorm": "standard" if theirs.norm_bias else "standard_no_bias",
         "remove_transformer_bias": not theirs.attention_bias,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tencentpretrain.checkpoint.huggingface.codecs import SAME, Codec
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.options import as_tuple
 from tencentpretrain.errors import InputError
 
 Values = dict[str, Any]
@@ -90,6 +91,12 @@ class Family:
         return theirs | dict.fromkeys(self.dropouts, ours.dropout) | self.required | self.write_more(ours)
 
 
+def require_equal(theirs: Any, first: str, second: str) -> None:
+    """For two attributes of theirs that one setting of ours stands for."""
+    if getattr(theirs, first) != getattr(theirs, second):
+        raise InputError(f"{first} and {second} can be imported only if they are equal")
+
+
 def read_activation(name: str) -> str:
     if (ours := (_ACTIVATIONS | _OTHER_SPELLINGS).get(name)) is None:
         raise InputError(f"the activation {name!r} cannot be imported")
@@ -102,23 +109,21 @@ def write_activation(ours: str | None) -> str:
 
 def within(theirs: str, ours: str, *rules: Rule) -> list[Rule]:
     """The same rules, below a prefix on each side."""
-    return [Rule(theirs + rule.theirs, tuple(ours + name for name in _names(rule)), rule.codec) for rule in rules]
+    return [
+        Rule(theirs + rule.theirs, tuple(ours + name for name in as_tuple(rule.ours)), rule.codec) for rule in rules
+    ]
 
 
 def _spell_out(rules: Sequence[Rule], our_names: Iterable[str], prefix: str) -> Iterator[Link]:
-    patterns = [(re.escape(_names(rule)[0]).replace(r"\#", r"(?P<layer>\d+)"), rule) for rule in rules]
+    patterns = [(re.escape(as_tuple(rule.ours)[0]).replace(r"\#", r"(?P<layer>\d+)"), rule) for rule in rules]
     for name in our_names:
         for pattern, rule in patterns:
             if found := re.fullmatch(rf"{pattern}(?:\.(?P<ending>weight|bias|gamma|beta))?", name):
                 layer, ending = found.groupdict().get("layer", ""), found["ending"]
                 theirs = rule.theirs.replace("#", layer).replace("^", prefix)
                 theirs += f".{_ENDINGS.get(ending, ending)}" if ending else ""
-                ours = tuple(own.replace("#", layer) + (f".{ending}" if ending else "") for own in _names(rule))
+                ours = tuple(own.replace("#", layer) + (f".{ending}" if ending else "") for own in as_tuple(rule.ours))
                 yield Link(theirs, ours, rule.codec)
-
-
-def _names(rule: Rule) -> tuple[str, ...]:
-    return (rule.ours,) if isinstance(rule.ours, str) else rule.ours
 
 
 # Our names, for the tables.
@@ -128,6 +133,7 @@ QUERY, KEY, VALUE = QKV = tuple(f"self_attn.linear_layers.{number}" for number i
 ATTENDED = "self_attn.final_linear"
 GATE, UP, DOWN = (f"feed_forward.linear_{name}" for name in ("gate", "1", "2"))
 LM_OUTPUT = "target.lm.output_layer"
+TIED_OUTPUTS = {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}  # Those that may be the word table.
 POOLER = "target.pooler"  # No model of ours has it; it waits in an imported checkpoint for the way back.
 
 

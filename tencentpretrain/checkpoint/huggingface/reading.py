@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.checkpoint.huggingface.families import str2family
-from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POOLER, WORDS, Family, Link, Rule
+from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, WORDS, Family, Link, Rule
 from tencentpretrain.checkpoint.huggingface.sentence import read_sentence_modules
 from tencentpretrain.checkpoint.keys import list_names, stored_tensors
 from tencentpretrain.checkpoint.torch_file import read_tensors, shard_paths
@@ -25,7 +25,6 @@ logger = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
 
-_OUTPUTS = (f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight")
 _TASKS = ("classifier", "ner", "cmrc")
 # Buffers, and a table that old T5 files hold and never use.
 _NOT_WEIGHTS = re.compile(
@@ -123,7 +122,7 @@ def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, 
         if not torch.equal(tensors.get(f"tgt_{WORDS}.weight", table), table):
             raise InputError("its encoder and decoder have different word tables, which cannot be imported")
         tensors[f"tgt_{WORDS}.weight"] = table
-    for output in wanted.keys() & set(_OUTPUTS):
+    for output in wanted.keys() & TIED_OUTPUTS:
         if table is not None and may_tie and (is_tied := torch.equal(tensors.get(output, table), table)):
             tensors[output] = table
     missing = [link.theirs for link in all_links if link.ours[0] in wanted and link.ours[0] not in tensors]

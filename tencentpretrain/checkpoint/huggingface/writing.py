@@ -11,7 +11,7 @@ from torch import Tensor
 
 from tencentpretrain import __version__
 from tencentpretrain.checkpoint.huggingface.families import str2family
-from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POOLER, WORDS, Family, Values
+from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, WORDS, Family, Values
 from tencentpretrain.checkpoint.huggingface.reading import parse_config
 from tencentpretrain.checkpoint.huggingface.sentence import SENTENCE_FILES, sentence_files
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
@@ -44,7 +44,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     family = _choose_family(config)
     tensors |= _pooler(family, config, checkpoint)
     table = tensors[f"{WORDS}.weight"]
-    outputs = tensors.keys() & {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}
+    outputs = tensors.keys() & TIED_OUTPUTS
     tied = {name for name in outputs if torch.equal(tensors[name], table)}
     config = dataclasses.replace(config, tie_weights=tied == outputs)
     their_config = {
