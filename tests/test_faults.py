@@ -4,6 +4,7 @@ import os
 import re
 import resource
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -108,3 +109,34 @@ def test_a_death_in_preprocessing_ends_it_and_leaves_no_files(space, victim):
     assert process.returncode
     assert output.startswith("error: a worker process died" if victim == "worker" else "error: stopped by SIGTERM")
     assert sorted(path.name for path in space.folder.iterdir()) == ["corpus.txt", "vocab.txt"]
+
+
+HALF_A_RESULT = """
+import multiprocessing.connection, os, signal, struct
+
+parent, send = os.getpid(), multiprocessing.connection.Connection._send_bytes
+
+def die_halfway(self, data):
+    if os.getpid() == parent:
+        return send(self, data)
+    self._send(struct.pack("!i", len(data)) + bytes(data[:10]))
+    os.kill(os.getpid(), signal.SIGKILL)
+
+multiprocessing.connection.Connection._send_bytes = die_halfway
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only forked workers inherit the plugin")
+def test_a_worker_that_dies_while_it_sends_a_result(space):
+    space.vocabulary()
+    space.write("corpus.txt", (documents() + "\n") * 100)
+    space.write("dying.py", HALF_A_RESULT)
+    process = space.start(
+        "preprocess --corpus_path corpus.txt --vocab_path vocab.txt --processes_num 2 --plugins dying.py"
+    )
+    try:
+        assert process.communicate(timeout=30)[0].startswith("error: a worker process died")
+    finally:
+        process.kill()
+    assert process.returncode == 1
+    assert not list(space.folder.glob("*dataset.pt*"))

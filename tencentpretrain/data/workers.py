@@ -6,7 +6,7 @@ import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
@@ -38,12 +38,24 @@ def map_corpus(
             pending.append((block, pool.submit(_run, block)))
             if len(pending) > 2 * processes:
                 block, future = pending.popleft()
-                yield block, future.result()
-        yield from ((block, future.result()) for block, future in pending)
+                yield block, _await(future, pool)
+        yield from ((block, _await(future, pool)) for block, future in pending)
     except BrokenProcessPool as error:
         raise Failure("a worker process died, perhaps for lack of memory; nothing was written") from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _await(future: Future[Result], pool: ProcessPoolExecutor) -> Result:
+    """The pool misses a worker that dies halfway through sending a result, and would wait for the rest forever."""
+    while not wait([future], timeout=1).done:
+        workers = list(pool._processes.values())
+        if not all(worker.is_alive() for worker in workers):
+            # With every writer of the pipe gone, the pool reads its end and reports that it is broken.
+            for worker in workers:
+                worker.kill()
+            pool._result_queue._writer.close()  # type: ignore[attr-defined]
+    return future.result()
 
 
 def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
