@@ -201,6 +201,13 @@ def test_an_unfinished_run_is_not_lost_by_accident(space):
     assert "Nothing to do" in space.run(f"{OUT} --resume").log
 
 
+def test_resuming_removes_a_killed_save_that_it_will_not_repeat(space):
+    space.run(f"{OUT} --stop_at_step 4")
+    own, foreign = (space.write(f".{name}.0123abcd.partial", "half") for name in ("out-5", "out-2-5"))
+    space.run(f"{OUT} --resume")
+    assert (own.exists(), foreign.exists()) == (False, True)
+
+
 def test_running_out_of_memory_is_one_line(space):
     assert "out of memory" in space.error(f"{OUT} --max_seq_length 100000000000000", code=1)
 

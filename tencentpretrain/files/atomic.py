@@ -3,8 +3,8 @@
 import contextlib
 import errno
 import fcntl
-import glob
 import os
+import re
 import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -23,7 +23,7 @@ def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
         return
     check_output(path)
     target = path.resolve()
-    _remove_abandoned(target)
+    remove_abandoned(target.parent, re.escape(target.name))
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("xb") as file:
@@ -72,9 +72,10 @@ def try_lock(file: IO[bytes]) -> bool:
     return True
 
 
-def _remove_abandoned(path: Path) -> None:
-    """Delete what a killed writer of the same file left behind."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
+def remove_abandoned(folder: Path, names: str) -> None:
+    """Delete what killed writers left behind of the files whose names match the regular expression."""
+    pattern = re.compile(rf"\.(?:{names})\.[0-9a-f]{{8}}\.partial")
+    for partial in (path for path in folder.glob(".*.partial") if pattern.fullmatch(path.name)):
         with contextlib.suppress(OSError), partial.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             partial.unlink()

@@ -13,7 +13,7 @@ from tencentpretrain import distributed
 from tencentpretrain.checkpoint.torch_file import check_version, read_torch_file, write_torch_file
 from tencentpretrain.config import Settings
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import check_output, try_lock, write_atomically
+from tencentpretrain.files.atomic import check_output, remove_abandoned, try_lock, write_atomically
 
 logger = logging.getLogger(__name__)
 
@@ -74,9 +74,10 @@ class RunFiles(contextlib.ExitStack):
         check_output(self.folder / _STATE_FILE)
         if not try_lock(self.enter_context((self.folder / "lock").open("ab"))):
             raise InputError(f"{self.output}: another process is training to this output path")
+        pattern = re.compile(rf"{re.escape(self.output.name)}-(\d+|best)")
+        remove_abandoned(self.output.parent, pattern.pattern)  # This run may never write those names again.
         if is_new:
             (self.folder / _STATE_FILE).unlink(missing_ok=True)
-            pattern = re.compile(rf"{re.escape(self.output.name)}-(\d+|best)")
             if older := sorted(path.name for path in self.output.parent.iterdir() if pattern.fullmatch(path.name)):
                 logger.warning("An earlier run's checkpoints stay until this one overwrites them: %s", ", ".join(older))
         with write_atomically(self.metrics_path) as file:
