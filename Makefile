@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test check
+.PHONY: install demo test test-gpu check
 
 install: .venv/installed
 
@@ -18,6 +18,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+test-gpu: install
+	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/test_gpu.py
 
 check: install
 	$(BIN)/ruff check .

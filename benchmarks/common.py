@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-DATA = ROOT.parent / "shared" / "data"
+DATA = Path(os.environ.get("SHARED_DIR", ROOT.parent / "shared"), "data")
 CHINESE = DATA / "zh_corpus/CLUECorpusSmall_bert_sampled.txt", DATA / "vocab/google_zh_vocab.txt"
 ENGLISH = DATA / "wikitext/train.txt", DATA / "vocab/google_uncased_en_vocab.txt"
 

@@ -7,6 +7,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 if platform.machine() == "x86_64":  # So that --precision auto is fp32 on every machine.
     os.environ.setdefault("ATEN_CPU_CAPABILITY", "avx2")
+if not os.environ.get("TEST_GPU"):  # Commands would pick a GPU and bf16, where these tests expect fp32's numbers.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 from hypothesis import settings

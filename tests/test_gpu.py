@@ -1,0 +1,94 @@
+"""A GPU against the CPU. Run with `make test-gpu`; the rest of the suite hides the GPUs."""
+
+import json
+
+import pytest
+import torch
+
+from tencentpretrain.trainer import str2trainer
+from tests.support import table, torchrun, untimed
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and TEST_GPU=1")
+
+TRAIN = "pretrain --config_path config.json --batch_size 8 --learning_rate 1e-3 --warmup 0 --split 80,20"
+
+
+def losses(space, output):
+    return [row["loss"] for row in space.metrics(output)]
+
+
+@pytest.mark.parametrize("processor", str2trainer)
+def test_fp32_equals_the_cpu_and_bf16_is_near(space, processor):
+    space.dataset(processor)
+    space.config_for(processor, dropout=0)
+    train = f"{TRAIN} --total_steps 6 --report_steps 2"
+    space.run(f"{train} --output_model_path cpu")
+    assert "cuda:0 in fp32" in space.run(f"{train} --output_model_path gpu --gpu_ranks 0 --precision fp32").log
+    assert "cuda:0 in bf16" in space.run(f"{train} --output_model_path narrow --gpu_ranks 0").log
+    assert losses(space, "gpu") == pytest.approx(losses(space, "cpu"), rel=1e-3)
+    assert losses(space, "narrow") == pytest.approx(losses(space, "cpu"), rel=3e-2)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("family", ["bert", "llama2", "t5", "bloom", "rnn", "cnn"])
+def test_it_learns_and_resumes_exactly(space, family, precision):
+    space.dataset(json.loads(space.config(f"{family}/tiny").read_text())["data_processor"])
+    train = f"{TRAIN} --total_steps 40 --report_steps 7 --gpu_ranks 0 --precision {precision}"
+    space.run(f"{train} --output_model_path whole")
+    first, *_, last = space.metrics("whole", "valid")
+    assert last["loss"] < 0.97 * first["loss"]
+    space.run(f"{train} --output_model_path parts --stop_at_step 24")
+    space.run(f"{train} --output_model_path parts --resume")
+    space.assert_same_weights("whole-40", "parts-40")
+    assert untimed(space.metrics("whole")) == untimed(space.metrics("parts"))
+
+
+def test_divergence_names_the_step(space):
+    space.dataset()
+    space.config()
+    error = space.error(f"{TRAIN} --output_model_path out --gpu_ranks 0 --learning_rate 1e12 --total_steps 30", code=1)
+    assert "finite" in error
+    assert not list(space.folder.glob("out-30"))
+
+
+@pytest.mark.parametrize(
+    ("stage", "precision"), [(None, "fp32"), (0, "fp16"), (2, "fp32"), (2, "fp16"), (3, "bf16")], ids=str
+)
+def test_under_a_launcher_with_nccl(space, stage, precision):
+    space.dataset()
+    space.config(dropout=0)
+    space.run(f"{TRAIN} --output_model_path start --total_steps 1")
+    train = f"{TRAIN} --total_steps 40 --report_steps 40 --pretrained_model_path start-1"
+    space.run(f"{train} --output_model_path cpu")
+    if stage is not None:
+        pytest.importorskip("deepspeed")
+        space.write("zero.json", json.dumps({"zero_optimization": {"stage": stage}}))
+        train += " --deepspeed --deepspeed_config zero.json"
+    process = space.start(f"-m tencentpretrain {train} --output_model_path gpu --precision {precision}", torchrun(1))
+    output = process.communicate(timeout=300)[0]
+    assert process.returncode == 0, output[-3000:]
+    assert losses(space, "gpu") == pytest.approx(losses(space, "cpu"), rel=1e-3 if precision == "fp32" else 5e-2)
+
+
+def test_fine_tuning_and_prediction(space):
+    space.vocabulary()
+    space.config()
+    space.write("train.tsv", table(400))
+    space.write("dev.tsv", table(10, seed=1))
+    files = "--config_path config.json --vocab_path vocab.txt --train_path train.tsv --dev_path dev.tsv"
+    assert "cuda:0" in space.run(f"finetune classifier {files} --learning_rate 1e-3 --output_model_path out").log
+    space.run("infer classifier --load_model_path out --test_path dev.tsv --prediction_path labels.tsv")
+    assert (space.folder / "labels.tsv").read_text().split() == ["label", *"01" * 5]
+
+
+@pytest.mark.parametrize(("family", "command"), [("llama2", "generate_lm"), ("t5", "generate_seq2seq")])
+@pytest.mark.parametrize("search", ["--greedy", "--beam_width 3", "--top_k 3"])
+def test_generation_equals_the_cpu(space, family, command, search, monkeypatch):
+    space.dataset(json.loads(space.config(f"{family}/tiny").read_text())["data_processor"])
+    space.run(f"{TRAIN} --output_model_path out --total_steps 60 --gpu_ranks 0")
+    space.write("prompts.txt", "red green\ncat dog fox owl\n")
+    line = f"{command} --load_model_path out-60 --test_path prompts.txt --max_new_tokens 8 {search} --precision fp32"
+    space.run(f"{line} --prediction_path gpu.txt")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    space.run(f"{line} --prediction_path cpu.txt")
+    assert (space.folder / "gpu.txt").read_text() == (space.folder / "cpu.txt").read_text()
