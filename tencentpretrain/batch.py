@@ -4,7 +4,7 @@ Shapes are noted as: T real tokens, B sequences, L the longest of them, D any wi
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -83,6 +83,14 @@ class Stream:
         ids, segments = self.layout.pad(self.ids, pad_id, width), self.layout.pad(self.segments, 0, width)
         return Stream(ids.flatten(), segments.flatten(), full)
 
+    def split(self, size: int) -> Iterator["Stream"]:
+        """In parts of `size` sequences."""
+        layout = self.layout
+        for first in range(0, len(layout.lengths), size):
+            lengths = layout.lengths[first : first + size]
+            rows = slice(layout.offsets[first], layout.offsets[first + len(lengths)])
+            yield Stream(self.ids[rows], self.segments[rows], Layout(lengths, layout.positions[rows], layout.width))
+
     def to(self, device: torch.device) -> "Stream":
         return Stream(self.ids.to(device), self.segments.to(device), self.layout.to(device), self.cache)
 
@@ -133,10 +141,16 @@ class LossTerm(NamedTuple):
     total: Tensor
     count: int  # type: ignore[assignment]
     correct: Tensor
+    """The hits. A term that tallies more than those makes it a vector that begins with them."""
 
     @classmethod
-    def of(cls, total: float, count: float, correct: float) -> "LossTerm":
-        return cls(torch.tensor(total, dtype=torch.float64), int(count), torch.tensor(int(correct)))
+    def of(cls, total: float, count: float, correct: float, *more: float) -> "LossTerm":
+        tallies = torch.tensor([correct, *more] if more else correct, dtype=torch.float64).long()
+        return cls(torch.tensor(total, dtype=torch.float64), int(count), tallies)
+
+    def numbers(self) -> list[float]:
+        """What `of` takes."""
+        return [self.total.item(), self.count, *self.correct.flatten().tolist()]
 
 
 Terms = dict[str, LossTerm]

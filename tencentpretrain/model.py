@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from tencentpretrain.batch import Batch, Stream
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention_plan import select_rows
+from tencentpretrain.layers.pooling import pool, pooled_rows
 from tencentpretrain.targets import Read, Target
 
 
@@ -31,17 +33,18 @@ class Model(nn.Module):
         self.decoder = decoder
         self.target = nn.ModuleDict(targets)
         self.targets = dict(targets)
+        self.chunk_size: int | None = None  # Set by the engine, for --contrastive_chunk_size.
 
     def forward(self, batch: Batch, predict: bool = False) -> dict[str, Any]:
         """A LossTerm per term name or, with `predict`, its logits. Every head runs, on zero rows if need be."""
         reads = [target.reads(batch) for target in self.targets.values()]
         wanted = defaultdict(list)
         for read in (read for own in reads for read in own):
-            wanted[read.stream].append(read)
-        states = {name: iter(self._read(batch, name, own)) for name, own in wanted.items()}
+            wanted[read.stream, read.pooling].append(read)
+        states = {key: iter(self._read(batch, *key, own)) for key, own in wanted.items()}
         outputs: dict[str, Any] = {}
         for target, own in zip(self.targets.values(), reads, strict=True):
-            outputs |= target(batch, [next(states[read.stream]) for read in own], predict)
+            outputs |= target(batch, [next(states[read.stream, read.pooling]) for read in own], predict)
         return outputs
 
     def states(self, batch: Batch, name: str, rows: Tensor | None = None) -> Tensor:
@@ -56,13 +59,31 @@ class Model(nn.Module):
             stream = stream.with_padding(self.config.pad_id)
         return encoder(self.embedding(stream, *side), stream, rows)
 
+    def pooled(self, stream: Stream, name: str, pooling: str) -> Tensor:
+        """[B, H]: a vector per sequence of the stream `name`."""
+
+        def encode(part: Stream) -> Tensor:
+            states = self.states(Batch({name: part}, {}), name, pooled_rows(part, pooling))
+            return pool(states, part, pooling, self.config.unweighted_pooling)
+
+        if self.chunk_size is None or len(stream.layout.lengths) <= self.chunk_size:
+            return encode(stream)
+        # Gradient caching (Gao et al. 2021): the loss gives each vector's gradient, then each chunk is encoded again.
+        # As a checkpoint it stays one backward pass, which every engine understands. The empty tensor tells
+        # `checkpoint` which device's random state to replay.
+        anchor = stream.ids[:0]
+        parts = stream.split(self.chunk_size)
+        return torch.cat([checkpoint(lambda part, _: encode(part), one, anchor, use_reentrant=False) for one in parts])
+
     def decode(self, stream: Stream, encoded: Tensor, source: Stream, rows: Tensor | None = None) -> Tensor:
         """[rows, H]: the decoder's states, given the encoder's states of `source`."""
         assert self.decoder is not None and self.tgt_embedding is not None
         return self.decoder(self.tgt_embedding(stream), stream, encoded, source, rows)
 
-    def _read(self, batch: Batch, name: str, reads: list[Read]) -> list[Tensor]:
+    def _read(self, batch: Batch, name: str, pooling: str | None, reads: list[Read]) -> list[Tensor]:
         """One pass serves all reads of a stream, and finishes only their rows if they are fewer than all."""
+        if pooling is not None:
+            return [self.pooled(batch.streams[name], name, pooling)] * len(reads)
         chosen = [read.rows for read in reads if read.rows is not None]
         sizes = [len(rows) for rows in chosen]
         if len(chosen) == len(reads) and sum(sizes) < batch.streams[name].layout.tokens:

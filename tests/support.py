@@ -5,6 +5,7 @@ import io
 import json
 import os
 import random
+import re
 import shlex
 import socket
 import subprocess
@@ -19,7 +20,7 @@ import torch
 from tencentpretrain import cli
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.config import Settings, settings
-from tencentpretrain.config.bundled import find_config
+from tencentpretrain.config.bundled import bundled_configs, find_config
 from tencentpretrain.pretraining.plan import Plan
 from tencentpretrain.trainer import str2dataset, str2trainer
 from tencentpretrain.training.run_files import RunFiles
@@ -57,7 +58,7 @@ def table(count=60, seed=0, labels=("0", "1")):
 
 def corpus_for(format, count=200):
     """A corpus in an objective's format."""
-    if format.columns == ("text",) and not format.json_only:
+    if format.has_documents or (format.columns == ("text",) and not format.json_only):
         return documents()
     rng = random.Random(0)
     rows = [
@@ -128,6 +129,8 @@ class Workspace:
         fitting = {"encoder": "bilstm"} if sight == "two_way" else {"mask": sight}
         fitting |= {"data_processor": processor, "target": trainer.targets}
         fitting |= {"share_embedding": False} if str2dataset[processor].has_target_tokenizer else {}
+        if f"{processor}/tiny" in bundled_configs() and trainer.needs_dual:
+            return self.config(f"{processor}/tiny", **changes)
         return self.config("bart/tiny" if trainer.needs_decoder else "bert/tiny", **fitting | changes)
 
     def dataset(self, processor="bert", flags="", name="dataset.pt"):
@@ -154,6 +157,24 @@ class Workspace:
         for name in one:
             if not (atol and name.endswith("linear_layers.1.bias")):
                 torch.testing.assert_close(one[name], other[name], atol=atol, rtol=0, msg=lambda text: name + text)  # noqa: B023
+
+
+def manual_commands(page):
+    """The page's `python SCRIPT ...` lines, as `Workspace.run` takes them."""
+    lines = re.findall(r"^python (\S+\.py) (.*)", (ROOT / page).read_text().replace("\\\n", " "), re.MULTILINE)
+    return [f"{command_of(script)} {flags}" for script, flags in lines]
+
+
+def command_of(script):
+    return re.search(r'main\("(.*)"\)', (ROOT / script).read_text())[1]
+
+
+def plain(example):
+    """An Example as lists, which compare."""
+    streams = {
+        name: [(one.ids.tolist(), one.segments.tolist()) for one in example.texts(name)] for name in example.streams
+    }
+    return streams, {name: (own.positions.tolist(), own.values.tolist()) for name, own in example.labels.items()}
 
 
 def untimed(rows):

@@ -55,10 +55,13 @@ def test_the_demo_fills_masks(space):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_flags_and_links_exist(page):
     kinds = [ProcessConfig, *(kind for command in COMMANDS.values() for kind in command.kinds)]
-    known = {name for kind in kinds for name in options_of(kind)} | {"help", "fp16"}
+    known = {name for kind in kinds for one in options_of(kind).values() for name in (one.name, *one.also)} | {
+        "help",
+        "fp16",
+    }
     known |= set(re.findall(r'"--(\w+)"', "".join(path.read_text() for path in ROOT.glob("benchmarks/*.py"))))
     text = re.sub(r"^(\S*(torchrun|deepspeed) .*? \S+\.py|#SBATCH.*|srun.*? \S+\.py)", "", page.read_text(), flags=re.M)
-    assert set(re.findall(r"(?<![\w-])--(?:no_)?([a-z]\w+)", text)) <= known
+    assert set(re.findall(r"(?<![\w-])--(?:no_)?([a-z]\w+)\b(?!-)", text)) <= known
     assert all((page.parent / link).exists() for link in re.findall(r"\]\(([\w./]+)", text))
 
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.xdist_group("engines")
 
 STAGES = {f"zero{stage}": f"--deepspeed --deepspeed_config zero{stage}.json" for stage in range(4)}
 ENGINES = {"ddp": "", **STAGES}
-MODELS = {"bert": "bert", "lm": "llama2", "t5": "t5", "pairs": "sbert", "leader_only": "xlm-roberta"}
+MODELS = {"bert": "bert", "lm": "llama2", "t5": "t5", "pairs": "sbert", "ict": "ict", "leader_only": "xlm-roberta"}
 OTHER_MODELS = {"albert": "albert", "gsg": "pegasus", "llm_pretrain": "cnn", "llm_sft": "rnn"}
 EXTRAS = {
     "offload2": "--deepspeed --deepspeed_config models/deepspeed_offload_config.json",
@@ -71,6 +71,8 @@ def lines_for_two_ranks():
     lines |= {name: pretrain("bert", 4, flags) for name, flags in EXTRAS.items()}
     lines |= {f"{objective}_zero3": pretrain(objective, 4, STAGES["zero3"]) for objective in OTHER_MODELS}
     lines["lora_zero3"] = pretrain("lm", 4, f"{STAGES['zero3']} --use_lora --pretrained_model_path lm-5")
+    for engine in ("ddp", "zero2"):
+        lines[f"chunked_{engine}"] = pretrain("ict", 4, f"{ENGINES[engine]} --contrastive_chunk_size 3 --total_steps 1")
     lines["prescaled"] = pretrain("bert", 4, "--deepspeed --deepspeed_config prescaled.json")
     still = "--precision bf16 --learning_rate 0 --pretrained_model_path bert-5"
     lines |= {f"still_{stage}": pretrain("bert", 4, f"{STAGES[stage]} {still}") for stage in ("zero0", "zero2")}
@@ -197,3 +199,8 @@ def test_bf16_does_not_round_the_weights_that_it_starts_from(runs, stage):
 
 def test_what_deepspeed_itself_refuses_is_one_line(runs):
     assert runs.results["prescaled"].log.splitlines()[-1].startswith("error: prescaled.json: ")
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero2"])
+def test_cached_gradients_on_two_ranks(runs, engine):
+    torch.testing.assert_close(gradients(runs, f"chunked_{engine}"), gradients(runs, "ict_gradient"), atol=1e-5, rtol=0)

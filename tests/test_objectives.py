@@ -44,7 +44,8 @@ def test_it_learns_and_resumes_exactly(space, processor):
     assert untimed(space.metrics("whole")) == untimed(space.metrics("parts"))
 
 
-@pytest.mark.parametrize("processor", str2trainer)
+# Accumulation adds no negatives, so a contrastive loss has its own test, of chunks and ranks.
+@pytest.mark.parametrize("processor", [name for name, loader in str2dataloader.items() if not loader.compares_examples])
 def test_accumulation_equals_one_large_batch(space, processor):
     space.dataset(processor)
     space.config_for(processor, dropout=0)

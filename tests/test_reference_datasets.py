@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tencentpretrain.objectives import str2objective
-from tests.support import COMPAT, needs_shared, plan_for
+from tests.support import COMPAT, needs_shared, plain, plan_for
 
 pytestmark = needs_shared
 
@@ -30,11 +30,6 @@ def training_flags(space, case):
 def examples(space, case, dataset):
     loader = plan_for(f"{training_flags(space, case)} --dataset_path {dataset}").loaders["train"]
     return [loader.example(index, np.random.default_rng(index)) for index in range(len(loader))]
-
-
-def plain(example):
-    streams = {name: (text.ids.tolist(), text.segments.tolist()) for name, text in example.streams.items()}
-    return streams, {name: (own.positions.tolist(), own.values.tolist()) for name, own in example.labels.items()}
 
 
 @pytest.mark.parametrize("case", CASES)

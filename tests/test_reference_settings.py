@@ -1,7 +1,6 @@
 """The original's flags, configs and tokenizers."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,7 @@ from tencentpretrain.config.options import REQUIRED, options_of
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.tokenizers import load_tokenizer
-from tests.support import COMPAT, DATA, ROOT, needs_shared
+from tests.support import COMPAT, DATA, ROOT, command_of, needs_shared
 
 MEDIA_FAMILIES = {"beit", "clip", "dall-e", "s2t", "talk2face", "vilt", "vit"}
 TEXT_CONFIGS = [path for path in sorted(COMPAT.glob("configs/*/*.json")) if path.parent.name not in MEDIA_FAMILIES]
@@ -28,8 +27,7 @@ def reference(name):
 @needs_shared
 @pytest.mark.parametrize("script", [script for script in reference("flags.json") if (ROOT / script).exists()])
 def test_every_flag_parses_with_the_same_default(script):
-    command = re.search(r'main\("(.*)"\)', (ROOT / script).read_text())[1]
-    kinds = (*COMMANDS[command].kinds, ProcessConfig)
+    kinds = (*COMMANDS[command_of(script)].kinds, ProcessConfig)
     options = {name: option for kind in kinds for name, option in options_of(kind).items()}
     for flag, spec in reference("flags.json")[script].items():
         if spec["type"] == "flag":

@@ -25,6 +25,13 @@ def modern_name(name: str) -> str:
     return name
 
 
+def in_both_towers(name: str) -> list[str]:
+    """What a dual model calls this weight of a single one."""
+    part, _, rest = name.partition(".")
+    tower = {"embedding": "embedding.dual.embedding", "encoder": "encoder.encoder"}.get(part)
+    return [f"{tower}_{side}.{rest}" for side in (0, 1)] if tower else [name]
+
+
 def stored_tensors(model: Model) -> dict[str, Tensor]:
     """The model's own tensors by their stored names. A shared tensor appears under each of its names."""
     return {stored_name(model, name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}

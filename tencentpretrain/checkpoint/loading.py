@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from tencentpretrain.checkpoint.keys import list_names, stored_name, stored_tensors
+from tencentpretrain.checkpoint.keys import in_both_towers, list_names, stored_name, stored_tensors
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.distributed import full_shape, whole
 from tencentpretrain.errors import InputError
@@ -32,10 +32,16 @@ def load_weights(
     """Heads in `fresh_heads` start anew even if the file has them. On the meta device, this only checks."""
     _keep_stored_output_apart(model, checkpoint)
     own, stored = stored_tensors(model), dict(checkpoint.tensors)
+    if model.config.encoder == "dual" and not any(
+        name.startswith(("embedding.dual.", "encoder.encoder_")) for name in stored
+    ):
+        logger.info("%s: has one tower, from which both start", checkpoint.path)
+        stored = {new: tensor for name, tensor in stored.items() for new in in_both_towers(name)}
+        own = {name: tensor for name, tensor in own.items() if not name.startswith("embedding.dual.stream_")}
     new_heads = []
     for head in model.targets:
         names = {stored_name(model, f"target.{head}.{name}") for name in model.targets[head].state_dict()}
-        if head in fresh_heads or not names & stored.keys():
+        if names and (head in fresh_heads or not names & stored.keys()):
             if not allow_new_heads:
                 raise InputError(
                     f"{checkpoint.path}: has no {head} head ({list_names(sorted(names))}), which this command needs"
@@ -54,6 +60,13 @@ def load_weights(
     if left_over:
         parts = (".".join(name.split(".")[: 2 if name.startswith("target.") else 1]) for name in left_over)
         logger.info("%s: old head, left over: %s", checkpoint.path, ", ".join(dict.fromkeys(parts)))
+
+
+@torch.no_grad()
+def reload_weights(model: Model, checkpoint: Checkpoint) -> None:
+    """What this very run saved, be it the whole model or its adapters."""
+    own = {name: tensor for name, tensor in stored_tensors(model).items() if name in checkpoint.tensors}
+    _copy(own, dict(checkpoint.tensors), checkpoint, allow_partial=False)
 
 
 @torch.no_grad()

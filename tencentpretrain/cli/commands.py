@@ -4,7 +4,7 @@ import importlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tencentpretrain.config import Settings, data, inactive, run, settings, tools
+from tencentpretrain.config import Settings, data, inactive, run, settings, tasks, tools
 from tencentpretrain.config.options import Config
 
 
@@ -36,7 +36,14 @@ COMMANDS = {
         "tasks.finetune:finetune:classifier",
     ),
     "infer classifier": Command(
-        "Predict with a fine-tuned classifier.", settings.PREDICT, "tasks.predict:predict:classifier"
+        "Predict with a fine-tuned classifier.",
+        (*settings.PREDICT, tasks.ScoresConfig),
+        "tasks.predict:predict:classifier",
+    ),
+    "finetune retriever": Command(
+        "Fine-tune a retriever on questions.",
+        (tasks.RetrieverConfig, *settings.TUNING),
+        "tasks.finetune:finetune:retriever",
     ),
     "demo": Command("Pre-train a tiny model on Python's own documentation.", (run.DemoConfig,), "demo:run_demo"),
     "evaluate": Command("Score a model on a dataset or a text.", settings.EVALUATE, "tools.evaluate:evaluate"),
@@ -45,6 +52,13 @@ COMMANDS = {
     ),
     "generate_seq2seq": Command(
         "Write targets with an encoder-decoder.", settings.GENERATE_SEQ2SEQ, "tools.generate:generate_seq2seq"
+    ),
+    "build_index": Command("Encode passages into an index.", settings.BUILD_INDEX, "retrieval.indexing:build_index"),
+    "search": Command("Find the passages that answer queries.", settings.SEARCH, "retrieval.search:search"),
+    "evaluate_retriever": Command(
+        "Score a retriever on questions, beside BM25.",
+        settings.EVALUATE_RETRIEVER,
+        "retrieval.evaluate:evaluate_retriever",
     ),
     "convert_from_huggingface": Command(
         "Save a Hugging Face model as a checkpoint.", (tools.ConvertConfig,), "tools.convert:convert_from_huggingface"

@@ -41,7 +41,8 @@ def _add_flag(group: argparse._ArgumentGroup, option: Option) -> None:
         group.add_argument(f"--no_{option.name}", dest=option.name, action="store_false", help=argparse.SUPPRESS)
         return
     metavar = "|".join(option.choices) or {int: "N", float: "X"}.get(option.type, "PATH" if "path" in flag else "TEXT")
-    group.add_argument(flag, type=option.type, nargs="+" if option.is_list else None, metavar=metavar, help=described)
+    spellings, nargs = [flag, *(f"--{name}" for name in option.also)], "+" if option.is_list else None
+    group.add_argument(*spellings, type=option.type, nargs=nargs, metavar=metavar, help=described)
     if option.name == "precision":
         group.add_argument("--fp16", dest="precision", action="store_const", const="fp16", help="--precision fp16")
 

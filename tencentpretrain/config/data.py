@@ -59,6 +59,9 @@ class DataConfig(Config):
     span_masking: bool = option(False, "mask spans of tokens")
     span_geo_prob: float = option(0.2, "chance that a span ends at each token", minimum=1e-6, maximum=1, when=_SPAN)
     span_max_length: int = option(10, "longest span", minimum=1, when=_SPAN)
+    query_in_block_prob: float = option(0.1, "chance that ict leaves the query in its block", minimum=0, maximum=1)
+    use_one_sent_docs: bool = option(False, "ict also takes documents and blocks of one sentence")
+    mask_same_document: bool = option(False, "other blocks of an ict query's document are no negatives")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +70,7 @@ class CorpusConfig(Config):
 
     corpus_path: tuple[str, ...] = option(REQUIRED, "text or JSON Lines files, compressed or not, or folders of them")
     json_format_corpus: bool = option(False, "read JSON Lines even where the name and first line do not show it")
+    titles: bool = option(False, "for ict, the first line of each document is its title")
 
 
 @dataclass(frozen=True, kw_only=True)

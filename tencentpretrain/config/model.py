@@ -14,6 +14,7 @@ _DUAL = {"encoder": "dual"}
 _GATED_CNN = {"encoder": ("gatedcnn", "dual")}
 _LM = {"target": ("lm", "bilm")}
 _CLR = {"target": "clr"}
+_ICT = {"target": "ict"}
 _ROTARY = {"rotary_position_embedding": True}
 _LORA = {"use_lora": True}
 
@@ -98,6 +99,7 @@ class ModelConfig(Config):
     block_size: int | None = option(None, "layers per residual block", minimum=1, when=_GATED_CNN)
     stream_0: dict[str, Any] | None = option(None, "settings of a dual model's first side", when=_DUAL)
     stream_1: dict[str, Any] | None = option(None, "settings of its second side", when=_DUAL)
+    remove_dual_layernorm: bool = option(False, "no second norm and dropout after each side's embedding", when=_DUAL)
 
     # Targets.
     pooling: str = option("first", "how a text becomes one vector", choices=("mean", "max", "first", "last"))
@@ -112,6 +114,15 @@ class ModelConfig(Config):
     ignore_index: bool = option(False, "with label_smoothing, PAD targets cost nothing", when=_LM)
     projection: bool = option(False, "project both sides before comparing them", when=_CLR)
     feature_size: int | None = option(None, "width of that projection", minimum=1, when={"projection": True})
+
+    # Retrievers.
+    biencoder_shared_query_context_model: bool = option(False, "one tower for queries and passages", when=_DUAL)
+    biencoder_projection_dim: int = option(
+        0, "width of a linear layer after each tower; 0 is none", minimum=0, when=_ICT
+    )
+    retriever_score_scaling: bool = option(False, "divide scores by sqrt(hidden_size)", when=_ICT)
+    retriever_temperature: float | None = option(None, "score by the cosine divided by this", minimum=1e-4, when=_ICT)
+    retriever_report_topk_accuracies: tuple[int, ...] = option((), "report top<k>_acc for each k", minimum=1, when=_ICT)
 
     # LoRA.
     use_lora: bool = option(False, "train only low-rank adapters on queries and values")
@@ -130,6 +141,8 @@ class ModelConfig(Config):
                 raise InputError(f"{name} must list at least one part, and each part once, not {list(parts)}")
         if (self.encoder == "dual") != ("dual" in self.embedding):
             raise InputError("the dual embedding and the dual encoder only work together")
+        if self.encoder == "dual" and self.biencoder_shared_query_context_model:
+            object.__setattr__(self, "tie_weights", True)
         if self.heads_num and self.hidden_size and not self.attention_head_size and self.hidden_size % self.heads_num:
             raise InputError(f"heads_num {self.heads_num} does not divide hidden_size {self.hidden_size}")
         if self.heads_num and self.local_kv_heads_num and self.heads_num % self.local_kv_heads_num:
@@ -158,6 +171,9 @@ class ModelConfig(Config):
 
     def check_length(self, length: int, name: str = "seq_length") -> None:
         """Only a learned position table limits the length."""
+        if self.encoder == "dual":
+            for index in (0, 1):
+                self.side(index).check_length(length, name)
         parts = self.embedding if name == "seq_length" else self.tgt_embedding
         if "pos" in parts and length > self.max_seq_length:
             raise InputError(f"{name} {length} is above the model's max_seq_length {self.max_seq_length}")

@@ -28,6 +28,8 @@ class Option:
     maximum: float | None = None
     aliases: Mapping[str, str] | None = None
     """Other spellings of a value."""
+    also: tuple[str, ...] = ()
+    """Megatron's names for the flag."""
     when: Mapping[str, Any] | None = None
     """The option has an effect only if one of these other settings has the value, or one of the values, given."""
     needless: str | None = None

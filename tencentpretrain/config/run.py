@@ -38,19 +38,25 @@ class ModelRunConfig(Config):
 class RunConfig(ModelRunConfig):
     """What pre-training and fine-tuning share."""
 
-    pretrained_model_path: str | None = option(None, "checkpoint to start from")
+    pretrained_model_path: str | None = option(None, "checkpoint to start from", also=("bert_load", "ict_load"))
     output_model_path: str = option(REQUIRED, "path from which the names of all output files derive")
     batch_size: int = option(32, "examples per step and process", minimum=1)
     accumulation_steps: int = option(1, "steps per update", minimum=1)
     report_steps: int = option(100, "steps between log lines", minimum=1)
     save_checkpoint_steps: int = option(10000, "steps between saves", minimum=1)
     eval_steps: int | None = option(None, "steps between validations", minimum=1)
+    patience: int | None = option(None, "stop after this many validations without a better score", minimum=1)
     seed: int = option(7, "seed of initialisation, data order, masking and dropout", minimum=0, maximum=2**63 - 1)
     resume: bool = option(False, "continue this output path's run, or start it if there is none")
     resume_from_checkpoint: str | None = option(None, "continue the run in another .state folder")
     stop_at_step: int | None = option(None, "save and exit there, leaving the schedule as it is", minimum=1)
     overwrite: bool = option(False, "start afresh over an unfinished run")
     checkpoint_activations: bool = option(False, "recompute transformer layers in the backward pass, to save memory")
+    contrastive_chunk_size: int | None = option(
+        None,
+        "encode this many texts at a time and cache their gradients, for many negatives in little memory",
+        minimum=1,
+    )
     compile: bool = option(False, "compile feed-forward blocks with torch.compile")
 
     def __post_init__(self) -> None:
@@ -63,7 +69,12 @@ class RunConfig(ModelRunConfig):
 class PretrainConfig(RunConfig):
     """Pre-training"""
 
-    dataset_path: str = option("dataset.pt", "dataset from preprocess.py")
+    dataset_path: str = option(
+        "dataset.pt", "dataset from preprocess.py, or Megatron's .bin and .idx", also=("data_path",)
+    )
+    titles_data_path: str | None = option(
+        None, "Megatron's titles for ict, if not the _title_ twin of its _text_ files"
+    )
     split: str | None = option(None, "shares of the documents for training, validation and test, such as 98,2,0")
     valid_dataset_path: str | None = option(None, "a separate dataset for validation")
     total_steps: int = option(100000, "batches to train on, per process", minimum=1)
@@ -99,7 +110,7 @@ class FinetuneConfig(RunConfig):
     train_path: str = option(REQUIRED, "table to train on")
     dev_path: str = option(REQUIRED, "table that picks the best model")
     test_path: str | None = option(None, "table to score that model on")
-    epochs_num: int = option(3, "passes over the training table", minimum=1)
+    epochs_num: int = option(3, "passes over the training table; 0 only scores", minimum=0)
     seq_length: int = option(128, "most tokens in an example", minimum=2)
 
 
@@ -112,8 +123,6 @@ class PredictConfig(ModelRunConfig):
     prediction_path: str = option(REQUIRED, "table to write, a row for each row of --test_path")
     batch_size: int = option(64, "examples per batch", minimum=1)
     seq_length: int = option(128, "most tokens in an example; checkpoints carry theirs", minimum=2)
-    output_logits: bool = option(False, "add a column of logits")
-    output_prob: bool = option(False, "add a column of probabilities")
 
 
 @dataclass(frozen=True, kw_only=True)

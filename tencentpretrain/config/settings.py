@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
-from tencentpretrain.config import data, inactive, parallel, run, tools
+from tencentpretrain.config import data, inactive, parallel, retrieval, run, tasks, tools
 from tencentpretrain.config.bundled import find_config
 from tencentpretrain.config.model import ModelConfig
 from tencentpretrain.config.options import REQUIRED, Config, Option, as_tuple, options_of
@@ -30,7 +30,8 @@ EXAMPLES = (data.DataConfig, *TOKENIZER, data.TargetTokenizerConfig)
 BUILD_VOCAB = (data.VocabularyConfig, *CORPUS)
 PREPROCESS = (data.PreprocessConfig, *CORPUS, *EXAMPLES)
 PRETRAIN = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, *EXAMPLES, *MODEL)
-FINETUNE = (run.FinetuneConfig, run.OptimConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+TUNING = (run.OptimConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+FINETUNE = (run.FinetuneConfig, *TUNING)
 PREDICT = (run.PredictConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 RUN_MODEL = (tools.LoadConfig, data.EncodingConfig, *TOKENIZER, *MODEL)
 GENERATE_LM = (tools.LinesConfig, tools.SamplingConfig, *RUN_MODEL)
@@ -38,7 +39,15 @@ GENERATE_SEQ2SEQ = (*GENERATE_LM, tools.TargetSideConfig)
 EVALUATE = (tools.EvaluateConfig, tools.LoadConfig, data.ReadingConfig, *EXAMPLES, *MODEL)
 EXPORT = (tools.ConvertConfig, run.ModelRunConfig, *TOKENIZER, *MODEL)
 
+_RETRIEVER = (retrieval.TowerConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+BUILD_INDEX = (retrieval.IndexConfig, *_RETRIEVER)
+SEARCH = (retrieval.QueryConfig, retrieval.LookupConfig, *_RETRIEVER)
+EVALUATE_RETRIEVER = (retrieval.QuestionsConfig, *_RETRIEVER)
+
 _EVERY_KIND = (
+    *BUILD_INDEX,
+    *(kind for kind in vars(tasks).values() if isinstance(kind, type) and issubclass(kind, Config)),
+    *EVALUATE_RETRIEVER,
     *GENERATE_LM,
     *PREPROCESS,
     *PRETRAIN,
@@ -61,6 +70,7 @@ class Settings:
         self._inherited: dict[str, Any] = {}
         self._config_name: str | None = None
         self._needless: dict[str, str] = {}
+        self._decided: dict[str, Any] = {}
         if "config_path" in self._typed:
             self.read_config_file()
 
@@ -85,6 +95,15 @@ class Settings:
     def build(self, kind: type[Kind], **decided: Any) -> Kind:
         """`decided` holds what the command itself has worked out, which beats every source."""
         return kind(**{name: decided[name] if name in decided else self[name] for name in options_of(kind)})
+
+    def kind_of(self, base: type[Kind]) -> type[Kind]:
+        """The command's own variant of a group of settings."""
+        return next(kind for kind in self._kinds if issubclass(kind, base))
+
+    def kinds_of_a_run(self) -> list[type[Config]]:
+        """The groups that a resumed run takes over. Its model and tokenizer ride apart, and its devices may change."""
+        apart = (*MODEL, *TOKENIZER, parallel.ParallelConfig, run.ProcessConfig)
+        return [kind for kind in self._kinds if kind not in apart]
 
     def inputs_besides(self, output: str) -> list[str]:
         """Every path in the settings but that of `output`, which must not overwrite any of them."""
@@ -151,6 +170,10 @@ class Settings:
         """Record that these settings have an effect, although their usual condition is not met."""
         self._needless |= dict.fromkeys(names, "")
 
+    def note_decided(self, values: Mapping[str, Any]) -> None:
+        """Record what the command chose in place of these settings, since others may have an effect through it."""
+        self._decided |= values
+
     def log_needless(self) -> None:
         """Say which of the user's settings have no effect: one line per reason."""
         by_reason = defaultdict(list)
@@ -163,7 +186,7 @@ class Settings:
     def _why_needless(self, option: Option) -> str | None:
         if option.refused:
             return "that is the default"
-        if option.applies(self):
+        if option.applies({name: self._decided.get(name, self[name]) for name in option.when or ()}):
             return option.needless
         conditions = [(name, one) for name, values in (option.when or {}).items() for one in as_tuple(values)]
         wanted = (name if one is True else f"{name} {one}" for name, one in conditions)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
-from tencentpretrain.data.table import json_cells, normalize_name
+from tencentpretrain.data.table import ListCell, has_header, json_cells, normalize_name, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import parse_object
@@ -33,6 +33,8 @@ class CorpusFormat:
     json_only: bool = False
     expected: tuple[str, ...] = ()
     """Optional keys that at least one record must have."""
+    has_titles: bool = False
+    """Whether a document may begin with a row `title`, and be a row of a table with the columns text and title."""
 
     @property
     def required(self) -> list[str]:
@@ -58,6 +60,7 @@ class Corpus:
         self.has_separators = False
         """Whether the files themselves mark documents; final once all rows are read."""
         self._is_json = config.json_format_corpus or format.json_only
+        self._first_line_is_title, self._encoding = config.titles and format.has_titles, reading.encoding
         self._document = self._finished_bytes = 0
         self._current: TextFile | None = None
 
@@ -73,6 +76,8 @@ class Corpus:
             lines = file.lines(self.tally.bad_row)
             if first := next((line for line in lines if not _is_blank(line[1])), None):
                 read = self._json_rows if self._holds_json(file.path, first[1]) else self._plain_rows
+                if self.format.has_titles and read == self._plain_rows and has_header(first[1], "text"):
+                    read = self._table_rows
                 for row in read(file.path, chain([first], lines)):
                     self.tally.read += 1
                     unseen.difference_update(row.cells)
@@ -100,9 +105,13 @@ class Corpus:
             if _is_blank(line):
                 continue
             try:
-                cells = json_cells(
-                    line.lstrip("\ufeff"), path, number, self.format.required, self.format.optional, self.tally
+                record = parse_object(line.lstrip("\ufeff"), path, number)
+                required, optional, lists = (
+                    self.format.required,
+                    self.format.optional,
+                    ["text"] * self.format.has_documents,
                 )
+                cells = json_cells(record, f"{path}:{number}", required, optional, self.tally, lists)
             except InputError as error:
                 self.tally.bad_row(str(error))
                 continue
@@ -113,13 +122,30 @@ class Corpus:
                 self.tally.read += 1
                 self.tally.dropped += 1
             elif self.format.has_documents:
-                sentences = (text for text in _LINE_END.split(cells["text"]) if not _is_blank(text))
-                yield from (Row({"text": text}, self._document) for text in sentences)
+                yield from self._document_rows(cells)
             else:
                 yield Row(cells, self._document)
 
+    def _table_rows(self, path: Path, lines: Lines) -> Iterator[Row]:
+        for row in read_table(str(path), ["text"], ["id", "title"], self.tally, self._encoding):
+            self._document += 1
+            if _is_blank(row.cells["text"]):
+                self.tally.read += 1
+                self.tally.dropped += 1
+            else:
+                yield from self._document_rows(row.cells)
+
+    def _document_rows(self, cells: dict[str, str]) -> Iterator[Row]:
+        if not _is_blank(cells.get("title", "")):
+            yield Row({"title": cells["title"]}, self._document)
+        # A list is cut into sentences already, and a builder that would cut them is told so.
+        whole = cells["text"]
+        column = "sentence" if isinstance(whole, ListCell) and self.format.has_titles else "text"
+        texts = whole.items if isinstance(whole, ListCell) else _LINE_END.split(whole)
+        yield from (Row({column: text}, self._document) for text in texts if not _is_blank(text))
+
     def _plain_rows(self, path: Path, lines: Lines) -> Iterator[Row]:
-        columns: Sequence[str] = self.format.columns
+        columns: Sequence[str] = ("text",) if self.format.has_documents else self.format.columns
         required, after_blank, is_first = self.format.required, False, True
         for number, line in lines:
             if _is_blank(line):
@@ -127,10 +153,12 @@ class Corpus:
                 continue
             if after_blank:
                 self._document += 1
-                self.has_separators, after_blank = True, False
+                self.has_separators = True
+            is_title, after_blank = self._first_line_is_title and (is_first or after_blank), False
             line = line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
             if len(columns) == 1:
-                yield Row({columns[0]: line}, self._document)
+                yield Row({"title" if is_title else columns[0]: line}, self._document)
+                is_first = False
                 continue
             cells = line.rstrip("\t").split("\t")
             names = [_HEADER_ALIASES.get(name, name) for name in map(normalize_name, cells if is_first else ())]

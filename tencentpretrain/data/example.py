@@ -1,6 +1,6 @@
 """One example on the host, and how examples become a Batch."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple, TypeVar
@@ -28,7 +28,7 @@ class Answers(NamedTuple):
     """Labels, at positions of the example's output stream."""
 
     positions: Ints
-    values: Ints
+    values: np.ndarray  # Ids, or real numbers; one per position, or a vector.
 
     @classmethod
     def from_position(cls, start: int, values: npt.ArrayLike) -> "Answers":
@@ -44,8 +44,21 @@ class Answers(NamedTuple):
 class Example:
     """Named as in a Batch."""
 
-    streams: dict[str, Text]
+    streams: Mapping[str, Text | list[Text]]
+    """A list is several sequences, such as the choices of a question. Positions count on through them."""
     labels: dict[str, Answers]
+
+    def texts(self, stream: str) -> list[Text]:
+        own = self.streams[stream]
+        return own if isinstance(own, list) else [own]
+
+
+Drawn = Example | Callable[[np.random.Generator | None], Example]
+"""An example, or a way to make it when it is needed: at random for training, and plainly given None."""
+
+
+def draw(example: Drawn, rng: np.random.Generator | None) -> Example:
+    return example if isinstance(example, Example) else example(rng)
 
 
 def join(*parts: int | Sequence[int] | Ints) -> Ints:
@@ -62,10 +75,11 @@ def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
 def collate(examples: Sequence[Example], seq_length: int | None = None) -> Batch:
     streams = {}
     for name in examples[0].streams:
-        texts = [example.streams[name] for example in examples]
+        texts = [text for example in examples for text in example.texts(name)]
         ids, segments = _tensor([text.ids for text in texts]), _tensor([text.segments for text in texts])
         streams[name] = Stream(ids, segments, Layout.of([len(text.ids) for text in texts], seq_length))
-    starts = streams[Batch(streams, {}).output].layout.offsets
+    output = Batch(streams, {}).output
+    starts = streams[output].layout.offsets[np.cumsum([0, *(len(example.texts(output)) for example in examples)])]
     labels = {}
     for name in examples[0].labels:
         answers = [example.labels[name] for example in examples]
@@ -74,5 +88,5 @@ def collate(examples: Sequence[Example], seq_length: int | None = None) -> Batch
     return Batch(streams, labels)
 
 
-def _tensor(parts: list[Ints]) -> torch.Tensor:
-    return torch.from_numpy(np.concatenate(parts, dtype=np.int64))
+def _tensor(parts: list[np.ndarray]) -> torch.Tensor:
+    return torch.from_numpy(np.concatenate(parts, dtype=np.float32 if parts[0].dtype.kind == "f" else np.int64))

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
+from tencentpretrain.errors import InputError
+
 _NUMBER = re.compile(r"[+-]?\d{1,30}([.,]\d{1,30})?")
 
 
@@ -30,6 +32,11 @@ class LabelSet:
 
     def find(self, label: str) -> int | None:
         return self._ids.get(_identity(label))
+
+    def number(self, label: str) -> int:
+        if (number := self.find(label)) is None:
+            raise InputError(f"the label {label!r} is not among the training labels ({self})")
+        return number
 
     def __str__(self) -> str:
         return ", ".join(self.names[:10]) + ", ..." * (len(self) > 10)

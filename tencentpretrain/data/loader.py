@@ -3,13 +3,14 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from tencentpretrain import distributed
 from tencentpretrain.batch import Batch
-from tencentpretrain.data.example import Example, collate
-from tencentpretrain.data.order import Draw
+from tencentpretrain.data.example import Drawn, Example, collate, draw
+from tencentpretrain.data.order import Draw, Order
 
 # The same for every run, so that validation losses compare across steps and seeds.
 _HELD_OUT_SEED = 0
@@ -17,6 +18,9 @@ _HELD_OUT_SEED = 0
 
 class DataLoader(ABC):
     """Has no position and no random state: any batch can be asked for at any time, in any process."""
+
+    compares_examples: ClassVar[bool] = False
+    """Whether a batch's examples are each other's negatives. Neighbours are alike, so validation mixes them."""
 
     def __init__(self, seq_length: int) -> None:
         self.seq_length = seq_length
@@ -29,7 +33,7 @@ class DataLoader(ABC):
         """All chance must come from `rng`, which is keyed by the seed, the epoch and the index."""
 
     def batch(self, draws: Sequence[Draw], seed: int) -> Batch:
-        examples = [self.example(draw.example, np.random.default_rng((seed, *draw))) for draw in draws]
+        examples = [self.example(one.example, np.random.default_rng((seed, *one))) for one in draws]
         return collate(examples, self.seq_length)
 
     def own_batches(self, draws: Sequence[Draw], batch_size: int, seed: int) -> Iterator[Batch]:
@@ -41,11 +45,14 @@ class DataLoader(ABC):
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         """This rank's share of every example once, for validation."""
-        return self.own_batches([Draw(0, index) for index in range(len(self))], batch_size, _HELD_OUT_SEED)
+        draws = [Draw(0, index) for index in range(len(self))]
+        if self.compares_examples:
+            draws = Order(len(self), len(self), _HELD_OUT_SEED).draws(0)
+        return self.own_batches(draws, batch_size, _HELD_OUT_SEED)
 
 
 class ListLoader(DataLoader):
-    def __init__(self, examples: Sequence[Example], seq_length: int) -> None:
+    def __init__(self, examples: Sequence[Drawn], seq_length: int) -> None:
         super().__init__(seq_length)
         self.examples = examples
 
@@ -53,4 +60,4 @@ class ListLoader(DataLoader):
         return len(self.examples)
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
-        return self.examples[index]
+        return draw(self.examples[index], rng)

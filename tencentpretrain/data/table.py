@@ -3,10 +3,9 @@
 import csv
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tencentpretrain.data.dialect import is_quoted, split_records
 from tencentpretrain.data.tally import Tally
@@ -22,20 +21,48 @@ _LINES_ABOVE_HEADER = 20
 
 class TableRow(NamedTuple):
     place: str  # file:line
-    cells: dict[str, str]
+    cells: dict[str, Any]  # Text, unless a task reads its rows from nested JSON.
+
+
+class ListCell(str):
+    """A JSON list. As text it is its items with spaces between."""
+
+    items: list[str]
+
+    @classmethod
+    def of(cls, items: list[str]) -> "ListCell":
+        cell = cls(" ".join(items))
+        cell.items = items
+        return cell
 
 
 def read_table(
-    path: str, required: Sequence[str], optional: Sequence[str], tally: Tally, encoding: str | None = None
+    path: str,
+    required: Sequence[str],
+    optional: Sequence[str],
+    tally: Tally,
+    encoding: str | None = None,
+    lists: Collection[str] = (),
+    headless: bool = False,
 ) -> Iterator[TableRow]:
-    """Stream the data rows. The caller counts those that it gets; `tally` hears of the unreadable ones."""
-    file = TextFile(path, encoding)
+    """Stream the data rows. The caller counts those that it gets; `tally` hears of the unreadable ones.
+
+    In JSON Lines the keys in `lists` may hold lists. A `headless` table may leave out its header.
+    """
+    file, wanted = TextFile(path, encoding), [*required, *optional]
     head = list(islice((line for line in file.lines(lambda _: None) if line[1].strip()), _LINES_ABOVE_HEADER))
     if not head:
         raise InputError(f"{path}: is empty; expected a header row with the columns {', '.join(required)}")
     if head[0][1].lstrip().startswith("{"):
-        return _json_rows(file, required, optional, tally)
-    return _delimited_rows(file, _find_header(path, head, required), [*required, *optional], tally)
+        return _json_rows(file, required, optional, tally, lists)
+    if headless and not any(has_header(line, *required, least=1) for _, line in head):
+        return _delimited_rows(file, _implied_header(head, required, wanted), wanted, tally)
+    return _delimited_rows(file, _find_header(path, head, required), wanted, tally)
+
+
+def has_header(line: str, *names: str, least: int = 2) -> bool:
+    """Whether the line names these columns, among at least `least`."""
+    return any({*names} <= {*header.names} and len(header.names) >= least for header in _readings(0, line))
 
 
 def normalize_name(name: str) -> str:
@@ -43,32 +70,39 @@ def normalize_name(name: str) -> str:
 
 
 def json_cells(
-    line: str, path: Path, number: int, required: Sequence[str], optional: Sequence[str], tally: Tally
+    record: dict[str, Any],
+    place: str,
+    required: Sequence[str],
+    optional: Sequence[str],
+    tally: Tally,
+    lists: Collection[str] = (),
 ) -> dict[str, str]:
-    record = parse_object(line, path, number)
     tally.note_unused(key for key in record if normalize_name(key) not in (*required, *optional))
     record = {normalize_name(key): value for key, value in record.items()} | record
     names = [*required, *(name for name in optional if record.get(name) is not None)]
     if not names and not record.keys() & set(optional):
-        raise InputError(f"{path}:{number}: has none of the keys {', '.join(optional)}")
+        raise InputError(f"{place}: has none of the keys {', '.join(optional)}")
     cells = {}
     for name in names:
-        if (cell := as_cell(record.get(name))) is None:
+        is_list = name in lists and isinstance(record.get(name), list)
+        values = record[name] if is_list else [record.get(name)]
+        items = [cell for cell in map(as_cell, values) if cell is not None]
+        if len(items) < len(values):
             fault = "is neither text nor a number" if name in record else "is missing"
-            raise InputError(f"{path}:{number}: the key {name!r} {fault}")
-        cells[name] = cell
+            raise InputError(f"{place}: the key {name!r} {fault}")
+        cells[name] = ListCell.of(items) if is_list else items[0]
     return cells
 
 
-def _json_rows(file: TextFile, required: Sequence[str], optional: Sequence[str], tally: Tally) -> Iterator[TableRow]:
+def _json_rows(
+    file: TextFile, required: Sequence[str], optional: Sequence[str], tally: Tally, lists: Collection[str]
+) -> Iterator[TableRow]:
     for number, line in file.lines(tally.bad_row):
         if line.strip():
-            try:
-                cells = json_cells(line, file.path, number, required, optional, tally)
-            except InputError as error:
-                tally.bad_row(str(error))
-            else:
-                yield TableRow(f"{file.path}:{number}", cells)
+            place = f"{file.path}:{number}"
+            with tally.guard():
+                record = parse_object(line, file.path, number)
+                yield TableRow(place, json_cells(record, place, required, optional, tally, lists))
 
 
 class _Header(NamedTuple):
@@ -77,13 +111,26 @@ class _Header(NamedTuple):
     names: list[str]
 
 
+def _readings(number: int, line: str) -> Iterator[_Header]:
+    for delimiter in _DELIMITERS:
+        for cells in csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True):
+            yield _Header(number, delimiter, [normalize_name(cell) for cell in cells])
+
+
+def _implied_header(head: list[tuple[int, str]], required: Sequence[str], wanted: Sequence[str]) -> _Header:
+    """A tab always separates; another mark only if it gives every line all the columns."""
+    if any("\t" in line for _, line in head):
+        width = max(len(line.rstrip("\t").split("\t")) for _, line in head)
+        return _Header(0, "\t", [*wanted, *[""] * width][: max(width, len(required))])
+    readings = [one for number, line in head for one in _readings(number, line)]
+    for delimiter in _DELIMITERS if len(required) > 1 else ():
+        if all(len(one.names) == len(wanted) for one in readings if one.delimiter == delimiter):
+            return _Header(0, delimiter, list(wanted))
+    return _Header(0, "\t", list(required))
+
+
 def _find_header(path: str, head: list[tuple[int, str]], required: Sequence[str]) -> _Header:
-    candidates = [
-        _Header(number, delimiter, [normalize_name(cell) for cell in cells])
-        for number, line in head
-        for delimiter in _DELIMITERS
-        for cells in csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
-    ]
+    candidates = [candidate for number, line in head for candidate in _readings(number, line)]
     header = max(candidates, key=lambda candidate: len(set(required) & set(candidate.names)))
     if missing := [name for name in required if name not in header.names]:
         found = ", ".join(name[:30] for name in header.names[:10])

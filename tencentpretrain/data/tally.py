@@ -1,7 +1,8 @@
 """An account of what became of the rows of a file, so that none is lost without a word."""
 
+import contextlib
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tencentpretrain.errors import InputError
@@ -28,6 +29,14 @@ class Tally:
         if not self.skip_bad_rows:
             raise InputError(f"{message} (--skip_bad_rows skips such rows)")
         self.skip(message)
+
+    @contextlib.contextmanager
+    def guard(self, place: str = "") -> Iterator[None]:
+        """An InputError inside makes a bad row."""
+        try:
+            yield
+        except InputError as error:
+            self.bad_row(f"{place}: {error}" if place else str(error))
 
     def skip(self, message: str) -> None:
         self.read += 1

@@ -21,8 +21,9 @@ class DualEmbedding(nn.Module):
             side = config.side(index)
             is_shared = index == 1 and config.tie_weights
             self.dual[f"embedding_{index}"] = self.dual["embedding_0"] if is_shared else Embedding(side, side.embedding)
-            self.dual[f"stream_{index}_layer_norm"] = build_embedding_norm(side)
-        self.dropout = Dropout(config.dropout)
+            norm = nn.Identity() if config.remove_dual_layernorm else build_embedding_norm(side)
+            self.dual[f"stream_{index}_layer_norm"] = norm
+        self.dropout = Dropout(0 if config.remove_dual_layernorm else config.dropout)
 
     def forward(self, stream: Stream, side: int) -> Tensor:
         return self.dropout(self.dual[f"stream_{side}_layer_norm"](self.dual[f"embedding_{side}"](stream)))

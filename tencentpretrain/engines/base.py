@@ -4,6 +4,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ class Engine(ABC):
 
     module: nn.Module
     """What a training step calls: the model inside whatever keeps the ranks together."""
+
+    shards_weights = False
 
     def __init__(self, model: Model, hardware: Hardware) -> None:
         self.model, self.hardware = model, hardware
@@ -107,5 +110,6 @@ class Engine(ABC):
 
 def _over_ranks(terms: Terms) -> Terms:
     """Also brings them to the host."""
-    numbers = iter(distributed.add_up([float(number) for term in terms.values() for number in term]))
-    return {name: LossTerm.of(next(numbers), next(numbers), next(numbers)) for name in terms}
+    own = {name: term.numbers() for name, term in terms.items()}
+    sums = iter(distributed.add_up([number for numbers in own.values() for number in numbers]))
+    return {name: LossTerm.of(*islice(sums, len(numbers))) for name, numbers in own.items()}

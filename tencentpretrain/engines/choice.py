@@ -38,6 +38,10 @@ class EngineChoice:
             )
         if self.zero_stage == 3 and settings["compile"]:
             raise InputError("--compile does not work with ZeRO stage 3, which gathers weights between layers")
+        if self.zero_stage == 3 and settings["contrastive_chunk_size"]:
+            raise InputError(
+                "--contrastive_chunk_size does not work with ZeRO stage 3: ranks may differ in their chunks"
+            )
 
     def start(self, build_model: Callable[[], Model], config: OptimConfig, pretraining: bool) -> Engine:
         setup = DeepSpeedSetup(self._file, self.hardware) if self._file else None
@@ -45,6 +49,7 @@ class EngineChoice:
             tune_allocator(keep_freed=setup is None)  # Whoever asks for ZeRO is short of memory.
         with setup.sharding() if setup else contextlib.nullcontext():
             model = build_model()
+        model.chunk_size = self._settings["contrastive_chunk_size"]
         for module in model.modules():
             if isinstance(module, TransformerLayer):
                 module.recompute = self.recomputes

@@ -81,6 +81,7 @@ class DeepSpeedEngine(Engine):
                 model=model, optimizer=self.optimizer, config=setup.config, dist_init_required=False
             )
         self._stage: int = self.module.zero_optimization_stage()
+        self.shards_weights = self._stage == 3
         self._trained = {name: one for name, one in model.named_parameters() if one.requires_grad}
         self._masters: dict[Tensor, Tensor] = {one: one for one in self._trained.values()}  # Used at stage 0.
         if self._stage > 0:

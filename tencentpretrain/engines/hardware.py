@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import logging
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,11 @@ class Hardware:
     def autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:
         dtype = self.dtype(training)
         return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype)
+
+    @contextlib.contextmanager
+    def predicting(self) -> Iterator[None]:
+        with torch.no_grad(), self.autocast(training=False):
+            yield
 
     @property
     def precision_name(self) -> str:

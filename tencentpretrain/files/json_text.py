@@ -12,18 +12,22 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_object(text: str, path: str | Path, line: int = 1) -> dict[str, Any]:
+    value = parse_json(text, path, line)
+    if not isinstance(value, dict):
+        raise InputError(f"{path}:{line}: expected a JSON object, found {text.strip()[:20]!r}")
+    return value
+
+
+def parse_json(text: str, path: str | Path, line: int = 1) -> Any:
     """Parse `text`, which starts at `line` of `path`."""
     try:
-        value = json.loads(text, object_pairs_hook=_without_conflicts, strict=False)
+        return json.loads(text, object_pairs_hook=_without_conflicts, strict=False)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{line + error.lineno - 1}: not valid JSON: {error.msg}") from error
     except RecursionError:
         raise InputError(f"{path}:{line}: JSON is nested too deeply") from None
     except ValueError as error:
         raise InputError(f"{path}:{line}: {error}") from error
-    if not isinstance(value, dict):
-        raise InputError(f"{path}:{line}: expected a JSON object, found {text.strip()[:20]!r}")
-    return value
 
 
 def read_object(path: str | Path) -> dict[str, Any]:

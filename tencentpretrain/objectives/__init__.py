@@ -1,6 +1,6 @@
 """Pre-training objectives. Each file holds a dataset builder, a data loader and a Trainer; this table names them."""
 
-from tencentpretrain.objectives import bart, bert, bilm, cls, gsg, lm, mlm, mt, prefixlm, sft, t5
+from tencentpretrain.objectives import bart, bert, bilm, cls, gsg, ict, lm, mlm, mt, prefixlm, sft, t5
 from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Objective, PretrainTrainer
 from tencentpretrain.registry import Registry
 
@@ -23,5 +23,6 @@ str2objective: Registry[Objective] = Registry(
         "bart": Objective(bart.BartDataset, bart.BartDataLoader, mt.Seq2seqTrainer),
         "cls": Objective(cls.ClsDataset, cls.ClsDataLoader, cls.ClsTrainer),
         "cls_mlm": Objective(cls.ClsMlmDataset, cls.ClsMlmDataLoader, cls.ClsMlmTrainer),
+        "ict": Objective(ict.IctDataset, ict.IctDataLoader, ict.IctTrainer),
     },
 )

@@ -15,6 +15,7 @@ from tencentpretrain.data.example import Example, join
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.legacy import LegacyDataset, Record
 from tencentpretrain.data.loader import DataLoader
+from tencentpretrain.data.megatron import Arrangement, MegatronFiles
 from tencentpretrain.data.store import Dataset
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -85,6 +86,12 @@ class DatasetBuilder(ABC):
     @abstractmethod
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         """`lines` is a whole document if the format has documents, else one line."""
+
+    @classmethod
+    def arrange(cls, files: MegatronFiles, recipe: Recipe) -> Arrangement:
+        """The same examples from the items of Megatron's files, if that can be told from their lengths."""
+        processor = recipe.config.data_processor
+        raise InputError(f"{files.path}: Megatron's files serve ict, bert, albert, mlm, t5 and lm, but not {processor}")
 
     def cut(self, ids: list[int], length: int) -> list[int]:
         self.tally.truncated += len(ids) > length

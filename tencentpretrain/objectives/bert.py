@@ -4,18 +4,18 @@ The dataset holds each document's sentences once, in chunks of about a row. The 
 segments, anew in every epoch.
 """
 
-import bisect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
 from tencentpretrain.batch import Ints
 from tencentpretrain.data.corpus import DOCUMENTS
-from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.example import Answers, Example, Item, Text, join
 from tencentpretrain.data.legacy import Record
 from tencentpretrain.data.masking import MASKING_SETTINGS
+from tencentpretrain.data.megatron import Arrangement, MegatronFiles, arrange_examples
 from tencentpretrain.data.store import Dataset
-from tencentpretrain.objectives.base import DatasetBuilder, Items, Line, PretrainTrainer
+from tencentpretrain.objectives.base import DatasetBuilder, Items, Line, PretrainTrainer, Recipe
 from tencentpretrain.objectives.masked import MaskingLoader
 
 _FRAME = 3  # CLS, SEP and SEP.
@@ -28,18 +28,16 @@ class AlbertDataset(DatasetBuilder):
     least_seq_length = _FRAME + 2
 
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
-        room = self.config.seq_length - _FRAME
-        chunk: Items = []
-        length = 0
-        for line in lines:
-            chunk.append(line.ids["text"])
-            length += len(chunk[-1])
-            self.tally.truncated += len(chunk[-1]) > room
-            if length >= room:
-                yield chunk
-                chunk, length = [], 0
-        if chunk:
+        for chunk in _chunks((line.ids["text"] for line in lines), len, self.config.seq_length - _FRAME):
+            self.tally.truncated += sum(len(sentence) > self.config.seq_length - _FRAME for sentence in chunk)
             yield chunk
+
+    @classmethod
+    def arrange(cls, files: MegatronFiles, recipe: Recipe) -> Arrangement:
+        length_of, room = files.text.sizes.item, recipe.config.seq_length - _FRAME
+        return arrange_examples(
+            _chunks(files.sentences(one).tolist(), length_of, room) for one in files.documents.tolist()
+        )
 
 
 class BertDataset(AlbertDataset):
@@ -72,7 +70,7 @@ class BertDataLoader(MaskingLoader):
             return first, second, 0
         # A held-out split of one document has to borrow. Training never does: it is refused fewer than two.
         pool = self.documents if len(self.documents) > 1 else range(dataset.documents_num)
-        own = bisect.bisect_right(dataset.documents, example) - 1
+        own = dataset.document_of(example)
         other = pool[rng.integers(len(pool) - 1)]
         other += other >= own
         start, stop = (dataset.examples[dataset.documents[document]] for document in (other, other + 1))
@@ -98,6 +96,17 @@ class BertTrainer(PretrainTrainer):
     targets = ("mlm", "sp")
     log_fields = tuple((name, f"{name}:") for name in ("loss_mlm", "loss_sp", "acc_mlm", "acc_sp"))
     perplexity_of = ("loss_mlm",)
+
+
+def _chunks(sentences: Iterable[Item], length_of: Callable[[Item], int], room: int) -> Iterator[list[Item]]:
+    chunk, length = [], 0
+    for sentence in sentences:
+        chunk.append(sentence)
+        if (length := length + length_of(sentence)) >= room:
+            yield chunk
+            chunk, length = [], 0
+    if chunk:
+        yield chunk
 
 
 def _example(ids: Ints, originals: Answers, first_segment: int, label: int) -> Example:

@@ -5,8 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
+from tencentpretrain.batch import Layout
 from tencentpretrain.data.example import Example
 from tencentpretrain.data.legacy import LegacyDataset
+from tencentpretrain.data.megatron import Arrangement, MegatronFiles
 from tencentpretrain.data.store import Dataset
 from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, Recipe
 
@@ -22,6 +24,22 @@ class PieceDataset(DatasetBuilder):
             # Full rows are cut by the loader, from each split's own tokens.
             size = len(ids) if self.config.full_sentences else self.config.seq_length + self.surplus
             yield from ([ids[start : start + size]] for start in range(0, len(ids) - self.surplus, size))
+
+    @classmethod
+    def arrange(cls, files: MegatronFiles, recipe: Recipe) -> Arrangement:
+        runs, sep = np.flatnonzero(files.text.sizes), recipe.tokenizer.special("sep")
+        # Megatron's --append-eod has marked the ends already.
+        is_framed = files.text.read(files.sentences(files.documents[0])[-1], -1)[0] == sep
+        opening, closing = ((), ()) if is_framed else (tuple(recipe.tokenizer.opening), (sep,))
+        lengths = files.lengths(runs) + len(opening + closing)
+        size = lengths.max() if recipe.config.full_sentences else recipe.config.seq_length + cls.surplus
+        pieces = -(-lengths // size)
+        starts = np.repeat(lengths.cumsum() - lengths, pieces) + size * Layout.of(pieces).positions.numpy()
+        items = np.append(starts, lengths.sum())
+        examples = np.flatnonzero(np.diff(items) > cls.surplus)  # A lone last id predicts nothing.
+        first_runs = np.append(runs.searchsorted(files.text.bounds[files.documents]), len(runs))
+        documents = examples.searchsorted(np.append(0, pieces.cumsum())[first_runs])
+        return Arrangement(runs, np.append(examples, len(starts)), documents, items, opening, closing)
 
 
 class PieceLoader(CorpusLoader):

@@ -10,8 +10,9 @@ from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.legacy import LegacyDataset
 from tencentpretrain.data.masking import MASKING_SETTINGS
+from tencentpretrain.data.megatron import MegatronDataset, MegatronFiles, find_pair
 from tencentpretrain.data.order import Draw
-from tencentpretrain.data.store import MAGIC, Dataset
+from tencentpretrain.data.store import DATASET, Dataset
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import check_file
 from tencentpretrain.objectives import CorpusLoader, Objective, str2objective
@@ -22,23 +23,42 @@ logger = logging.getLogger(__name__)
 AnyDataset = Dataset | LegacyDataset
 
 # These decided how the corpus was cut, so training cannot change them.
-_FIXED = ("data_processor", "seq_length", "tgt_seq_length", "full_sentences", "sentence_selection_strategy")
+_FIXED: tuple[str, ...] = (
+    "data_processor",
+    "seq_length",
+    "tgt_seq_length",
+    "full_sentences",
+    "sentence_selection_strategy",
+)
+_FIXED += ("use_one_sent_docs",)
 _PROBED_EXAMPLES = 64
 
 
-def open_dataset(name: str) -> AnyDataset:
+def open_dataset(name: str, titles: str | None = None) -> AnyDataset | MegatronFiles:
+    if index := find_pair(name):
+        return MegatronFiles(index, titles)
     path = check_file(name)
     with path.open("rb") as file:
-        head = file.read(len(MAGIC))
-    if head == MAGIC:
+        head = file.read(len(DATASET.magic))
+    if head == DATASET.magic:
         return Dataset(path)
     if head.startswith(b"\x80"):  # The first opcode of a pickle.
         return LegacyDataset(path)
     raise InputError(f"{path}: is {'not a dataset' if head else 'empty'}; preprocess.py makes one from a corpus")
 
 
-def settle_data_config(settings: Settings, dataset: AnyDataset) -> DataConfig:
-    if isinstance(dataset, LegacyDataset):
+def arranged(dataset: AnyDataset | MegatronFiles, objective: Objective, recipe: Recipe) -> AnyDataset:
+    if not isinstance(dataset, MegatronFiles):
+        return dataset
+    return MegatronDataset(dataset, objective.dataset.arrange(dataset, recipe), len(recipe.tokenizer))
+
+
+def settle_data_config(settings: Settings, dataset: AnyDataset | MegatronFiles) -> DataConfig:
+    if not (isinstance(dataset, MegatronFiles) and settings["data_processor"] == "ict"):
+        settings.mark_needless(["titles_data_path"], "only ict on Megatron's files reads it")
+    if isinstance(dataset, MegatronFiles):
+        fixed: dict[str, object] = {}
+    elif isinstance(dataset, LegacyDataset):
         fixed = _deduce_settings(settings, dataset)
     else:
         settings.inherit(dataset.about["settings"], dataset.path, weakest=True)
@@ -111,7 +131,9 @@ def build_loader(
     own_recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **own))
     loader = objective.dataloader(source, documents, own_recipe)
     if not len(loader):
-        raise InputError(f"{source.path}: the {split} split is too short for one row of seq_length tokens")
+        raise InputError(
+            f"{source.path}: the {split} split is too short for one row of seq_length tokens, or one block"
+        )
     loader.batch([Draw(0, index) for index in range(min(len(loader), _PROBED_EXAMPLES))], 0)  # Fails early.
     logger.info("%s: %d %s examples from %d documents", source.path, len(loader), split, len(documents))
     return loader

@@ -12,7 +12,7 @@ from tencentpretrain.data.order import Order
 from tencentpretrain.engines.choice import EngineChoice
 from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
-from tencentpretrain.pretraining.datasets import build_loaders, find_labels, open_dataset, settle_data_config
+from tencentpretrain.pretraining.datasets import arranged, build_loaders, find_labels, open_dataset, settle_data_config
 from tencentpretrain.pretraining.fit import check_fit, choose_targets
 from tencentpretrain.pretraining.recipe import choose_recipe, describe_tokenizers
 from tencentpretrain.training import Job
@@ -33,11 +33,13 @@ class Plan:
         self.ranks = max(distributed.size(), settings["world_size"])  # A dry run spawns none.
 
         paths = {"train": self.config.dataset_path, "valid": self.config.valid_dataset_path}
-        self.datasets = {split: open_dataset(path) for split, path in paths.items() if path}
-        data = settle_data_config(settings, self.datasets["train"])
+        titles = {"train": self.config.titles_data_path}
+        opened = {split: open_dataset(path, titles.get(split)) for split, path in paths.items() if path}
+        data = settle_data_config(settings, opened["train"])
         self.objective = str2objective[data.data_processor]
-        stored_files = [*((dataset.path, dataset.about) for dataset in self.datasets.values()), self.start.stored]
+        stored_files = [*((dataset.path, dataset.about) for dataset in opened.values()), self.start.stored]
         self.recipe = choose_recipe(settings, data, self.objective.dataset, stored_files)
+        self.datasets = {split: arranged(one, self.objective, self.recipe) for split, one in opened.items()}
         self.model_config = self._settle_model()
         self.loaders = build_loaders(self.datasets, self.config, self.objective, self.recipe)
         global_batch = self.config.batch_size * self.config.accumulation_steps * self.ranks
@@ -45,7 +47,7 @@ class Plan:
         self._check_lengths()
         self._run.check(self.identity)
         if "valid" not in self.loaders:
-            settings.mark_needless(["eval_steps"], "there is no validation split")
+            settings.mark_needless(["eval_steps", "patience"], "there is no validation split")
 
     @property
     def resolved(self) -> dict[str, object]:
@@ -59,6 +61,7 @@ class Plan:
             "validation dataset": self.datasets["valid"].fingerprint[:16] if "valid" in self.datasets else None,
             "split": [len(loader.documents) for loader in self.loaders.values()],
             "data_processor": self.recipe.config.data_processor,
+            "seq_length": self.recipe.config.seq_length,
             **data,
             **self._run.of(self.order, self.optim, self.model_config),
         }
@@ -80,6 +83,8 @@ class Plan:
         about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names
+        if self.objective.trainer.needs_dual:  # Later positions are untrained, and such a model is used as it is.
+            about["settings"] = {"seq_length": recipe.config.seq_length}
         return Job(
             config=config,
             optim=self.optim,
@@ -105,10 +110,11 @@ class Plan:
             is_stated = settings.is_given("labels_num") or self.files.state is not None
             labels = find_labels(dataset, settings["labels_num"] if is_stated else None)
         elif targets == trainer.targets:
-            settings.mark_needless(["labels_num", "pooling"], f"data_processor {processor} has no class labels")
+            unused = ["labels_num", *["pooling"] * (not trainer.needs_dual)]
+            settings.mark_needless(unused, f"data_processor {processor} has no class labels")
         self.recipe = dataclasses.replace(recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels)
         tgt_tokenizer = recipe.tgt_tokenizer if self.objective.dataset.has_target_tokenizer else None
-        decided = {"labels_num": len(labels)} if labels else {}
+        decided = ({"labels_num": len(labels)} if labels else {}) | (self.start.towers() if trainer.needs_dual else {})
         return self.start.model_config(recipe.tokenizer, tgt_tokenizer, target=targets, **decided)
 
     def _check_lengths(self) -> None:

@@ -13,8 +13,9 @@ from pathlib import Path
 
 from tencentpretrain.config import DataConfig, Settings
 from tencentpretrain.config.data import CorpusConfig, PreprocessConfig, ReadingConfig
+from tencentpretrain.data.columns import ColumnWriter
 from tencentpretrain.data.corpus import Corpus, Row
-from tencentpretrain.data.store import ColumnWriter, DatasetWriter
+from tencentpretrain.data.store import DatasetWriter
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.data.workers import map_corpus
 from tencentpretrain.errors import InputError
@@ -40,6 +41,7 @@ def preprocess(settings: Settings) -> None:
     check_output(config.dataset_path, [*(file.path for file in corpus.files), *others])
     if not builder.draws_at_random:
         settings.mark_needless(["seed", "dup_factor"], "masks and pairs are drawn anew in every epoch of training")
+    settings.mark_needless(["titles"] * (not builder.format.has_titles), "only ict has titles")
     settings.log_needless()
     write_dataset(builder, corpus, Path(config.dataset_path))
 
@@ -116,5 +118,5 @@ def _check_yield(builder: DatasetBuilder, corpus: Corpus, writer: DatasetWriter,
         raise InputError(f"{corpus.name}: is one single document; {expected}")
     if 2 * tally.skipped > tally.read and not tally.skip_bad_rows:
         raise InputError(f"{corpus.name}: most lines have the wrong number of columns; {expected}")
-    if builder.format.has_documents and 2 * documents_num > tally.read:
+    if builder.format.has_documents and not builder.format.has_titles and 2 * documents_num > tally.read:
         logger.warning("%s: most documents have a single line; %s", corpus.name, expected)

@@ -4,6 +4,7 @@ from tencentpretrain.registry import Registry
 from tencentpretrain.targets.base import Read, Target
 from tencentpretrain.targets.contrastive import ContrastiveTarget
 from tencentpretrain.targets.language_model import BilmTarget, LmTarget, MlmTarget
+from tencentpretrain.targets.retrieval import IctTarget
 from tencentpretrain.targets.sequence import ClassifierTarget, ClsTarget, SpTarget
 from tencentpretrain.targets.tokens import SpanTarget, TagTarget
 
@@ -18,6 +19,7 @@ str2target: Registry[type[Target]] = Registry(
         "bilm": BilmTarget,
         "cls": ClsTarget,
         "clr": ContrastiveTarget,
+        "ict": IctTarget,
         "classifier": ClassifierTarget,
         "ner": TagTarget,
         "cmrc": SpanTarget,

@@ -16,6 +16,8 @@ class Read(NamedTuple):
 
     stream: str
     rows: Tensor | None
+    pooling: str | None = None
+    """Instead of rows, one vector per sequence. Such a read has a pass of its own, which may go in chunks."""
 
 
 class Target(nn.Module, ABC):
@@ -23,6 +25,9 @@ class Target(nn.Module, ABC):
     """The names of its loss terms, which are also those of the labels that it needs."""
     stored_as: ClassVar[Mapping[str, str]] = {}
     """Top-level checkpoint names of the submodules, for heads that the original keeps outside `target.<name>`."""
+
+    compares_examples: ClassVar[bool] = False
+    """Whether an example's loss depends on the others in its batch."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -11,12 +11,12 @@ from tencentpretrain.batch import Batch, LossTerm, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.cross_entropy import cross_entropy
-from tencentpretrain.layers.pooling import pool, pooled_rows
 from tencentpretrain.targets.base import Read, Target
 
 
 class ContrastiveTarget(Target):
     terms = ("clr",)
+    compares_examples = True
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -32,15 +32,15 @@ class ContrastiveTarget(Target):
         self.logit_scale = nn.Parameter(torch.tensor(math.log(1 / 0.07)))
 
     def reads(self, batch: Batch) -> list[Read]:
-        return [Read(f"src_{side}", pooled_rows(batch.streams[f"src_{side}"], self.poolings[side])) for side in (0, 1)]
+        return [Read(f"src_{side}", None, self.poolings[side]) for side in (0, 1)]
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        first, second = self._features(batch, states)
+        first, second = self._features(states)
         return {"clr": self.logit_scale.exp() * first @ second.T}
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
         """This rank's items are scored against those of all ranks."""
-        first, second = (features[:0] if batch.is_filler else features for features in self._features(batch, states))
+        first, second = (features[:0] if batch.is_filler else features for features in self._features(states))
         everyone, start = distributed.gather_rows(torch.cat([first, second], dim=1))
         firsts, seconds = everyone.chunk(2, dim=1)
         partners, scale = start + torch.arange(len(first), device=first.device), self.logit_scale.exp()
@@ -48,11 +48,9 @@ class ContrastiveTarget(Target):
         back = cross_entropy(scale * second @ firsts.T, partners)
         return {"clr": LossTerm((onward.total + back.total) / 2, onward.count, onward.correct)}
 
-    def _features(self, batch: Batch, states: list[Tensor]) -> list[Tensor]:
-        features = []
-        for side, projection in enumerate([self.encoder_0_projection, self.encoder_1_projection]):
-            pooled = pool(
-                states[side], batch.streams[f"src_{side}"], self.poolings[side], self.config.unweighted_pooling
-            )
-            features.append(F.normalize(pooled if projection is None else pooled @ projection, dim=-1))
-        return features
+    def vectors(self, pooled: Tensor, side: int) -> Tensor:
+        projection = (self.encoder_0_projection, self.encoder_1_projection)[side]
+        return F.normalize(pooled if projection is None else pooled @ projection, dim=-1)
+
+    def _features(self, states: list[Tensor]) -> list[Tensor]:
+        return [self.vectors(pooled, side) for side, pooled in enumerate(states)]

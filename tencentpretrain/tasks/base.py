@@ -1,64 +1,213 @@
-"""What fine-tuning and prediction ask of a task."""
+"""What fine-tuning, prediction and the Python API ask of a task.
 
+rows of a file -> `encode` -> an Item of examples -> `run` -> an output per example -> `score`, `decode`, `write`
+"""
+
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import ClassVar
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, ClassVar, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from tencentpretrain.config.data import ReadingConfig
-from tencentpretrain.config.run import PredictConfig
-from tencentpretrain.data.example import Example
-from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Drawn, Example, Text, join
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.errors import InputError
-from tencentpretrain.tokenizers import Tokenizer
+from tencentpretrain.errors import Diverged, InputError
+from tencentpretrain.tokenizers import choose_tokenizer
 from tencentpretrain.training.meter import Metrics
+from tencentpretrain.training.start import Start
+
+Cells = dict[str, Any]
+
+_OF_DECODERS = ("decoder", "tgt_embedding", "decoder_layers_num", "share_embedding")
+_OF_LANGUAGE_MODELS = ("has_lmtarget_bias", "prefix_lm_loss", "label_smoothing", "ignore_index")
+
+
+class Item(NamedTuple):
+    """A row, encoded. A long one may need several examples."""
+
+    cells: Cells
+    examples: Sequence[Drawn]
+    notes: Any = None  # What decoding needs besides.
+
+
+class Result(NamedTuple):
+    item: Item
+    outputs: list[Any]  # One per example.
+
+
+class Table(NamedTuple):
+    name: str
+    rows: list[TableRow]
+    tally: Tally
 
 
 class Task(ABC):
+    name: ClassVar[str]
     target: ClassVar[str]
     """Its head, in str2target."""
-    metric: ClassVar[str]
-    """Picks the best model; higher is better."""
-    columns: ClassVar[tuple[str, ...]]
-    optional_columns: ClassVar[tuple[str, ...]] = ()
+    metric: str
+    """Picks the best model."""
+    lower_is_better: ClassVar[bool] = False
+    inputs: ClassVar[tuple[str, ...]] = ("text_a",)
+    optional_inputs: ClassVar[tuple[str, ...]] = ()
+    label_column: ClassVar[str] = "label"
+    list_columns: ClassVar[tuple[str, ...]] = ()
+    needs_dual: ClassVar[bool] = False
+    keeps_last: ClassVar[bool] = False
+    """Whether the last model is saved rather than the best."""
+    original_tokenizer: ClassVar[str] = "bert"
+    """The kind that the original's script always uses, and so its fine-tuned checkpoints need."""
 
-    def __init__(self, tokenizer: Tokenizer, seq_length: int, labels: LabelSet) -> None:
-        self.tokenizer, self.seq_length, self.labels = tokenizer, seq_length, labels
+    def __init__(self, start: Start, training: bool) -> None:
+        self.start, self.settings, self.training = start, start.settings, training
+        self.is_original = not training and not start.about
+        """Whether the original fine-tuned the model, whose way of encoding must then be kept."""
+        self.towers = self.choose_towers()
+        self.tokenizer = choose_tokenizer(
+            self.settings, [start.stored], kind=self.original_tokenizer if self.is_original else "bert"
+        )
+        self.seq_length: int = self.settings["seq_length"]
+        self.columns: dict[str, bool] | None = None if training else start.about.get("columns")
+        """The inputs that the model was trained on, if that is known, and whether every row had each."""
 
-    @classmethod
-    def rows(
-        cls, path: str, reading: ReadingConfig, tally: Tally, labelled: bool, columns: Mapping[str, bool] | None = None
-    ) -> Iterator[TableRow]:
-        """`columns` are those that the model was trained on, if that is known, and whether every row had each."""
-        columns = columns or dict.fromkeys(cls.columns, True) | dict.fromkeys(cls.optional_columns, False)
-        required, optional = ([name for name in columns if columns[name] == always] for always in (True, False))
-        return read_table(path, ["label"] * labelled + required, optional, tally, reading.encoding)
+    # Reading.
 
-    def examples(self, rows: Iterable[TableRow], tally: Tally) -> Iterator[Example]:
-        for row in rows:
-            try:
-                example = self.encode(row.cells, tally)
-            except InputError as error:
-                tally.bad_row(f"{row.place}: {error}")
+    def tables(self) -> dict[str, Table]:
+        """The labelled rows of train and, if there are any, of dev and test."""
+        paths = {split: self.settings[f"{split}_path"] for split in ("train", "dev", "test")}
+        return {split: self.table(path, split) for split, path in paths.items() if path}
+
+    def table(self, path: str, split: str) -> Table:
+        tally = Tally(self.settings["skip_bad_rows"])
+        if not (rows := list(self.labelled_rows(path, split, tally))):
+            raise InputError(f"{path}: has no usable row")
+        return Table(path, rows, tally)
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        for row in self.rows(path, tally, [self.label_column]):
+            if row.cells[self.label_column].strip():
+                yield row
             else:
+                tally.bad_row(f"{row.place}: the {self.label_column} is empty")
+
+    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        columns = self.columns or dict.fromkeys(self.inputs, True) | dict.fromkeys(self.optional_inputs, False)
+        required, optional = ([name for name in columns if columns[name] == always] for always in (True, False))
+        return read_table(path, [*labels, *required], optional, tally, self.settings["encoding"], self.list_columns)
+
+    def items(self, rows: Iterable[TableRow], tally: Tally) -> Iterator[Item]:
+        for row in rows:
+            with tally.guard(row.place):
+                item = self.encode(row.cells, tally)
                 tally.read += 1
-                yield example
+                yield item
+
+    def learn(self, tables: dict[str, Table]) -> None:
+        """Take from the training rows what the model must know, such as the labels."""
+        self.columns = self._columns_of(tables["train"])
+        for table in tables.values():
+            own, needed = self._columns_of(table), {name for name, always in self.columns.items() if always}
+            if not needed <= own.keys() <= self.columns.keys():
+                raise InputError(
+                    f"{table.name}: has the columns {[*own]}, but {tables['train'].name} has {[*self.columns]}"
+                )
+
+    def restore(self) -> None:
+        """Take the same from the checkpoint."""
+        if (stored := self.start.about.get("task", self.name)) != self.name:
+            raise InputError(f"{self.start.stored[0]}: is a model for {stored}, not for {self.name}")
+
+    def about(self) -> dict[str, Any]:
+        """What `restore` will read."""
+        settings = {"seq_length": self.seq_length}
+        return {"tokenizer": self.tokenizer.to_dict(), "task": self.name, "columns": self.columns, "settings": settings}
+
+    # The model.
+
+    def choose_towers(self) -> dict[str, Any]:
+        if self.settings["encoder"] == "dual" and not self.needs_dual:
+            raise InputError("this task has one input, but the dual encoder takes two")
+        return self.start.towers() if self.needs_dual else {}
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        """The embedding and encoder of the config, under the task's head."""
+        decided = {"target": (self.target,), "decoder": None} | self.towers | decided
+        unused = ("target", *(() if decided["decoder"] else (*_OF_DECODERS, *_OF_LANGUAGE_MODELS)))
+        unused += ("tie_weights",) * (not self.needs_dual and self.target not in ("mlm", "lm"))
+        self.settings.mark_needless(unused, "the task brings its own head")
+        config = self.start.model_config(self.tokenizer, **decided)
+        config.check_length(self.seq_length)
+        return config
+
+    def keeps_stored_head(self) -> bool:
+        """Whether a head in the starting checkpoint means what this run's does."""
+        own = self.about()
+        return all(self.start.about.get(key, own.get(key)) == own.get(key) for key in ("task", "labels"))
+
+    def forward(self, batch: Batch, model: nn.Module) -> Terms:
+        return model(batch)
+
+    def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
+        """An output per example, on the host."""
+        (logits,) = self.logits(model, batch).values()
+        return logits.unbind()
+
+    # Rows in, results out.
 
     @abstractmethod
-    def encode(self, cells: dict[str, str], tally: Tally) -> Example:
-        """With labels if the row has a label. Raises InputError if the row cannot be used."""
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        """With labels if the row has them. Raises InputError if the row cannot be used."""
 
     @abstractmethod
-    def score(self, examples: Sequence[Example], outputs: Tensor) -> Metrics:
-        """Score the logits of labelled examples, and log the result."""
+    def decode(self, result: Result) -> Any:
+        """The prediction, as the Python API returns it."""
 
     @abstractmethod
-    def header(self, config: PredictConfig) -> list[str]:
-        """The columns of a prediction file."""
+    def score(self, results: Sequence[Result]) -> Metrics:
+        """Also logs the scores. If `loss` is not among them, another pass measures it."""
 
-    @abstractmethod
-    def decode(self, output: Tensor, config: PredictConfig) -> list[str]:
-        """The cells for one example's logits."""
+    def header(self) -> list[str]:
+        return ["label"]
+
+    def cells(self, result: Result) -> list[str]:
+        return [str(self.decode(result))]
+
+    def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
+        """A skipped row is None and gets empty cells, so that the predictions stay aligned with the table."""
+        header = self.header()
+        file.write(_table_line(header) if header else b"")
+        for result in results:
+            file.write(_table_line(self.cells(result) if result else [""] * len(header)))
+
+    # For subclasses.
+
+    def tokenize(self, text: str, tally: Tally) -> list[int]:
+        ids = self.tokenizer.encode(text)
+        tally.count_tokens(ids, self.tokenizer.find_special("unk"))
+        return ids
+
+    def frame(self, texts: Iterable[str], tally: Tally) -> tuple[Text, bool]:
+        """One text or a pair between their special tokens, and whether seq_length cut them."""
+        framed = self.tokenizer.frame([self.tokenize(text, tally) for text in texts], self.seq_length)
+        return Text(join(framed.ids), framed.first_segment), framed.was_cut
+
+    def logits(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
+        """On the host."""
+        logits = {name: values.float().cpu() for name, values in model(batch, predict=True).items()}
+        if not all((values < float("inf")).all() for values in logits.values()):  # Heads pad with -inf.
+            raise Diverged("the model's outputs are not finite")
+        return logits
+
+    def _columns_of(self, table: Table) -> dict[str, bool]:
+        counts = Counter(name for row in table.rows for name in row.cells if name in self.inputs + self.optional_inputs)
+        return {name: count == len(table.rows) for name, count in counts.items()}
+
+
+def _table_line(cells: list[str]) -> bytes:
+    # A label from a quoted cell or from JSON may hold what would break the table.
+    return ("\t".join(re.sub(r"[\t\r\n]", " ", cell) for cell in cells) + "\n").encode()

@@ -1,17 +1,21 @@
 """Classification of a text or a pair of texts."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tencentpretrain.config.run import PredictConfig
-from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Answers, Example
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
-from tencentpretrain.tasks.base import Task
+from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
@@ -20,44 +24,111 @@ _LARGEST_PRINTED_MATRIX = 30
 
 
 class ClassifierTask(Task):
+    name = "classifier"
     target = "classifier"
     metric = "acc"
-    columns = ("text_a",)
-    optional_columns = ("text_b",)
+    optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
+    class_layer: ClassVar[str] = "output_layer_2.weight"
+    problem_type: ClassVar[str | None] = None
+    """transformers' word for a head of this shape that does not pick one class."""
+    labels: LabelSet
 
-    def encode(self, cells: dict[str, str], tally: Tally) -> Example:
-        labels = {}
-        if "label" in cells:
-            if (label := self.labels.find(cells["label"])) is None:
-                raise InputError(f"the label {cells['label']!r} is not among the training labels ({self.labels})")
-            labels["cls"] = Answers.of_sequence(label)
-        texts = [self.tokenizer.encode(cells[column]) for column in ("text_a", "text_b") if column in cells]
-        for text in texts:
-            tally.count_tokens(text, self.tokenizer.find_special("unk"))
-        framed = self.tokenizer.frame(texts, self.seq_length)
-        tally.truncated += framed.was_cut
-        return Example({"src": Text(join(framed.ids), framed.first_segment)}, labels)
+    def learn(self, tables: dict[str, Table]) -> None:
+        super().learn(tables)
+        self.labels = self.find_labels(tables["train"])
+        self._check_labels_num(tables["train"].name)
 
-    def score(self, examples: Sequence[Example], outputs: Tensor) -> Metrics:
-        gold = torch.tensor([example.labels["cls"].values[0] for example in examples])
-        predicted, classes = outputs.argmax(1), len(self.labels)
-        if classes <= _LARGEST_PRINTED_MATRIX:
-            confusion = torch.bincount(predicted * classes + gold, minlength=classes**2).view(classes, classes)
-            logger.info("Confusion matrix (rows are predicted):\n%s", confusion.numpy())
-        hits = torch.bincount(gold[predicted == gold], minlength=classes)
-        claimed, present = torch.bincount(predicted, minlength=classes), torch.bincount(gold, minlength=classes)
-        f1 = 2 * hits / (claimed + present).clamp(min=1)
-        logger.info("Report precision, recall, and f1:")
-        for row in zip(self.labels.names, hits / claimed.clamp(min=1), hits / present.clamp(min=1), f1, strict=True):
-            logger.info("Label %s: %.3f, %.3f, %.3f", *row)
-        correct = int(hits.sum())
-        logger.info("Acc. (Correct/Total): %.4f (%d/%d) ", correct / len(gold), correct, len(gold))
-        macro_f1 = f1[claimed + present > 0].mean().item()
-        return {"loss": F.cross_entropy(outputs, gold).item(), "acc": correct / len(gold), "f1": macro_f1}
+    def find_labels(self, table: Table) -> LabelSet:
+        return classes_of(table.name, table.rows)
 
-    def header(self, config: PredictConfig) -> list[str]:
-        return ["label"] + ["logits"] * config.output_logits + ["prob"] * config.output_prob
+    def restore(self) -> None:
+        path, about, head = self.start.stored[0], self.start.about, self.start.tensors.get(self.class_layer)
+        if head is None:
+            layer = self.class_layer.removesuffix(".weight")
+            raise InputError(f"{path}: has no {self.target} head ({layer}); fine-tune it first")
+        # Only the original's files leave open whether several outputs are classes or labels.
+        kind = about.get("problem_type") or ("regression" if len(head) == 1 else None)
+        if kind != self.problem_type and (about or "regression" in (kind, self.problem_type)):
+            raise InputError(f"{path}: is a model for {kind or 'picking one class'}, not for {self.name}")
+        self.labels = LabelSet(about["labels"]) if "labels" in about else LabelSet.numbered(len(head))
+        self._check_labels_num(path)
 
-    def decode(self, output: Tensor, config: PredictConfig) -> list[str]:
-        vectors = [output] * config.output_logits + [output.softmax(0)] * config.output_prob
-        return [self.labels.names[output.argmax()], *(" ".join(map(str, vector.tolist())) for vector in vectors)]
+    def about(self) -> dict[str, Any]:
+        kind = {"problem_type": self.problem_type} if self.problem_type else {}
+        return super().about() | {"labels": self.labels.names} | kind
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        return super().model_config(labels_num=len(self.labels), **decided)
+
+    def keeps_stored_head(self) -> bool:
+        head, about = self.start.tensors.get(self.class_layer), self.start.about
+        fits = head is None or len(head) == len(self.labels)
+        return fits and about.get("labels", self.labels.names) == self.labels.names
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        labels = self.answers(cells) if self.label_column in cells else {}
+        text, was_cut = self.frame((cells[column] for column in ("text_a", "text_b") if column in cells), tally)
+        tally.truncated += was_cut
+        return Item(cells, [Example({"src": text}, labels)])
+
+    def answers(self, cells: Cells) -> dict[str, Answers]:
+        return {"cls": Answers.of_sequence(self.labels.number(cells["label"]))}
+
+    def decode(self, result: Result) -> Any:
+        return self.labels.names[result.outputs[0].argmax()]
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        gold = [self.labels.number(result.item.cells["label"]) for result in results]
+        return score_classes(self.labels, torch.stack([result.outputs[0] for result in results]), torch.tensor(gold))
+
+    def header(self) -> list[str]:
+        return ["label"] + ["logits"] * self.settings["output_logits"] + ["prob"] * self.settings["output_prob"]
+
+    def cells(self, result: Result) -> list[str]:
+        logits, settings = result.outputs[0], self.settings
+        vectors = [logits] * settings["output_logits"] + [self.chances(logits)] * settings["output_prob"]
+        return [self.label_cell(result), *(" ".join(map(str, vector.tolist())) for vector in vectors)]
+
+    def label_cell(self, result: Result) -> str:
+        return self.decode(result)
+
+    def chances(self, logits: Tensor) -> Tensor:
+        return logits.softmax(0)
+
+    def _check_labels_num(self, source: object) -> None:
+        if self.settings.is_given("labels_num") and self.settings["labels_num"] != len(self.labels):
+            raise InputError(f"{source}: has {len(self.labels)} labels, not {self.settings.describe('labels_num')}")
+
+
+def classes_of(path: str, rows: Sequence[TableRow]) -> LabelSet:
+    counts = Counter(row.cells["label"].strip() for row in rows)
+    labels = LabelSet.of(counts)
+    if len(labels) < 2:
+        raise InputError(f"{path}: has only the label {labels}; a classifier needs two or more")
+    if respelled := [name for name in counts if name not in labels.names]:
+        same = labels.names[labels.number(respelled[0])]
+        logger.warning("%s: the labels %r and %r are the same number, and so one class", path, respelled[0], same)
+    if lone := [name for name in labels.names if counts[name] == 1]:
+        logger.warning("%s: a single row has the label %s; is it data?", path, ", ".join(map(repr, lone[:5])))
+    return labels
+
+
+def score_classes(labels: LabelSet, logits: Tensor, gold: Tensor) -> Metrics:
+    predicted, classes = logits.argmax(1), len(labels)
+    if classes <= _LARGEST_PRINTED_MATRIX:
+        confusion = torch.bincount(predicted * classes + gold, minlength=classes**2).view(classes, classes)
+        logger.info("Confusion matrix (rows are predicted):\n%s", confusion.numpy())
+    hits = torch.bincount(gold[predicted == gold], minlength=classes)
+    claimed, present = torch.bincount(predicted, minlength=classes), torch.bincount(gold, minlength=classes)
+    f1 = 2 * hits / (claimed + present).clamp(min=1)
+    logger.info("Report precision, recall, and f1:")
+    for row in zip(labels.names, hits / claimed.clamp(min=1), hits / present.clamp(min=1), f1, strict=True):
+        logger.info("Label %s: %.3f, %.3f, %.3f", *row)
+    macro_f1 = f1[claimed + present > 0].mean().item()
+    return {"loss": F.cross_entropy(logits, gold).item(), **accuracy((predicted == gold).tolist()), "f1": macro_f1}
+
+
+def accuracy(is_right: Sequence[bool]) -> Metrics:
+    correct, total = sum(is_right), len(is_right)
+    logger.info("Acc. (Correct/Total): %.4f (%d/%d) ", correct / total, correct, total)
+    return {"acc": correct / total}

@@ -1,110 +1,94 @@
-"""Run a fine-tuned model over a table. Rows stream through, so memory does not grow with the file."""
+"""Run a fine-tuned model over a file. Rows stream through, so memory does not grow with it."""
 
 import logging
-import re
-from collections.abc import Iterator
-from itertools import tee
-from operator import itemgetter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import chain, islice, tee
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
-from tencentpretrain.batch import Batch
-from tencentpretrain.config import ModelConfig, Settings
-from tencentpretrain.config.data import ReadingConfig
-from tencentpretrain.config.run import PredictConfig
-from tencentpretrain.data.example import Example, collate, in_groups
-from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.config import Settings
+from tencentpretrain.data.example import Drawn, Example, collate, draw, in_groups
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.engines.hardware import Hardware, default_device
-from tencentpretrain.errors import Diverged, InputError
+from tencentpretrain.engines.hardware import Hardware, default_device, tune_allocator
 from tencentpretrain.files.atomic import check_output, write_atomically
-from tencentpretrain.model import Model
 from tencentpretrain.process import is_spare_rank
 from tencentpretrain.tasks import Task, str2task
-from tencentpretrain.tokenizers import choose_tokenizer
+from tencentpretrain.tasks.base import Item, Result
 from tencentpretrain.training.start import Start
 
 logger = logging.getLogger(__name__)
 
-_OF_PRETRAINING = ("target", "tie_weights", "decoder", "tgt_embedding", "decoder_layers_num", "share_embedding")
-_OF_LANGUAGE_MODELS = ("has_lmtarget_bias", "prefix_lm_loss", "label_smoothing", "ignore_index")
+_SORTED_BATCHES = 8
+
+Mode = Callable[[], AbstractContextManager[Any]]
+"""Surrounds each batch, and so is not in force while a caller holds a result."""
+
+
+class Predictor:
+    """A fine-tuned model, with the tokenizer and labels that it was trained on."""
+
+    def __init__(self, task_class: type[Task], start: Start) -> None:
+        self.task = task = task_class(start, training=False)
+        task.restore()
+        self._hardware = Hardware(default_device(), task.settings["precision"])
+        self._model = start.trained_model(task.model_config()).to(self._hardware.device)
+        task.settings.mark_needless(["dropout"], "prediction has no dropout")
+        task.settings.log_needless()
+
+    def results(self, items: Iterable[Item]) -> Iterator[Result]:
+        items, ahead = tee(items)
+        examples = chain.from_iterable(item.examples for item in ahead)
+        return with_outputs(
+            items, run_examples(self.task, self._model, examples, self._hardware.device, self._hardware.predicting)
+        )
+
+    def rows_of(self, path: str, tally: Tally) -> Iterator[Result | None]:
+        """A result per row of the file; None for one that was skipped."""
+        items = tqdm(self.task.items(self.task.rows(path, tally), tally), unit="row", disable=None, leave=False)
+        numbered, ahead = tee((tally.read, item) for item in items)
+        written = 0
+        for (number, _), result in zip(numbered, self.results(item for _, item in ahead), strict=True):
+            yield from [None] * (number - 1 - written)
+            yield result
+            written = number
+        yield from [None] * (tally.read - written)
+        tally.log(path)
 
 
 def predict(task_name: str, settings: Settings) -> None:
     if is_spare_rank():
         return
-    start = Start.trained(settings, "load_model_path")
-    config, reading = settings.build(PredictConfig), settings.build(ReadingConfig)
-    check_output(config.prediction_path, settings.inputs_besides("prediction_path"))
-    task, model = load_task(str2task[task_name], start)
-    hardware, tally = Hardware(default_device(), config.precision), Tally(reading.skip_bad_rows)
-    rows = task.rows(config.test_path, reading, tally, labelled=False, columns=start.about.get("columns"))
-    examples = tqdm(task.examples(rows, tally), unit="row", disable=None, leave=False)
-    numbered, to_predict = tee((tally.read, example) for example in examples)
-    outputs = _logits_of(model, hardware, map(itemgetter(1), to_predict), config)
-    # A skipped row gets empty cells, so that row n of the predictions still belongs to row n of the table.
-    empty, written = _table_line([""] * len(task.header(config))), 0
-    with write_atomically(config.prediction_path) as file:
-        file.write(_table_line(task.header(config)))
-        for (number, _), output in zip(numbered, outputs, strict=True):
-            file.write(empty * (number - 1 - written) + _table_line(task.decode(output, config)))
-            written = number
-        file.write(empty * (tally.read - written))
-    tally.log(config.test_path)
-    logger.info("Wrote %s", config.prediction_path)
+    path, start = settings["prediction_path"], Start.trained(settings, "load_model_path")
+    check_output(path, settings.inputs_besides("prediction_path"))
+    tune_allocator(keep_freed=True)
+    predictor = Predictor(str2task[task_name], start)
+    with write_atomically(path) as file:
+        predictor.task.write(file, predictor.rows_of(settings["test_path"], Tally(settings["skip_bad_rows"])))
+    logger.info("Wrote %s", path)
 
 
-def load_task(task_class: type[Task], start: Start) -> tuple[Task, Model]:
-    """A fine-tuned model, with the tokenizer and labels that it was trained on."""
-    settings, path, head = start.settings, start.stored[0], start.tensors.get("output_layer_2.weight")
-    if head is None:
-        raise InputError(f"{path}: has no {task_class.target} head (output_layer_2); fine-tune it first")
-    if kind := start.about.get("problem_type") or (len(head) == 1 and "regression"):
-        raise InputError(f"{path}: is a model for {kind}, but this command picks one class of several")
-    labels = LabelSet(start.about["labels"]) if "labels" in start.about else LabelSet.numbered(len(head))
-    if settings.is_given("labels_num") and settings["labels_num"] != len(labels):
-        raise InputError(f"{path}: has {len(labels)} labels, but got {settings.describe('labels_num')}")
-    task = task_class(choose_tokenizer(settings, [start.stored]), settings["seq_length"], labels)
-    model = start.trained_model(task_model_config(start, task))
-    settings.mark_needless(["dropout"], "prediction has no dropout")
-    settings.log_needless()
-    return task, model
+def with_outputs(items: Iterable[Item], outputs: Iterator[Any]) -> Iterator[Result]:
+    return (Result(item, list(islice(outputs, len(item.examples)))) for item in items)
 
 
-def task_model_config(start: Start, task: Task) -> ModelConfig:
-    """The embedding and encoder of the config, under the task's head."""
-    settings = start.settings
-    if settings["use_lora"]:
-        raise InputError("use_lora works in pretrain.py only")
-    if settings["encoder"] == "dual":
-        raise InputError("this task has one input, but the dual encoder takes two")
-    settings.mark_needless((*_OF_PRETRAINING, *_OF_LANGUAGE_MODELS), "the task brings its own head")
-    config = start.model_config(task.tokenizer, target=(task.target,), decoder=None, labels_num=len(task.labels))
-    config.check_length(task.seq_length)
-    return config
+def run_examples(
+    task: Task, model: nn.Module, examples: Iterable[Drawn], device: torch.device, mode: Mode
+) -> Iterator[Any]:
+    """An output per example, in their order. Within a window, those of like length share a batch."""
+    batch_size = task.settings["batch_size"]
+    for window in in_groups((draw(example, None) for example in examples), _SORTED_BATCHES * batch_size):
+        outputs: dict[int, Any] = {}
+        for members in in_groups(_by_length(window), batch_size):
+            group = [window[number] for number in members]
+            with mode():
+                outputs |= zip(members, task.run(model, collate(group, task.seq_length).to(device), group), strict=True)
+        yield from (outputs[number] for number in range(len(window)))
 
 
-def compute_logits(model: nn.Module, batch: Batch) -> Tensor:
-    """On the host."""
-    (logits,) = model(batch, predict=True).values()
-    if not logits.isfinite().all():
-        raise Diverged("the model's outputs are not finite")
-    return logits.float().cpu()
-
-
-def _logits_of(
-    model: Model, hardware: Hardware, examples: Iterator[Example], config: PredictConfig
-) -> Iterator[Tensor]:
-    """One tensor per example. There is no padding to save by sorting, so the order stays."""
-    model.to(hardware.device).eval()
-    for group in in_groups(examples, config.batch_size):
-        with torch.no_grad(), hardware.autocast(training=False):
-            logits = compute_logits(model, collate(group, config.seq_length).to(hardware.device))
-        yield from logits
-
-
-def _table_line(cells: list[str]) -> bytes:
-    # A label from a quoted cell or from JSON may hold what would break the table.
-    return ("\t".join(re.sub(r"[\t\r\n]", " ", cell) for cell in cells) + "\n").encode()
+def _by_length(examples: Sequence[Example]) -> list[int]:
+    lengths = [max(len(text.ids) for text in example.texts(next(iter(example.streams)))) for example in examples]
+    return sorted(range(len(examples)), key=lengths.__getitem__, reverse=True)

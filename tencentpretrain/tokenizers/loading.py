@@ -55,15 +55,21 @@ def restore_tokenizer(stored: Mapping[str, Any], source: object) -> Tokenizer:
     return str2tokenizer[spec.kind](spec, str(source))
 
 
-def choose_tokenizer(settings: Settings, stored: Sequence[Stored] = (), prefix: str = "") -> Tokenizer:
-    """The one tokenizer on which the stored files and the flags agree. `prefix` is `tgt_` for the target side."""
+def choose_tokenizer(
+    settings: Settings, stored: Sequence[Stored] = (), prefix: str = "", kind: str = "bert"
+) -> Tokenizer:
+    """The one tokenizer on which the stored files and the flags agree.
+
+    `prefix` is `tgt_` for the target side, and `kind` is for a vocabulary of which nothing says more.
+    """
     flags = {name: settings[prefix + name] for name in options_of(TokenizerConfig) if settings.is_given(prefix + name)}
     flags = {name: value for name, value in flags.items() if value is not None}
     key = f"{prefix}tokenizer"
     candidates = [restore_tokenizer(about[key], source) for source, about in stored if key in about]
     if flags or not candidates:
         encoding = settings["encoding"] if settings.is_typed("encoding") else None
-        candidates.append(_from_flags(flags, candidates[0] if candidates else None, prefix, encoding))
+        assumed = {"tokenizer": kind} if not candidates and kind != "bert" else {}
+        candidates.append(_from_flags(assumed | flags, candidates[0] if candidates else None, prefix, encoding))
     chosen = candidates[0]
     for other in candidates[1:]:
         if not _agree(chosen, other):

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tencentpretrain.checkpoint import read_checkpoint
+from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
+from tencentpretrain.checkpoint.huggingface.sentence import DENSE
 from tencentpretrain.checkpoint.huggingface.writing import write_model
 from tencentpretrain.checkpoint.keys import list_names
 from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
@@ -15,7 +16,8 @@ from tencentpretrain.config.tools import AverageConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
-from tencentpretrain.tokenizers import choose_tokenizer
+from tencentpretrain.model import Model
+from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
 from tencentpretrain.training.start import FREE_TO_CHANGE, Start
 
 logger = logging.getLogger(__name__)
@@ -44,7 +46,20 @@ def convert_to_huggingface(settings: Settings) -> None:
     folder = Path(settings["output_model_path"])
     check_output(folder / "config.json", settings.inputs_besides("output_model_path"), create=False)
     start = Start.trained(settings, "input_model_path")
+    is_retriever = settings["encoder"] == "dual" and "clr" not in settings["target"]
+    model, tokenizer, checkpoint = (_shared_tower if is_retriever else _whole_model)(start)
+    settings.mark_needless(["precision"], "weights are exported in fp32")
+    settings.log_needless()
+    try:
+        architecture = write_model(folder, model, tokenizer, checkpoint)
+    except InputError as error:
+        raise InputError(f"{checkpoint.path}: {error}") from error
+    logger.info("Wrote %s, a %s", folder, architecture)
+
+
+def _whole_model(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
     assert start.checkpoint is not None
+    settings = start.settings
     checkpoint, tensors = start.checkpoint, start.checkpoint.tensors
     decided: dict[str, Any] = (
         {} if start.about or settings.is_typed("target") else {"target": _stored_heads(settings, start)}
@@ -66,14 +81,29 @@ def convert_to_huggingface(settings: Settings) -> None:
         checkpoint = dataclasses.replace(checkpoint, about=about)
     elif not {"classifier", "cls"} & set(config.target):
         settings.mark_needless(["pooling"], "the model has no head that pools")
-    model = start.trained_model(config)
-    settings.mark_needless(["precision"], "weights are exported in fp32")
-    settings.log_needless()
-    try:
-        architecture = write_model(folder, model, tokenizer, checkpoint)
-    except InputError as error:
-        raise InputError(f"{checkpoint.path}: {error}") from error
-    logger.info("Wrote %s, a %s", folder, architecture)
+    return start.trained_model(config), tokenizer, checkpoint
+
+
+def _shared_tower(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
+    """The one tower of a retriever, with what sentence-transformers must know to give the same vectors."""
+    settings, path = start.settings, start.stored[0]
+    tokenizer = choose_tokenizer(settings, [start.stored])
+    config = start.model_config(tokenizer, target=("ict",), **start.towers())
+    side = config.side(0)
+    if not config.tie_weights or side.pooling != config.side(1).pooling:
+        raise InputError(f"{path}: has two towers, but sentence-transformers has one; train with --tie_weights")
+    if not (config.remove_dual_layernorm or side.remove_embedding_layernorm):
+        raise InputError(f"{path}: normalises its embeddings twice, which no Hugging Face family does")
+    both = start.trained_model(config)
+    embedding, encoder = map(both.get_submodule, ("embedding.dual.embedding_0", "encoder.encoder_0"))
+    tower = Model(dataclasses.replace(side, target=()), embedding, encoder, None, None, {})
+    projection = both.get_submodule("target.ict.query_projection").state_dict(prefix=f"{DENSE}.")
+    sentence = {"pooling": side.pooling, "normalize": bool(config.retriever_temperature), "similarity": "dot"}
+    return (
+        tower,
+        tokenizer,
+        Checkpoint(Path(str(path)), projection, {"sentence": sentence | start.about.get("settings", {})}),
+    )
 
 
 def _stored_heads(settings: Settings, start: Start) -> tuple[str, ...]:

@@ -6,22 +6,20 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from tencentpretrain.config import OptimConfig, Settings
-from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig, ReadingConfig
+from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig
 from tencentpretrain.config.tools import EvaluateConfig
 from tencentpretrain.data.labels import LabelSet
-from tencentpretrain.data.tally import Tally
 from tencentpretrain.engines.native import NativeEngine
 from tencentpretrain.errors import InputError
 from tencentpretrain.objectives import str2objective
-from tencentpretrain.pretraining.datasets import build_loader, find_labels, open_dataset, settle_data_config
+from tencentpretrain.pretraining.datasets import arranged, build_loader, find_labels, open_dataset, settle_data_config
 from tencentpretrain.pretraining.fit import check_fit
 from tencentpretrain.pretraining.preprocess import open_corpus, write_dataset
 from tencentpretrain.pretraining.recipe import choose_recipe
+from tencentpretrain.tasks.base import Item
 from tencentpretrain.tasks.classifier import ClassifierTask
-from tencentpretrain.tasks.predict import compute_logits, load_task
+from tencentpretrain.tasks.predict import Predictor
 from tencentpretrain.tools.loading import Runner
 from tencentpretrain.training.meter import Metrics
 
@@ -40,16 +38,14 @@ def evaluate(settings: Settings) -> None:
 
 
 def _score_table(runner: Runner, paths: Sequence[str]) -> Metrics:
-    settings, tally = runner.settings, Tally(runner.settings["skip_bad_rows"])
-    task, model = load_task(ClassifierTask, runner.start)
-    reading, columns = settings.build(ReadingConfig), runner.start.about.get("columns")
-    examples = [one for path in paths for one in task.examples(task.rows(path, reading, tally, True, columns), tally)]
-    tally.log(" ".join(paths))
-    if not examples:
+    predictor, items = Predictor(ClassifierTask, runner.start), list[Item]()
+    for path in paths:
+        table = predictor.task.table(path, "test")
+        items += predictor.task.items(table.rows, table.tally)
+        table.tally.log(path)
+    if not items:
         raise InputError(f"{' '.join(paths)}: has no usable row")
-    model.to(runner.hardware.device)
-    logits = torch.cat([compute_logits(model, batch) for batch in runner.batches(examples)])
-    return task.score(examples, logits) | {"examples": len(examples)}
+    return predictor.task.score(list(predictor.results(items))) | {"examples": len(items)}
 
 
 def _score_objective(runner: Runner, corpus: tuple[str, ...], dataset_path: str | None) -> Metrics:
@@ -64,10 +60,11 @@ def _score_objective(runner: Runner, corpus: tuple[str, ...], dataset_path: str 
             write_dataset(
                 *open_corpus(settings, CorpusConfig(corpus_path=corpus), data, PreprocessConfig(), stored), path
             )
-        dataset = open_dataset(str(path))
-    data = settle_data_config(settings, dataset)
+        opened = open_dataset(str(path))
+    data = settle_data_config(settings, opened)
     objective = str2objective[data.data_processor]
-    recipe = choose_recipe(settings, data, objective.dataset, [(dataset.path, dataset.about), *stored])
+    recipe = choose_recipe(settings, data, objective.dataset, [(opened.path, opened.about), *stored])
+    dataset = arranged(opened, objective, recipe)
     labels = None
     if "label" in objective.dataset.format.columns:
         names = runner.start.about.get("labels")
@@ -76,7 +73,8 @@ def _score_objective(runner: Runner, corpus: tuple[str, ...], dataset_path: str 
     runner.tokenizer = recipe.tokenizer
     targets = objective.trainer.targets
     tgt_tokenizer = None if recipe.tgt_tokenizer is recipe.tokenizer else recipe.tgt_tokenizer
-    model = runner.load(targets, tgt_tokenizer, label_smoothing=None, **({"labels_num": len(labels)} if labels else {}))
+    decided = {"labels_num": len(labels)} if labels else {}
+    model = runner.load(targets, tgt_tokenizer, objective.trainer.needs_dual, label_smoothing=None, **decided)
     check_fit(model, objective.trainer, data.data_processor)
     loader = build_loader(dataset, range(dataset.documents_num), "test", objective, recipe)
     engine = NativeEngine(model, runner.hardware, OptimConfig(), pretraining=True)

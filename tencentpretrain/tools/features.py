@@ -66,7 +66,7 @@ def cloze_test(settings: Settings) -> None:
         for example, answers in zip(examples, best, strict=True):
             truth, sentence = (
                 example.labels["mlm"].values[0],
-                example.streams["src"].ids[len(tokenizer.opening) :].tolist(),
+                example.texts("src")[0].ids[len(tokenizer.opening) :].tolist(),
             )
             lines = [tokenizer.decode(sentence[:-1] if sentence[-1] == tokenizer.special("sep") else sentence)]
             lines.append(f"Predicted answer: {' '.join(tokenizer.tokens[number] for number in answers)}")

@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import torch
-
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import Settings
 from tencentpretrain.data.example import Example, collate, in_groups
@@ -30,11 +28,15 @@ class Runner:
         if "prediction_path" in settings:
             check_output(settings["prediction_path"], settings.inputs_besides("prediction_path"))
 
-    def load(self, targets: Sequence[str], tgt_tokenizer: Tokenizer | None = None, **decided: Any) -> Model:
+    def load(
+        self, targets: Sequence[str], tgt_tokenizer: Tokenizer | None = None, towers: bool = False, **decided: Any
+    ) -> Model:
         settings = self.settings
         settings.mark_needless(["target"], "this command chooses its own head")
         settings.mark_needless(["dropout"], "nothing is trained")
-        if settings["encoder"] == "dual":
+        if towers:
+            decided |= self.start.towers()
+        elif settings["encoder"] == "dual":
             raise InputError("this command has one input, but the dual encoder takes two")
         config = self.start.model_config(self.tokenizer, tgt_tokenizer, target=tuple(targets), **decided)
         self.model = self.start.trained_model(config).to(self.hardware.device)
@@ -48,7 +50,7 @@ class Runner:
 
     def batches(self, examples: Iterable[Example]) -> Iterator[Batch]:
         """The model may be run on each batch as it comes."""
-        with torch.no_grad(), self.hardware.autocast(training=False):
+        with self.hardware.predicting():
             for group in in_groups(examples, self.settings["batch_size"]):
                 yield collate(group, self.settings["seq_length"]).to(self.hardware.device)
 

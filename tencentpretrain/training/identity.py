@@ -10,6 +10,7 @@ from tencentpretrain.config import ModelConfig, OptimConfig, Settings
 from tencentpretrain.config.options import Config
 from tencentpretrain.data.order import Order
 from tencentpretrain.errors import InputError
+from tencentpretrain.targets import str2target
 from tencentpretrain.training.run_files import State
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class Identity:
     def of(self, order: Order, optim: OptimConfig, model: ModelConfig) -> dict[str, Any]:
         """What no resumed run may change, besides its data."""
         batch = {"global batch (batch_size x accumulation_steps x processes)": order.global_batch}
-        if "clr" in model.target:  # Accumulation adds no negatives.
+        if any(str2target[name].compares_examples for name in model.target):  # Accumulation adds no negatives.
             batch["number of negatives (batch_size x processes)"] = (
                 order.global_batch // self.settings["accumulation_steps"]
             )

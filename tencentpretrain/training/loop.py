@@ -87,7 +87,7 @@ class Trainer:
     def train(self) -> None:
         self.files.begin(self.progress)
         stop_at = self.config.stop_at_step or math.inf
-        if self.progress.updates >= self.total_updates or self.step >= stop_at:
+        if self.progress.updates >= self.total_updates or self.step >= stop_at or self._is_out_of_patience:
             logger.info("Nothing to do: the run is already at step %d of %d", self.step, self.job.total_steps)
             return
         self.progress.finished = False
@@ -107,12 +107,22 @@ class Trainer:
                     self._report()
                 if is_last or self.is_validation_due():
                     self._validate()
+                if self._is_out_of_patience and not is_last:
+                    logger.info("Stopping early: %d validations brought no better score", self.config.patience)
+                    is_last = True
                 signal_number = int(distributed.largest(stop.signal_number))  # One rank's signal stops all.
                 stopping = not is_last and bool(signal_number or self.step >= stop_at)
                 self._save_if_due(is_last, stopping)
                 if stopping:
                     self._announce_stop(signal_number)
+                if stopping or is_last:
                     return
+
+    def score_untrained(self) -> None:
+        """In place of `train`, for a run of no steps."""
+        self.files.begin(self.progress)
+        self._validate()
+        self._save_if_due(is_last=True, stopping=False)
 
     # What fine-tuning does differently.
 
@@ -134,8 +144,12 @@ class Trainer:
         return metrics
 
     @classmethod
+    def metrics(cls, terms: Terms, model: ModelConfig) -> Metrics:
+        return metrics_of(terms)
+
+    @classmethod
     def held_out_metrics(cls, terms: Terms, model: ModelConfig) -> Metrics:
-        metrics = metrics_of(terms)
+        metrics = cls.metrics(terms, model)
         if cls.perplexity_of and not model.label_smoothing:  # A smoothed loss is no log-likelihood.
             token_loss = sum(metrics[name] for name in cls.perplexity_of) / len(cls.perplexity_of)
             metrics["perplexity"] = math.exp(min(token_loss, 700))
@@ -150,11 +164,15 @@ class Trainer:
         speed = f"| {metrics['tokens_per_second']:8.2f} tokens/s"
         return f"{position}{speed}| loss {metrics['loss']:7.2f}{self._fields(metrics)}"
 
-    def best_path(self) -> Path:
+    def best_path(self) -> Path | None:
         return self.files.sibling("-best")
 
     def numbered_path(self, step: int) -> Path | None:
         return self.files.sibling(f"-{step}")
+
+    def other_paths(self, is_last: bool) -> list[Path]:
+        """Where else the weights go when the state is saved."""
+        return []
 
     # The parts of the loop.
 
@@ -175,7 +193,8 @@ class Trainer:
     def _report(self) -> None:
         progress = self.progress
         speed = (progress.tokens - progress.reported_tokens) / (progress.seconds - progress.reported_seconds)
-        metrics = metrics_of(self.window) | {"lr": self.schedule(progress.updates - 1), "tokens_per_second": speed}
+        metrics = self.metrics(self.window, self.engine.model.config)
+        metrics |= {"lr": self.schedule(progress.updates - 1), "tokens_per_second": speed}
         logger.info(self.report_line(metrics))
         self._record("train", metrics)
         progress.reported_tokens, progress.reported_seconds, self.window = progress.tokens, progress.seconds, {}
@@ -186,8 +205,15 @@ class Trainer:
         metrics = self.evaluate(self.validation_split)
         self._record(self.validation_split, metrics)
         if self.progress.best_score is None or self.score(metrics) > self.progress.best_score:
-            self._save_checkpoint(self.best_path(), self.engine.weights())
-            self.progress.best_score = self.score(metrics)
+            if path := self.best_path():
+                self._save_checkpoint(path, self.engine.weights())
+            self.progress.best_score, self.progress.stale_validations = self.score(metrics), 0
+        else:
+            self.progress.stale_validations += 1
+
+    @property
+    def _is_out_of_patience(self) -> bool:
+        return self.progress.stale_validations >= (self.config.patience or math.inf)
 
     def _record(self, split: str, metrics: Metrics) -> None:
         if not math.isfinite(metrics["loss"]):
@@ -209,6 +235,8 @@ class Trainer:
                 self._save_checkpoint(path, weights)
                 self.progress.checkpoints.append(step)
                 logger.info("Saved %s", path)
+        for path in self.other_paths(is_last):
+            self._save_checkpoint(path, weights)
         if is_last and "test" in self.job.loaders:
             weights = {tensor: values.clone() for tensor, values in weights.items()}  # The test may load others.
             self._record("test", self.evaluate("test"))
@@ -227,7 +255,7 @@ class Trainer:
             if path := self.numbered_path(step):
                 path.unlink(missing_ok=True)
         progress.checkpoints = kept
-        window = {name: [float(number) for number in term] for name, term in self.window.items()}
+        window = {name: term.numbers() for name, term in self.window.items()}
         self.files.save(
             State(self.files.folder, progress, job.settings, job.identity, job.about, named, engine, window)
         )
@@ -254,4 +282,5 @@ class Trainer:
         return self.step // interval > self._step_after(self.progress.updates - 1) // interval
 
     def _fields(self, metrics: Metrics) -> str:
-        return "".join(f"| {caption} {metrics[name]:.3f}" for name, caption in self.log_fields)
+        fields = [*self.log_fields, *((name, f"{name}:") for name in metrics if name.startswith("top"))]
+        return "".join(f"| {caption} {metrics[name]:.3f}" for name, caption in fields)

@@ -8,7 +8,7 @@ Metrics = dict[str, float]
 def metrics_of(terms: Terms) -> Metrics:
     """`loss` and `acc`; with several terms, their summed `loss`, and `loss_<term>` and `acc_<term>`."""
     losses = {name: term.total.item() / max(1, term.count) for name, term in terms.items()}
-    accuracies = {name: term.correct.item() / max(1, term.count) for name, term in terms.items()}
+    accuracies = {name: term.correct.flatten()[0].item() / max(1, term.count) for name, term in terms.items()}
     metrics = {"loss": sum(losses.values())}
     if len(terms) == 1:
         return metrics | {"acc": sum(accuracies.values())}

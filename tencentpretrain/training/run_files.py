@@ -29,6 +29,7 @@ class Progress:
     reported_tokens: int = 0
     reported_seconds: float = 0.0
     best_score: float | None = None
+    stale_validations: int = 0  # Since the best.
     finished: bool = False
     checkpoints: list[int] = field(default_factory=list)  # Steps of the numbered checkpoints that the run has kept.
     rows: list[str] = field(default_factory=list)  # Of the metrics file.
@@ -66,7 +67,7 @@ class RunFiles(contextlib.ExitStack):
         """Claim the output path, and bring its files to the moment that `progress` describes."""
         is_new = self.state is None or self.state.path.resolve() != self.folder.resolve()
         if is_new:  # A branch has none of its parent's files.
-            progress.checkpoints, progress.best_score = [], None
+            progress.checkpoints, progress.best_score, progress.stale_validations = [], None, 0
         distributed.on_leader(lambda: self._claim(progress, is_new))
         self.state = None  # Unmaps the file.
 

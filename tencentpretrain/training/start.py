@@ -3,18 +3,21 @@
 import json
 import logging
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import nn
 
 from tencentpretrain.checkpoint import Checkpoint, load_weights, read_checkpoint
 from tencentpretrain.checkpoint.loading import load_adapter, merge_adapter
 from tencentpretrain.config import ModelConfig, Settings
+from tencentpretrain.config.options import options_of
 from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.model import Model
 from tencentpretrain.model_builder import build_model
+from tencentpretrain.targets import str2target
 from tencentpretrain.targets.sequence import SequenceTarget
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.loading import Stored
@@ -25,6 +28,10 @@ logger = logging.getLogger(__name__)
 # Changing these does not make stored weights mean something else.
 FREE_TO_CHANGE = {"target", "dropout", "labels_num", "decoder", "pooling", *ADAPTER_SETTINGS}
 FREE_TO_CHANGE |= {"prefix_lm_loss", "label_smoothing", "ignore_index"}
+FREE_TO_CHANGE |= {"retriever_report_topk_accuracies", "retriever_score_scaling"}
+_OF_TOWERS = {"embedding", "encoder", "stream_0", "stream_1", "tie_weights", "remove_dual_layernorm"}
+_OF_TOWERS |= {"biencoder_shared_query_context_model", "biencoder_projection_dim", "retriever_temperature"}
+_SENTENCE_TEMPERATURE = 0.05  # What sentence-transformers trains with.
 _GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", "deep_init")
 
 
@@ -39,7 +46,8 @@ class Start:
         if state is not None:
             settings.inherit(state.settings, state.path)
             settings.mark_needless(_GIVE_WEIGHTS, "the weights come from the saved state")
-            self.checkpoint = Checkpoint(state.path, state.weights, state.about)
+            config = {name: value for name, value in state.settings.items() if name in options_of(ModelConfig)}
+            self.checkpoint = Checkpoint(state.path, state.weights, {**state.about, "config": config})
         elif path is not None:
             self.checkpoint = read_checkpoint(path)
             if self.checkpoint.is_adapter:
@@ -85,6 +93,28 @@ class Start:
     def stored(self) -> Stored:
         return self.checkpoint and self.checkpoint.path, self.about
 
+    def towers(self) -> dict[str, Any]:
+        """What `model_config` must decide to give two towers. Settings that describe one describe both."""
+        settings, stored, sentence = self.settings, self.about.get("config", {}), self.about.get("sentence")
+        if sentence:
+            cosine = {"retriever_temperature": _SENTENCE_TEMPERATURE} if sentence["normalize"] else {}
+            settings.inherit(sentence | cosine, self.stored[0])
+        is_dual, megatron_name = settings["encoder"] == "dual", "biencoder_shared_query_context_model"
+        # In a model of one tower, tie_weights is about the output layer.
+        is_shared = stored["tie_weights"] if stored.get("encoder") == "dual" else bool(sentence)
+        if settings.is_typed("tie_weights") or (is_dual and settings.is_given("tie_weights")):
+            is_shared = settings["tie_weights"]
+        if settings.is_given(megatron_name) and (
+            settings.is_typed(megatron_name) or not settings.is_typed("tie_weights")
+        ):
+            is_shared = settings[megatron_name]
+        decided: dict[str, Any] = {"tie_weights": is_shared, megatron_name: is_shared}
+        if not is_dual:
+            tower = {"embedding": list(settings["embedding"]), "encoder": settings["encoder"]}
+            decided |= {"embedding": ("dual",), "encoder": "dual", "stream_0": tower, "stream_1": tower}
+            decided |= {"remove_dual_layernorm": True, "decoder": None}
+        return decided
+
     def model_config(self, tokenizer: Tokenizer, tgt_tokenizer: Tokenizer | None = None, **decided: Any) -> ModelConfig:
         sizes = {"vocab_size": len(tokenizer), "tgt_vocab_size": tgt_tokenizer and len(tgt_tokenizer)}
         sizes["pad_id"] = tokenizer.pad_id
@@ -96,7 +126,13 @@ class Start:
             }
         self.settings.mark_needless(sizes, "the tokenizer decides that")
         config = self.settings.build(ModelConfig, **sizes, **decided)
-        if "transformer" not in (config.encoder, config.decoder):
+        self.settings.note_decided({"target": config.target, "encoder": config.encoder})
+        if not any(str2target[name].compares_examples for name in config.target):
+            self.settings.mark_needless(["contrastive_chunk_size"], "this loss has no negatives")
+        if config.retriever_temperature:
+            self.settings.mark_needless(["retriever_score_scaling"], "retriever_temperature scales the scores")
+        sides = [config.side(0), config.side(1)] if config.encoder == "dual" else [config]
+        if "transformer" not in (config.decoder, *(side.encoder for side in sides)):
             self.settings.mark_needless(["checkpoint_activations", "compile"], "there are no transformer layers")
         if config.label_smoothing is None:
             self.settings.mark_needless(["ignore_index"], "used only with label_smoothing")
@@ -104,9 +140,10 @@ class Start:
             logger.warning(
                 "The original never applied ALiBi; if it trained this model, add --no_alibi_position_embedding"
             )
-        current = config.to_dict()
-        for name, stored in self.about.get("config", {}).items():
-            if current.get(name) != stored and name not in FREE_TO_CHANGE and self.settings.is_given(name):
+        current, before = config.to_dict(), self.about.get("config", {})
+        free = FREE_TO_CHANGE | (_OF_TOWERS if config.encoder == "dual" != before.get("encoder") else set())
+        for name, stored in before.items():
+            if current.get(name) != stored and name not in free and self.settings.is_given(name):
                 logger.warning("%s overrides the checkpoint's %s", self.settings.describe(name), json.dumps(stored))
         return config
 
@@ -119,6 +156,9 @@ class Start:
             load_weights(model, self.checkpoint, True, self.settings["allow_partial_load"], fresh_heads)
             self.checkpoint = Checkpoint(self.checkpoint.path, {}, self.about)  # Unmaps the file.
         self._apply_adapter(model)
+        if isinstance(model.encoder, nn.ModuleDict):
+            for side, encoder in enumerate(model.encoder.values()):
+                cast(Encoder, encoder).check_pooling(config.side(side).pooling)
         for head in model.targets.values():
             if isinstance(head, SequenceTarget) and isinstance(model.encoder, Encoder):
                 model.encoder.check_pooling(head.pooling)

@@ -13,7 +13,7 @@ from tencentpretrain import __version__
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, WORDS, Family, Values
 from tencentpretrain.checkpoint.huggingface.reading import parse_config
-from tencentpretrain.checkpoint.huggingface.sentence import SENTENCE_FILES, sentence_files
+from tencentpretrain.checkpoint.huggingface.sentence import DENSE, DENSE_WEIGHTS, SENTENCE_FILES, sentence_files
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
 from tencentpretrain.checkpoint.keys import list_names
 from tencentpretrain.checkpoint.torch_file import write_safetensors
@@ -29,7 +29,14 @@ from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.export import tokenizer_files
 
 _MARK = "tencentpretrain_version"
-_OUR_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", *SENTENCE_FILES)
+_OUR_FILES = (
+    "config.json",
+    "model.safetensors",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    DENSE_WEIGHTS,
+    *SENTENCE_FILES,
+)
 _MODEL_FILES = (*_OUR_FILES, "*.index.json", "generation_config.json", "*_tokens*.json", "chat_template.jinja")
 
 # These do not change what the model computes for given ids, or are settled from the tensors.
@@ -69,9 +76,13 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     }
     is_prompted = config.target == ("lm",) and not config.decoder
     files = tokenizer_files(tokenizer, is_prompted, config) if tokenizer else {}
+    dense = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{DENSE}.")}
     if "sentence" in checkpoint.about and not config.target:
-        files |= sentence_files(checkpoint.about["sentence"], config.require("hidden_size"))
+        projected = len(dense.get(f"{DENSE}.bias", ()))
+        files |= sentence_files(checkpoint.about["sentence"], config.require("hidden_size"), projected)
     _clear_earlier_export(folder)
+    if dense:
+        write_safetensors(folder / DENSE_WEIGHTS, dense)
     write_safetensors(folder / "model.safetensors", theirs)
     # The config comes last, since it is what makes the folder a model.
     for name, text in (files | {"config.json": json.dumps(their_config, indent=2, ensure_ascii=False)}).items():

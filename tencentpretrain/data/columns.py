@@ -1,0 +1,172 @@
+"""A versioned file of a JSON header and checksummed columns of numbers: the form of datasets and of indexes.
+
+Opening costs the same at any size: nothing is read, or checked, until it is needed.
+"""
+
+import contextlib
+import hashlib
+import json
+import mmap
+import struct
+import tempfile
+import zlib
+from array import array
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, Protocol
+
+import numpy as np
+
+from tencentpretrain.batch import Ints
+from tencentpretrain.errors import InputError
+
+_PREFIX = struct.Struct("<8sIII")  # Magic, version, length of the header, its CRC-32.
+_BLOCK = 1 << 16  # Values per checksum.
+
+
+class Format(NamedTuple):
+    name: str
+    magic: bytes
+    version: int
+    remedy: str  # For a damaged file.
+
+
+class ColumnWriter:
+    """Spools values to a nameless file, since their count and the narrowest type that holds them are not yet known."""
+
+    def __init__(self, spool: BinaryIO, first: Iterable[int], dtype: str | None) -> None:
+        self._spool, self._buffer, self._dtype = spool, array("Q", first), dtype
+        self._spooled = self._largest = 0
+        self._digest = hashlib.sha256()
+        self.is_rising = False
+        """Whether each value is above the one before. If they end at their own count, they need no storing."""
+
+    def __len__(self) -> int:
+        return self._spooled + len(self._buffer)
+
+    def extend(self, values: Iterable[int]) -> None:
+        self._buffer.extend(values)
+        if len(self._buffer) >= _BLOCK:
+            self._flush()
+
+    def write(self, values: np.ndarray) -> None:
+        """For a column of a fixed type."""
+        values = np.ascontiguousarray(values, self._dtype or "<u8").reshape(-1)
+        self._digest.update(values.data)
+        self._spool.write(values.data)
+        self._spooled += len(values)
+
+    def spooled(self) -> mmap.mmap:
+        """What `write` has taken so far."""
+        self._spool.flush()
+        return mmap.mmap(self._spool.fileno(), 0, access=mmap.ACCESS_READ)
+
+    def describe(self) -> dict[str, Any]:
+        self._flush()
+        is_range = self.is_rising and self._largest == len(self) - 1
+        dtype = self._dtype or (None if is_range else np.min_scalar_type(self._largest).newbyteorder("<").str)
+        return {"count": len(self), "dtype": dtype, "sha256": self._digest.hexdigest()}
+
+    def copy_to(self, file: BinaryIO, dtype: str) -> None:
+        self._spool.seek(0)
+        spooled, checksums = np.dtype(self._dtype or "<u8"), []
+        while block := self._spool.read(spooled.itemsize * _BLOCK):
+            narrow = np.frombuffer(block, spooled).astype(dtype).tobytes()
+            checksums.append(zlib.crc32(narrow))
+            file.write(narrow)
+        file.write(np.array(checksums, "<u4").tobytes())
+
+    def _flush(self) -> None:
+        values = np.array(self._buffer, "<u8")
+        self._largest = max(self._largest, int(values.max(initial=0)))
+        self.write(values)
+        del self._buffer[:]
+
+
+class ColumnsWriter(contextlib.ExitStack):
+    def __init__(self, format: Format, folder: Path) -> None:
+        super().__init__()
+        self._format, self._folder = format, folder
+
+    def new_column(self, first: Iterable[int] = (), dtype: str | None = None) -> ColumnWriter:
+        return ColumnWriter(self.enter_context(tempfile.TemporaryFile(dir=self._folder)), first, dtype)
+
+    def write_columns(self, file: BinaryIO, columns: Mapping[str, ColumnWriter], about: Mapping[str, Any]) -> None:
+        layout = {name: column.describe() for name, column in columns.items()}
+        header = json.dumps({**about, "columns": layout}, ensure_ascii=False, separators=(",", ":")).encode()
+        file.write(_PREFIX.pack(self._format.magic, self._format.version, len(header), zlib.crc32(header)) + header)
+        for name, column in columns.items():
+            if dtype := layout[name]["dtype"]:
+                file.write(bytes(-file.tell() % 8))
+                column.copy_to(file, dtype)
+
+
+class Numbers(Protocol):
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int) -> int: ...
+    def read(self, start: int, stop: int) -> Ints: ...
+
+
+class Column:
+    """Reads values, checking each block's checksum when it is first touched."""
+
+    def __init__(self, damage: str, buffer: mmap.mmap, start: int, count: int, dtype: str | None) -> None:
+        self._damage, self._count, self._values, self.end = damage, count, None, start
+        if dtype:
+            start += -start % 8
+            self._values = np.frombuffer(buffer, dtype, count, start)
+            self._checksums = np.frombuffer(buffer, "<u4", -(-count // _BLOCK), start + self._values.nbytes)
+            self._is_checked = bytearray(len(self._checksums))
+            self.end = start + self._values.nbytes + self._checksums.nbytes
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> int:
+        return int(self.read(index, index + 1)[0])
+
+    def read(self, start: int, stop: int) -> Ints:
+        return self.view(start, stop).astype(np.int64)
+
+    def view(self, start: int, stop: int) -> np.ndarray:
+        """In the stored type, and read-only."""
+        if self._values is None:
+            return np.arange(start, stop)
+        for block in range(start // _BLOCK, -(-min(stop, self._count) // _BLOCK)):
+            if not self._is_checked[block]:
+                if zlib.crc32(self._values[block * _BLOCK : (block + 1) * _BLOCK].data) != self._checksums[block]:
+                    raise InputError(self._damage)
+                self._is_checked[block] = True
+        return self._values[start:stop]
+
+
+class ColumnsFile(NamedTuple):
+    about: dict[str, Any]
+    columns: dict[str, Column]
+    fingerprint: str
+
+
+def open_columns(path: Path, format: Format, needed: Iterable[str]) -> ColumnsFile:
+    with path.open("rb") as file:
+        if file.read(len(format.magic)) != format.magic:
+            raise InputError(f"{path}: is no {format.name} of this project")
+        buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    try:
+        _, version, length, checksum = _PREFIX.unpack_from(buffer)
+        if version > format.version:
+            raise InputError(
+                f"{path}: has {format.name} format version {version}, newer than this release's {format.version}"
+            )
+        header = buffer[_PREFIX.size : _PREFIX.size + length]
+        if zlib.crc32(header) != checksum:
+            raise ValueError("bad header")
+        about, columns, start = json.loads(header), {}, _PREFIX.size + length
+        damage = f"{path}: is damaged (a checksum fails); {format.remedy}"
+        for name, layout in about["columns"].items():
+            columns[name] = Column(damage, buffer, start, layout["count"], layout["dtype"])
+            start = columns[name].end
+        if not columns.keys() >= set(needed):
+            raise ValueError("a column is missing")
+    except (struct.error, ValueError, KeyError, TypeError, OverflowError, AttributeError) as error:
+        raise InputError(f"{path}: the {format.name} is truncated or damaged; {format.remedy}") from error
+    return ColumnsFile(about, columns, hashlib.sha256(header).hexdigest())

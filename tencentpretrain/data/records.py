@@ -1,0 +1,105 @@
+"""Nested JSON as tasks bring it: a list of records, JSON Lines, or SQuAD's articles."""
+
+import json
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_text import as_cell, parse_json
+from tencentpretrain.files.text import TextFile
+
+
+class Record(NamedTuple):
+    """A JSON value that knows where it stands, so that a wrong shape gets a useful error."""
+
+    place: str
+    value: Any
+
+    def has(self, key: str) -> bool:
+        return isinstance(self.value, dict) and self.value.get(key) is not None
+
+    def key(self, name: str) -> "Record":
+        if not self.has(name):
+            raise InputError(f"{self.place}: expected an object with the key {name!r}")
+        return Record(f"{self.place}.{name}", self.value[name])
+
+    def items(self) -> list["Record"]:
+        if not isinstance(self.value, list):
+            raise InputError(f"{self.place}: expected a list")
+        return [Record(f"{self.place}[{number}]", value) for number, value in enumerate(self.value)]
+
+    def text(self) -> str:
+        if (text := as_cell(self.value)) is None:
+            raise InputError(f"{self.place}: is neither text nor a number")
+        return text
+
+    def texts(self) -> list[str]:
+        """A lone text stands for a list of one."""
+        return [item.text() for item in self.items()] if isinstance(self.value, list) else [self.text()]
+
+
+def read_records(path: str, encoding: str | None, tally: Tally) -> Iterator[Record]:
+    """The items of a list, the lines of JSON Lines, or the one object that the file is."""
+    file = TextFile(path, encoding)
+    lines = (line for _, line in file.lines(lambda _: None) if line.strip())
+    if (first := next(lines, None)) is None:
+        raise InputError(f"{path}: is empty")
+    if next(lines, None) is None or not _is_json(first):
+        whole = Record(f"{path}: $", parse_json(file.text(), path))
+        yield from whole.items() if isinstance(whole.value, list) else [whole]
+        return
+    for number, line in file.lines(tally.bad_row):
+        if line.strip():
+            with tally.guard():
+                yield Record(f"{path}:{number}: $", parse_json(line, path, number))
+
+
+class SquadQuestion(NamedTuple):
+    place: str
+    id: str
+    question: str
+    title: str
+    context: str
+    answers: list[tuple[str, int | None]] | None  # Each with the place at which it starts.
+
+
+def squad_questions(record: Record, tally: Tally) -> Iterator[SquadQuestion]:
+    """Of a whole SQuAD file, or of one flat record as the datasets library writes them."""
+    if record.has("context") and record.has("question"):
+        with tally.guard():
+            yield _question(record, record, record)
+        return
+    for article in record.key("data").items():
+        for paragraph in article.key("paragraphs").items():
+            for question in paragraph.key("qas").items():
+                with tally.guard():
+                    yield _question(article, paragraph, question)
+
+
+def _question(article: Record, paragraph: Record, record: Record) -> SquadQuestion:
+    answers = None
+    if record.has("answers"):
+        given = record.key("answers")
+        if given.has("text"):  # Columns instead of rows.
+            texts = given.key("text").texts()
+            starts = [one.value for one in given.key("answer_start").items()] if given.has("answer_start") else []
+        else:
+            texts = [one.key("text").text() for one in given.items()]
+            starts = [one.value.get("answer_start") for one in given.items()]
+        pairs = zip_longest(texts, starts[: len(texts)])
+        answers = [(text, start if type(start) is int else None) for text, start in pairs]
+    title = article.key("title").text().replace("_", " ") if article.has("title") else ""
+    name = record.key("id").text() if record.has("id") else ""
+    return SquadQuestion(
+        record.place, name, record.key("question").text(), title, paragraph.key("context").text(), answers
+    )
+
+
+def _is_json(line: str) -> bool:
+    try:
+        json.loads(line, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True

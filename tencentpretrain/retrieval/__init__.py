@@ -1,0 +1,1 @@
+"""Search with a trained retriever: build an index, query it, and score the results."""

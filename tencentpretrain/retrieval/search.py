@@ -1,0 +1,78 @@
+"""search.py, and the search that evaluation shares with it."""
+
+import contextlib
+import functools
+import json
+import sys
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor
+
+from tencentpretrain.config import Settings
+from tencentpretrain.config.retrieval import QueryConfig
+from tencentpretrain.data.example import in_groups
+from tencentpretrain.data.table import read_table
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.json_text import as_cell
+from tencentpretrain.retrieval.approximate import FaissSearch
+from tencentpretrain.retrieval.index import Index
+from tencentpretrain.retrieval.towers import QUERY, Towers
+
+Hits = list[tuple[int, float]]
+"""Rows of the index with their scores, best first."""
+
+_QUERIES_PER_SCAN = 1024
+
+
+class Searcher:
+    def __init__(self, settings: Settings) -> None:
+        self.index, self._towers = Index(settings["index_path"]), Towers(settings)
+        self.index.check_model(self._towers.name, self._towers.identity)
+        exact = functools.partial(search_exactly, self.index)
+        self._find = FaissSearch(self.index, settings["faiss_probes"]) if settings["faiss"] else exact
+
+    def __call__(self, queries: Iterable[str], count: int, tally: Tally) -> Iterator[Hits]:
+        for group in in_groups(queries, _QUERIES_PER_SCAN):
+            vectors = torch.cat(list(self._towers.encode((("", query) for query in group), QUERY, tally)))
+            yield from self._find(vectors, count)
+
+
+def search_exactly(index: Index, queries: Tensor, count: int) -> list[Hits]:
+    scores, rows = queries.new_zeros(len(queries), 0), torch.zeros(len(queries), 0, dtype=torch.long)
+    for start, block in index.blocks():
+        best, places = (queries @ block.T).topk(min(count, len(block)))
+        merged, order = torch.cat([scores, best], dim=1).sort(descending=True, stable=True)
+        scores, rows = merged[:, :count], torch.cat([rows, start + places], dim=1).gather(1, order[:, :count])
+    return [list(zip(*pair, strict=True)) for pair in zip(rows.tolist(), scores.tolist(), strict=True)]
+
+
+def search(settings: Settings) -> None:
+    """Results are JSON Lines, in which any passage stays text."""
+    config, tally = settings.build(QueryConfig), Tally(settings["skip_bad_rows"])
+    if config.output_path:
+        check_output(config.output_path, settings.inputs_besides("output_path"))
+    queries, searcher = _queries(config, settings["encoding"], tally), Searcher(settings)
+    with write_atomically(config.output_path) if config.output_path else contextlib.nullcontext() as file:
+        for query, hits in zip(queries, searcher(queries, settings["top_k"], tally), strict=True):
+            for rank, (row, score) in enumerate(hits, 1):
+                result = {"query": query, "rank": rank, "score": score, **searcher.index.passage(row)._asdict()}
+                line = json.dumps(result, ensure_ascii=False) + "\n"
+                file.write(line.encode()) if file else sys.stdout.write(line)
+    tally.log(config.queries_path or "--query")
+
+
+def _queries(config: QueryConfig, encoding: str | None, tally: Tally) -> list[str]:
+    if (config.query is None) == (config.queries_path is None):
+        raise InputError("give either --query or --queries_path")
+    if config.queries_path is None:
+        queries = [as_cell(config.query) or ""]
+    else:
+        rows = read_table(config.queries_path, ["question"], [], tally, encoding, headless=True)
+        queries = [row.cells["question"] for row in rows]
+    if not any(query.strip() for query in queries):
+        raise InputError(f"{config.queries_path or '--query'}: is empty")
+    tally.read += len(queries)
+    return [query.strip() for query in queries]

@@ -1,0 +1,65 @@
+"""The target of retrievers: each query must pick its passage out of those of all ranks.
+
+A batch has a query per example in `src_0`. In `src_1` it has each example's own passage, then any hard negatives.
+The labels `ict` hold each query's group and `passages` each passage's; one of the query's own group is no negative.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tencentpretrain import distributed
+from tencentpretrain.batch import Batch, LossTerm, Terms
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError
+from tencentpretrain.targets.base import Read, Target
+
+
+def score_scale(config: ModelConfig) -> float:
+    if config.retriever_temperature:
+        return 1 / config.retriever_temperature
+    return 1 / math.sqrt(config.side(0).require("hidden_size")) if config.retriever_score_scaling else 1.0
+
+
+class IctTarget(Target):
+    terms = ("ict",)
+    compares_examples = True
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        sides = [config.side(0), config.side(1)]
+        widths, size = [side.require("hidden_size") for side in sides], config.biencoder_projection_dim
+        if widths[0] != widths[1] and not size:
+            raise InputError(f"towers of hidden_size {widths[0]} and {widths[1]} need biencoder_projection_dim")
+        self.poolings = [side.pooling for side in sides]
+        with torch.random.fork_rng(devices=[]):  # Towers that start as one model get the same projection, too.
+            self.query_projection = nn.Linear(widths[0], size) if size else nn.Identity()
+        is_own = size and not config.tie_weights
+        self.context_projection = nn.Linear(widths[1], size) if is_own else self.query_projection
+
+    def reads(self, batch: Batch) -> list[Read]:
+        return [Read(f"src_{side}", None, self.poolings[side]) for side in (0, 1)]
+
+    def vectors(self, pooled: Tensor, side: int) -> Tensor:
+        vectors = (self.query_projection, self.context_projection)[side](pooled).float()
+        return F.normalize(vectors, dim=1) if self.config.retriever_temperature else vectors
+
+    def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
+        """The vectors, whose products times `score_scale` are the logits."""
+        return {"queries": self.vectors(states[0], 0), "passages": self.vectors(states[1], 1)}
+
+    def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
+        real = slice(0 if batch.is_filler else None)
+        queries, own_passages = (vectors[real] for vectors in self.logits(batch, states).values())
+        asked, offered = batch.labels["ict"], batch.labels["passages"]
+        passages, start = distributed.gather_rows(own_passages)
+        groups, _ = distributed.gather_rows(offered.values[real, None])
+        answers = start + torch.searchsorted(offered.rows, asked.rows[real])[:, None]
+        is_false_negative = (asked.values[real, None] == groups.T).scatter(1, answers, False)
+        with torch.autocast(queries.device.type, enabled=False):  # Close scores would tie in 16 bits.
+            scores = (score_scale(self.config) * queries @ passages.T).masked_fill(is_false_negative, -torch.inf)
+        ranks = (scores >= scores.gather(1, answers)).sum(1)  # A tie counts against the query.
+        hits = torch.stack([(ranks <= k).sum() for k in (1, *self.config.retriever_report_topk_accuracies)])
+        return {"ict": LossTerm(F.cross_entropy(scores, answers[:, 0], reduction="sum"), len(queries), hits)}

@@ -1,0 +1,143 @@
+"""Supervised training of a retriever on questions with their passages, as in DPR."""
+
+import functools
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tencentpretrain.batch import Batch
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Example, Text
+from tencentpretrain.data.passages import encode_passage, retrieval_example
+from tencentpretrain.data.records import Record, read_records, squad_questions
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.targets.retrieval import score_scale
+from tencentpretrain.tasks.base import Cells, Item, Result, Task
+from tencentpretrain.training.meter import Metrics
+from tencentpretrain.training.start import Start
+
+logger = logging.getLogger(__name__)
+
+Passage = tuple[str, str]  # Title and text.
+_QUESTIONS_PER_PRODUCT = 256
+
+
+class RetrieverTask(Task):
+    name = "retriever"
+    target = "ict"
+    metric = "mrr"
+    inputs = ("question",)
+    needs_dual = True
+
+    def __init__(self, start: Start, training: bool) -> None:
+        super().__init__(start, training)
+        settings = self.settings
+        self._negatives_num: int = settings["train_hard_neg"] * settings["train_with_neg"]
+        settings.mark_needless(["train_with_neg"] * (not settings["train_hard_neg"]), "--train_hard_neg is 0")
+        self._groups: dict[Passage, int] = {}  # Questions often share a passage, which is then no negative.
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        pooled: set[Passage] = set()
+        for record in read_records(path, self.settings["encoding"], tally):
+            is_squad = record.has("data") or record.has("context")
+            for place, cells in _squad_rows(record, tally) if is_squad else _dpr_rows(record, tally):
+                if split != "train":  # Every question is ranked against one pool, which needs each passage once.
+                    offered = [*cells["hard"][: self.settings["val_av_rank_hard_neg"]]]
+                    offered += cells["other"][: self.settings["val_av_rank_other_neg"]]
+                    cells = cells | {"fixed": [one for one in offered if one not in pooled], "hard": [], "other": []}
+                    pooled.update(offered)
+                elif not self._negatives_num:
+                    cells = cells | {"hard": [], "other": []}
+                yield TableRow(place, cells)
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        self._config = super().model_config(**decided)
+        return self._config
+
+    def keeps_stored_head(self) -> bool:
+        return True
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        question = self._encode(("", cells["question"]), Tally())
+        positive = self._encode(cells["positive"], tally)
+        for passage in (cells["positive"], *cells["hard"], *cells["other"], *cells.get("fixed", ())):
+            self._groups.setdefault(passage, len(self._groups))
+        return Item(cells, [functools.partial(self._example, question, positive, cells)])
+
+    def _encode(self, passage: Passage, tally: Tally) -> Text:
+        return encode_passage(self.tokenizer, *passage, self.seq_length, tally)
+
+    def _example(self, question: Text, positive: Text, cells: Cells, rng: np.random.Generator | None) -> Example:
+        negatives = cells.get("fixed", [])
+        if rng is not None:
+            shuffled = (cells[kind][at] for kind in ("hard", "other") for at in rng.permutation(len(cells[kind])))
+            negatives = list(shuffled)[: self._negatives_num]
+        texts = [self._encode(passage, Tally()) for passage in negatives]
+        return retrieval_example(
+            question, [positive, *texts], [self._groups[one] for one in (cells["positive"], *negatives)]
+        )
+
+    def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
+        vectors, groups = self.logits(model, batch), [one.labels["passages"].values.tolist() for one in examples]
+        passages = vectors["passages"].split(list(map(len, groups)))
+        return list(zip(vectors["queries"], groups, passages, strict=True))
+
+    def decode(self, result: Result) -> list[float]:
+        return result.outputs[0][0].tolist()
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        """Unlike Megatron's, these do not depend on the batch size: the pool is all of the file's passages."""
+        queries, groups, vectors = zip(*(result.outputs[0] for result in results), strict=True)
+        pool = {group: vector for own in zip(groups, vectors, strict=True) for group, vector in zip(*own, strict=True)}
+        places, passages = {group: at for at, group in enumerate(pool)}, torch.stack(list(pool.values()))
+        answers, losses, ranks = torch.tensor([places[own[0]] for own in groups]), [], []
+        parts = (tensor.split(_QUESTIONS_PER_PRODUCT) for tensor in (torch.stack(queries), answers))
+        for asked, right in zip(*parts, strict=True):
+            scores = score_scale(self._config) * asked @ passages.T
+            losses.append(F.cross_entropy(scores, right, reduction="none"))
+            ranks.append((scores >= scores.gather(1, right[:, None])).sum(1))
+        rank = torch.cat(ranks).double()
+        metrics = {"loss": torch.cat(losses).mean().item(), "mrr": (1 / rank).mean().item()}
+        metrics["rank"] = rank.mean().item() - 1
+        for k in self._config.retriever_report_topk_accuracies or (1, 5, 20):
+            metrics[f"top{k}_acc"] = 100 * (rank <= k).double().mean().item()
+        logger.info(
+            "Among %d passages: %s", len(pool), ", ".join(f"{name} {value:.3f}" for name, value in metrics.items())
+        )
+        return metrics
+
+
+def _dpr_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
+    def passages(key: str) -> list[Passage]:
+        given = record.key(key).items() if record.has(key) else []
+        return [(one.key("title").text() if one.has("title") else "", one.key("text").text()) for one in given]
+
+    with tally.guard():
+        question, _ = record.key("question").text(), record.key("positive_ctxs")
+        if not (positives := passages("positive_ctxs")):
+            tally.skip(f"{record.place}: has no positive passage")  # DPR's own files have such records.
+            return
+        negatives = {"hard": passages("hard_negative_ctxs"), "other": passages("negative_ctxs")}
+        yield TableRow(record.place, {"question": question, "positive": positives[0], **negatives})
+
+
+def _squad_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
+    """The hard negatives are the other paragraphs of a question's article, if they lack its answers."""
+    questions, articles = list(squad_questions(record, tally)), defaultdict[str, dict[Passage, None]](dict)
+    for one in questions:
+        articles[one.title][one.title, one.context] = None
+    for one in questions:
+        if one.answers == []:
+            tally.skip(f"{one.place}: its paragraph does not answer it")
+            continue
+        own, answers = (one.title, one.context), [text for text, _ in one.answers or ()]
+        others = articles[one.title] if one.title else ()
+        hard = [other for other in others if other != own and not any(text in other[1] for text in answers)]
+        yield TableRow(one.place, {"question": one.question, "positive": own, "hard": hard, "other": []})
