@@ -75,6 +75,9 @@ class Stream:
     layout: Layout
     cache: Cache | None = None
     """In generation: what attention has seen of these sequences."""
+    media: Tensor | None = None
+    """Images [B, C, h, w], as bytes or already normalised; or speech features [B, frames, bins], padded with zeros."""
+    frames: Tensor | None = None  # [B], of the speech.
 
     def with_padding(self, pad_id: int) -> "Stream":
         """The same sequences with their padding spelled out as tokens of segment 0."""
@@ -89,10 +92,15 @@ class Stream:
         for first in range(0, len(layout.lengths), size):
             lengths = layout.lengths[first : first + size]
             rows = slice(layout.offsets[first], layout.offsets[first + len(lengths)])
-            yield Stream(self.ids[rows], self.segments[rows], Layout(lengths, layout.positions[rows], layout.width))
+            media, frames = (
+                None if whole is None else whole[first : first + size] for whole in (self.media, self.frames)
+            )
+            own = Layout(lengths, layout.positions[rows], layout.width)
+            yield Stream(self.ids[rows], self.segments[rows], own, None, media, frames)
 
     def to(self, device: torch.device) -> "Stream":
-        return Stream(self.ids.to(device), self.segments.to(device), self.layout.to(device), self.cache)
+        media, frames = (None if tensor is None else tensor.to(device) for tensor in (self.media, self.frames))
+        return Stream(self.ids.to(device), self.segments.to(device), self.layout.to(device), self.cache, media, frames)
 
 
 @dataclass(frozen=True)

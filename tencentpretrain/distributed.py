@@ -86,6 +86,10 @@ class _SumOverRanks(torch.autograd.Function):
 # Under ZeRO stage 3 a parameter is empty until the ranks gather it.
 
 
+def is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
 def full_shape(parameter: Tensor) -> torch.Size:
     return getattr(parameter, "ds_shape", parameter.shape)
 
@@ -93,7 +97,7 @@ def full_shape(parameter: Tensor) -> torch.Size:
 @contextlib.contextmanager
 def whole(parameter: Tensor) -> Iterator[Tensor]:
     """The parameter with all its values, to read or to write. Every rank must ask, in the same order."""
-    if not hasattr(parameter, "ds_id"):
+    if not is_sharded(parameter):
         yield parameter
         return
     from deepspeed import zero

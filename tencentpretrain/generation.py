@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 import torch
@@ -12,25 +12,31 @@ from tencentpretrain.batch import Batch, Labels, Layout, Stream
 from tencentpretrain.cache import Cache
 from tencentpretrain.config.tools import SamplingConfig
 from tencentpretrain.data.example import Example, Text, collate, join
+from tencentpretrain.distributed import is_sharded
 from tencentpretrain.encoders.transformer import TransformerEncoder
 from tencentpretrain.errors import Diverged
 from tencentpretrain.model import Model
 
 Ids = list[int]
+Ban = Callable[[int], Sequence[int | slice]]
+"""The ids that may not come next, given how many have been written."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Request:
     start: Ids  # The prompt, or the decoder's first ids.
     limit: int  # Most new tokens.
-    source: Ids | None = None
+    source: Ids | Text | None = None
     number: int = 0  # Keys its random draws, so that the result does not depend on the batch.
 
 
 class Continuation:
     """The model's scores for the next token of several growing sequences."""
 
-    def __init__(self, model: Model, requests: Sequence[Request], use_cache: bool = True) -> None:
+    def __init__(
+        self, model: Model, requests: Sequence[Request], use_cache: bool = True, banned: Ban | None = None
+    ) -> None:
+        self._banned, self._written = banned, 0
         self._model, self._device = model, next(model.parameters()).device
         self._ids = [list(request.start) for request in requests]
         self._prompt_lengths = [len(ids) for ids in self._ids]
@@ -39,9 +45,11 @@ class Continuation:
         capacity = max(len(request.start) + request.limit for request in requests)
         self._cache = Cache(capacity) if use_cache and can_cache else None
         self._is_first = True
-        self._set_sources([request.source for request in requests if request.source is not None])
-        if self._source is not None:
-            self._encoded = model.states(Batch({"src": self._source}, {}), "src")
+        sources = (request.source for request in requests if request.source is not None)
+        texts = [source if isinstance(source, Text) else Text(join(source)) for source in sources]
+        self._set_sources([text._replace(media=None) for text in texts])  # Later passes need only their lengths.
+        if texts:
+            self._encoded = model.states(Batch({"src": self._stream(texts)}, {}), "src")
 
     def logits(self) -> Tensor:
         """[B, V]"""
@@ -52,14 +60,18 @@ class Continuation:
         else:
             states = model.decode(stream, self._encoded, self._source, last_rows)
         self._is_first = False
-        return (
-            model.targets["lm"]
-            .logits(Batch({"src": stream}, {"lm": Labels(last_rows, last_rows)}), [states])["lm"]
-            .float()
-        )
+        logits = model.targets["lm"](Batch({"src": stream}, {"lm": Labels(last_rows, last_rows)}), [states], True)[
+            "lm"
+        ].float()
+        if not logits.sum().isfinite():
+            raise Diverged("the model's outputs are not finite")
+        for ids in self._banned(self._written) if self._banned else ():
+            logits[:, ids] = -torch.inf
+        return logits
 
     def advance(self, kept: Sequence[int], tokens: Sequence[int]) -> None:
         """Go on with the sequences `kept`, which may repeat, each with its new token."""
+        self._written += 1
         if list(kept) != list(range(len(self._ids))):
             self._prompt_lengths = [self._prompt_lengths[number] for number in kept]
             if self._cache is not None:
@@ -72,9 +84,9 @@ class Continuation:
                 self._set_sources([self._sources[number] for number in kept])
         self._ids = [[*self._ids[number], token] for number, token in zip(kept, tokens, strict=True)]
 
-    def _set_sources(self, sources: list[Ids]) -> None:
+    def _set_sources(self, sources: list[Text]) -> None:
         self._sources = sources
-        self._source = self._stream([Text(join(ids)) for ids in sources]) if sources else None
+        self._source = self._stream(sources) if sources else None
 
     def _next_stream(self) -> Stream:
         # What a prefix model writes is its second segment.
@@ -95,11 +107,18 @@ class Continuation:
         return collate([Example({"src": text}, {}) for text in texts]).streams["src"].to(self._device)
 
 
-@torch.inference_mode()
-def generate(model: Model, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int]) -> list[Ids]:
+def generate(
+    model: Model,
+    requests: Sequence[Request],
+    config: SamplingConfig,
+    stop_ids: Collection[int],
+    banned: Ban | None = None,
+) -> list[Ids]:
     """The new ids of each request, with the end token if one came."""
-    continuation = Continuation(model.eval(), requests)
-    return (_search_beams if config.beam_width > 1 else _sample)(continuation, requests, config, stop_ids)
+    # Weights that ZeRO 3 gathered in inference mode could not be trained afterwards.
+    with torch.inference_mode(not is_sharded(next(model.parameters()))), torch.no_grad():
+        continuation = Continuation(model.eval(), requests, banned=banned)
+        return (_search_beams if config.beam_width > 1 else _sample)(continuation, requests, config, stop_ids)
 
 
 def _sample(
@@ -109,7 +128,7 @@ def _sample(
     generators = [np.random.default_rng((config.seed, request.number)) for request in requests]
     active = list(range(len(requests)))
     while True:
-        logits = _checked(continuation.logits())
+        logits = continuation.logits()
         if config.is_greedy:
             tokens = logits.argmax(1).tolist()
         else:
@@ -171,7 +190,7 @@ def _search_beams(
 ) -> list[Ids]:
     searches = [_Search(request.limit) for request in requests]
     while active := [search for search in searches if search.running]:
-        log_chances = _checked(continuation.logits()).log_softmax(1)
+        log_chances = continuation.logits().log_softmax(1)
         moves, first_row = [], 0
         for search, own in zip(active, log_chances.split([len(search.running) for search in active]), strict=True):
             moves += [(first_row + beam, token) for beam, token in search.step(own, config, stop_ids)]
@@ -179,9 +198,3 @@ def _search_beams(
         if moves:
             continuation.advance(*zip(*moves, strict=True))
     return [search.finished[0][1] for search in searches]
-
-
-def _checked(logits: Tensor) -> Tensor:
-    if not logits.sum().isfinite():
-        raise Diverged("the model's outputs are not finite")
-    return logits

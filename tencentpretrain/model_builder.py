@@ -18,8 +18,6 @@ from tencentpretrain.model import Model
 from tencentpretrain.targets import str2target
 from tencentpretrain.targets.language_model import TokenTarget
 
-INITIAL_DEVIATION = 0.02
-
 
 def build_model(config: ModelConfig, initialize: bool = True, deep_init: bool = False) -> Model:
     """Without `initialize`, weights keep torch's defaults: what a new head gets beside a loaded checkpoint."""
@@ -75,11 +73,13 @@ def _share(table: nn.Embedding, user: nn.Embedding | nn.Linear, setting: str) ->
 
 @torch.no_grad()
 def _initialize(model: Model, deep_init: bool) -> None:
-    """Everything is N(0, 0.02²), biases too, except what has a meaningful start of its own."""
+    """Everything is N(0, init_method_std²), biases too, except what has a meaningful start of its own."""
     norms = (
         module for module in model.modules() if isinstance(module, LayerNorm | StandardNorm | RMSNorm | nn.LayerNorm)
     )
     untouched = {parameter for norm in norms for parameter in norm.parameters()}
+    deviation, linear = model.config.init_method_std, (one for one in model.modules() if isinstance(one, nn.Linear))
+    uniform = {layer.weight for layer in linear if model.config.init_method_xavier_uniform}
     for name, parameter in model.named_parameters():
         if parameter in untouched or is_adapter_key(name) or name.endswith("logit_scale"):
             continue
@@ -87,9 +87,11 @@ def _initialize(model: Model, deep_init: bool) -> None:
             if deep_init and name.endswith(("linear_2.bias", "final_linear.bias")):
                 parameter.zero_()
             elif deep_init and name.endswith(("linear_2.weight", "final_linear.weight")):
-                parameter.normal_(0, INITIAL_DEVIATION / math.sqrt(2 * model.config.require("layers_num")))
+                parameter.normal_(0, deviation / math.sqrt(2 * model.config.require("layers_num")))
+            elif parameter in uniform and ".embedding." not in name:
+                nn.init.xavier_uniform_(parameter)
             else:
-                parameter.normal_(0, INITIAL_DEVIATION)
+                parameter.normal_(0, deviation)
 
 
 def _freeze_all_but_adapters(model: Model) -> None:

@@ -20,10 +20,11 @@ import torch
 from tencentpretrain import cli
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.config import Settings, settings
-from tencentpretrain.config.bundled import bundled_configs, find_config
+from tencentpretrain.config.bundled import find_config
 from tencentpretrain.pretraining.plan import Plan
 from tencentpretrain.trainer import str2dataset, str2trainer
 from tencentpretrain.training.run_files import RunFiles
+from tests import media
 
 ROOT = Path(__file__).resolve().parent.parent
 SHARED = Path(os.environ.get("SHARED_DIR", ROOT.parent / "shared"))
@@ -129,15 +130,22 @@ class Workspace:
         fitting = {"encoder": "bilstm"} if sight == "two_way" else {"mask": sight}
         fitting |= {"data_processor": processor, "target": trainer.targets}
         fitting |= {"share_embedding": False} if str2dataset[processor].has_target_tokenizer else {}
-        if f"{processor}/tiny" in bundled_configs() and trainer.needs_dual:
-            return self.config(f"{processor}/tiny", **changes)
+        if trainer.needs_dual or str2dataset[processor].format.has_media:
+            small = {"conv_channels": [32, 64]} if processor == "s2t" else {} if processor == "ict" else {"img_dim": 16}
+            small |= {"vqgan_model_path": "vq"} if str2dataset[processor].has_image_codes else {}
+            return self.config(f"{processor.replace('dalle', 'dall-e')}/tiny", **small | changes)
         return self.config("bart/tiny" if trainer.needs_decoder else "bert/tiny", **fitting | changes)
 
     def dataset(self, processor="bert", flags="", name="dataset.pt"):
         """Writes vocab.txt, corpus.txt and a dataset in the toy language."""
         builder = str2dataset[processor]
         self.vocabulary()
-        self.write("corpus.txt", corpus_for(builder.format))
+        if builder.format.has_media:
+            self.write("corpus.txt", media.table(self, builder.format.columns, sounds=processor == "s2t"))
+        else:
+            self.write("corpus.txt", corpus_for(builder.format))
+        if builder.has_image_codes:
+            media.random_image_tokenizer(self.folder / "vq")
         flags += " --tgt_vocab_path vocab.txt" * builder.has_target_tokenizer
         given = f"--corpus_path corpus.txt --vocab_path vocab.txt --dataset_path {name} --data_processor {processor}"
         self.run(f"preprocess {given} --seq_length 32 {flags}")
@@ -172,7 +180,11 @@ def command_of(script):
 def plain(example):
     """An Example as lists, which compare."""
     streams = {
-        name: [(one.ids.tolist(), one.segments.tolist()) for one in example.texts(name)] for name in example.streams
+        name: [
+            (one.ids.tolist(), one.segments.tolist(), *([] if one.media is None else [one.media.tobytes()]))
+            for one in example.texts(name)
+        ]
+        for name in example.streams
     }
     return streams, {name: (own.positions.tolist(), own.values.tolist()) for name, own in example.labels.items()}
 

@@ -15,8 +15,16 @@ pytestmark = pytest.mark.xdist_group("engines")
 
 STAGES = {f"zero{stage}": f"--deepspeed --deepspeed_config zero{stage}.json" for stage in range(4)}
 ENGINES = {"ddp": "", **STAGES}
-MODELS = {"bert": "bert", "lm": "llama2", "t5": "t5", "pairs": "sbert", "ict": "ict", "leader_only": "xlm-roberta"}
-OTHER_MODELS = {"albert": "albert", "gsg": "pegasus", "llm_pretrain": "cnn", "llm_sft": "rnn"}
+MODELS = {
+    "bert": "bert",
+    "lm": "llama2",
+    "t5": "t5",
+    "pairs": "sbert",
+    "ict": "ict",
+    "clip": "clip",
+    "leader_only": "xlm-roberta",
+}
+OTHER_MODELS = {"albert": "albert", "gsg": "pegasus", "llm_pretrain": "cnn", "llm_sft": "rnn", "vilt": "vilt"}
 EXTRAS = {
     "offload2": "--deepspeed --deepspeed_config models/deepspeed_offload_config.json",
     "recompute3": f"{STAGES['zero3']} --deepspeed_checkpoint_activations",
@@ -40,7 +48,11 @@ def prepare(space):
         space.dataset(objective, name=f"{objective}.pt")
         changes = {"target": ["clr"], "projection": True, "feature_size": 7} if family == "sbert" else {}
         path = space.config(f"{family}/tiny", f"{objective}.json", dropout=0, data_processor=objective, **changes)
-        path.write_text(re.sub(r"\b(128|512)\b", "32", path.read_text()).replace('"dropout": 0.1', '"dropout": 0'))
+        path.write_text(
+            re.sub(r"\b(128|512)\b", "32", path.read_text())
+            .replace('"max_seq_length": 32', '"max_seq_length": 64')
+            .replace('"dropout": 0.1', '"dropout": 0')
+        )
     for stage in range(4):
         # No parameter is so small that stage 3 keeps it whole.
         zero = {"stage": stage, "reduce_bucket_size": 1e4, "stage3_param_persistence_threshold": 0}

@@ -60,7 +60,7 @@ def test_tiny_configs_train_as_they_are(space, name):
     if "data_processor" not in values:
         pytest.skip("a fine-tuning config")
     space.dataset(values["data_processor"])
-    flags = "--total_steps 20 --report_steps 10 --batch_size 4 --learning_rate 3e-4"
+    flags = "--total_steps 20 --report_steps 10 --batch_size 4 --learning_rate 3e-4 --vqgan_model_path vq"
     space.run(f"pretrain --config_path {name} --output_model_path out {flags}")
     first, last = space.metrics("out", "train")
     assert last["loss"] < first["loss"]

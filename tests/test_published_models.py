@@ -4,11 +4,13 @@ import os
 
 import pytest
 import torch
+from PIL import Image
 
 from tencentpretrain.config import TokenizerConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.hub import fetch
 from tencentpretrain.tokenizers import load_tokenizer
+from tests import media
 from tests.huggingface_models import load_whole, our_model, our_outputs, their_outputs, transformers
 
 SMALLEST = ["sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"]
@@ -55,3 +57,21 @@ def test_ids_logits_export_and_greedy_text_equal_transformers(space, name):
         kept = ([number for number in output.tolist() if number not in framing] for output in outputs)
         texts = [their_tokenizer.decode(one).replace("\n", "\\n") for one in kept]
         assert (space.folder / "p").read_text().split("\n")[1::2] == texts
+
+
+def test_vit_gives_the_same_logits_from_the_same_file(space):
+    name = "google/vit-base-patch16-224"
+    if not os.environ.get("ALL_MODELS"):
+        pytest.skip("a large download; set ALL_MODELS=1")
+    space.write("test.tsv", "path\nphoto.jpg\n")
+    media.picture(0, 0, size=(300, 417)).save("photo.jpg")
+    space.run(
+        f"infer image_classifier --load_model_path hf:{name} --test_path test.tsv --prediction_path p --output_logits"
+    )
+    label, logits = (space.folder / "p").read_text().splitlines()[1].split("\t")
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    theirs = model(
+        **transformers.AutoImageProcessor.from_pretrained(name)(Image.open("photo.jpg"), return_tensors="pt")
+    ).logits[0]
+    assert list(map(float, logits.split())) == pytest.approx(theirs.tolist(), abs=1e-3)
+    assert label == model.config.id2label[int(theirs.argmax())]

@@ -3,11 +3,13 @@
 import json
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
 
 from tencentpretrain.objectives import str2objective
+from tests import media
 from tests.support import COMPAT, needs_shared, plain, plan_for
 
 pytestmark = needs_shared
@@ -15,7 +17,10 @@ pytestmark = needs_shared
 FOLDER = COMPAT / "datasets"
 COMMANDS = {path.parent.name: path.read_text().partition("preprocess.py")[2] for path in FOLDER.glob("*/cmd.txt")}
 PROCESSORS = {name: re.search(r"--data_processor (\w+)", command)[1] for name, command in COMMANDS.items()}
-CASES = sorted(name for name, processor in PROCESSORS.items() if processor in str2objective)
+MEDIA_CASES = sorted(
+    name for name, processor in PROCESSORS.items() if str2objective[processor].dataset.format.has_media
+)
+CASES = sorted(PROCESSORS.keys() - MEDIA_CASES)
 IDENTICAL = "lm lm_full_sentences lm_json llm_pretrain llm_sft bilm mt prefixlm cls gsg mlm_dynamic mlm_full_sentences"
 IDENTICAL += " t5_dynamic cls_mlm_dynamic"
 
@@ -70,3 +75,24 @@ def test_records_become_the_rows_of_the_originals_batch(space, case):
             else:
                 labelled = {position: value for position, value in enumerate(theirs) if value}
                 assert dict(zip(answers.positions.tolist(), answers.values.tolist(), strict=True)) == labelled
+
+
+@pytest.mark.parametrize("case", MEDIA_CASES)
+def test_media_records_are_read_and_equal_ours(space, case):
+    import soundfile
+
+    shutil.copytree(FOLDER / "corpora", "corpora")
+    shutil.copy(FOLDER / "vocab.txt", "vocab.txt")
+    media.random_image_tokenizer(space.folder / "vq")
+    for number, name in enumerate(("kite", "cat", "bread")):
+        path = space.write(f"media/{name}.png", b"")
+        if case == "s2t":
+            soundfile.write(path, media.sound(number % 2, number), 8000, format="WAV")
+        else:
+            media.picture(number % 2, number).save(path)
+    space.run(f"preprocess {COMMANDS[case]} --dataset_path ours.pt")
+    ours, theirs = examples(space, case, "ours.pt"), examples(space, case, FOLDER / case / "dataset.pt")
+    assert len(theirs) == len(json.loads((FOLDER / case / "expected.json").read_text())["records"])
+    assert list(map(plain, ours)) == list(map(plain, theirs))
+    flags = f"{training_flags(space, case)} --dataset_path {FOLDER / case}/dataset.pt --output_model_path out"
+    space.run(f"pretrain {flags} --total_steps 2 --batch_size 2")

@@ -19,7 +19,6 @@ from tests.support import COMPAT
 CASES = Path(os.environ.get("GOLDEN_DIR", COMPAT / "golden"))
 FOLDERS = sorted(path.parent for path in CASES.glob("*/case.safetensors"))
 ABSENT = pytest.param(None, marks=pytest.mark.skip(reason=f"no cases in {CASES}"))
-MEDIA_PARTS = {"patch", "masked_patch", "word_patch", "speech"}
 STREAMS = {
     "src": ("src", "seg"),
     "tgt": ("tgt_in", "tgt_seg"),
@@ -41,13 +40,22 @@ def load(folder, values, tmp_path):
     return model
 
 
+def unpadded_stream(source, seg, case):
+    ids, media = torch.zeros_like(seg), source if source.is_floating_point() else case.get("src_image")
+    if not source.is_floating_point():
+        ids[:, : source.shape[1]] = source
+    if "patch_mask" in case:
+        ids.scatter_(1, case["patch_mask"], 1)
+    layout = Layout((seg > 0).sum(1).numpy(), (seg > 0).nonzero()[:, 1], seg.shape[1])
+    frames = torch.full((len(seg),), media.shape[1]) if media is not None and media.dim() == 3 else None
+    return Stream(ids[seg > 0], seg[seg > 0], layout, media=media, frames=frames)
+
+
 def unpadded_batch(case, model):
     """The batch, the segments of each stream, and which padded positions carry each token-level label."""
+    case = case | ({"src": case["src_text"]} if "src_text" in case else {})
     segments = {name: case[seg] for name, (ids, seg) in STREAMS.items() if ids in case}
-    streams = {
-        name: Stream(case[STREAMS[name][0]][seg > 0], seg[seg > 0], Layout.of((seg > 0).sum(1).numpy(), seg.shape[1]))
-        for name, seg in segments.items()
-    }
+    streams = {name: unpadded_stream(case[STREAMS[name][0]], seg, case) for name, seg in segments.items()}
     output = Batch(streams, {}).output
     seg, first_rows = segments[output], torch.from_numpy(streams[output].layout.offsets[:-1])
     labels, selections = {}, {}
@@ -79,9 +87,6 @@ def check_states(model, batch, segments, case):
 @pytest.mark.parametrize("folder", FOLDERS or [ABSENT], ids=lambda folder: folder and folder.name)
 def test_golden(folder, tmp_path):
     values, case = json.loads((folder / "config.json").read_text()), load_file(folder / "case.safetensors")
-    sides = [values, values.get("stream_0", {}), values.get("stream_1", {})]
-    if any(MEDIA_PARTS & set(side.get("embedding", ())) for side in sides):
-        pytest.skip("pending: image and speech embeddings")
     if folder.name.endswith("as_run"):  # The original ignores these keys; see docs/compatibility.md.
         values = {key: values[key] for key in values.keys() - {"alibi_position_embedding", "layer_number_scale"}}
     model = load(folder, values, tmp_path)

@@ -10,14 +10,13 @@ from tencentpretrain.cli.commands import COMMANDS
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.config import TokenizerConfig, read_model_config
 from tencentpretrain.config.bundled import MODELS_FOLDER, bundled_configs
-from tencentpretrain.config.options import REQUIRED, options_of
+from tencentpretrain.config.options import REQUIRED, merged_options
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.tokenizers import load_tokenizer
 from tests.support import COMPAT, DATA, ROOT, command_of, needs_shared
 
-MEDIA_FAMILIES = {"beit", "clip", "dall-e", "s2t", "talk2face", "vilt", "vit"}
-TEXT_CONFIGS = [path for path in sorted(COMPAT.glob("configs/*/*.json")) if path.parent.name not in MEDIA_FAMILIES]
+CONFIGS = sorted(COMPAT.glob("configs/*/*.json"))
 
 
 def reference(name):
@@ -28,7 +27,7 @@ def reference(name):
 @pytest.mark.parametrize("script", [script for script in reference("flags.json") if (ROOT / script).exists()])
 def test_every_flag_parses_with_the_same_default(script):
     kinds = (*COMMANDS[command_of(script)].kinds, ProcessConfig)
-    options = {name: option for kind in kinds for name, option in options_of(kind).items()}
+    options = merged_options(kinds)
     for flag, spec in reference("flags.json")[script].items():
         if spec["type"] == "flag":
             assert parse_flags(script, "", kinds, [flag]) in ({flag[2:]: True}, {"precision": "fp16"})
@@ -49,7 +48,7 @@ def test_every_flag_parses_with_the_same_default(script):
 
 
 @needs_shared
-@pytest.mark.parametrize("path", TEXT_CONFIGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_our_config_of_the_same_name_describes_the_same_model(path):
     ours = MODELS_FOLDER / path.parent.name / path.name
     theirs, mine = (read_model_config(str(file), vocab_size=32000) for file in (path, ours))
@@ -60,10 +59,12 @@ def test_our_config_of_the_same_name_describes_the_same_model(path):
     assert json.loads(path.read_text()).get("data_processor") == json.loads(ours.read_text()).get("data_processor")
 
 
-@pytest.mark.parametrize("name", [*bundled_configs(), *map(str, TEXT_CONFIGS)], ids=lambda name: name[-30:])
+@pytest.mark.parametrize("name", [*bundled_configs(), *map(str, CONFIGS)], ids=lambda name: name[-30:])
 def test_every_config_builds_on_the_meta_device(name):
-    config = read_model_config(name, vocab_size=32000)
-    if config.encoder == "dual":  # These name no target; their tasks bring one.
+    if name == "vqvae/tiny":
+        pytest.skip("it describes diffusers' VQModel")
+    config = read_model_config(name, vocab_size=32000, labels_num=10)
+    if config.encoder == "dual" and config.target == ("mlm",):  # These name no target; their tasks bring one.
         config = read_model_config(name, vocab_size=32000, target="clr")
     with torch.device("meta"):
         parameters = list(build_model(config).parameters())

@@ -84,6 +84,7 @@ CORPORA = {
         "\n\n".join(f"{title}\n{' '.join(text)}" for title, text in DOCUMENTS),
         "--titles --processes_num 2",
     ),
+    "title above the header": (f"My passages\n\n{EVIDENCE}", ""),
     "json": ("\n".join(json.dumps({"text": " ".join(text), "title": title}) for title, text in DOCUMENTS), ""),
     "json lists": ("\n".join(json.dumps({"text": text, "title": title}) for title, text in DOCUMENTS), ""),
     "csv": (
@@ -218,14 +219,26 @@ def test_blocks_and_faiss_find_what_one_product_finds(space, monkeypatch):
         "\ufeffQuestion\tAnswers\r\n" + "".join(f"{one}\t{json.dumps(answers)}\r\n" for one, answers in QUESTIONS),
         as_csv([(one, json.dumps(answers)) for one, answers in QUESTIONS], delimiter="\t"),
         as_csv([(one, json.dumps([*answers, "x"])) for one, answers in QUESTIONS]),
-        "\n".join(json.dumps({"question": one, "answers": answers}) for one, answers in QUESTIONS),
+        "\n".join(json.dumps({"question": one, "answer": answers}) for one, answers in QUESTIONS),
+        "query\tanswer\n" + "".join(f"{one}\t{answers[0]}\n" for one, answers in QUESTIONS),
+        "".join(f"{at}\t{one}\t{answers}\n" for at, (one, answers) in enumerate(QUESTIONS)),
     ],
-    ids=["header", "quoted", "csv", "json"],
+    ids=["header", "quoted", "csv", "json", "bare answers", "ids"],
 )
 def test_questions_saved_another_way(space, text):
-    expected = space.run(EVALUATE).out
+    lines = EVALUATE, f"{SEARCH} --queries_path questions.tsv"
+    expected = [space.run(line).out for line in lines]
     space.write("questions.tsv", text)
-    assert space.run(EVALUATE).out == expected
+    assert [space.run(line).out for line in lines] == expected
+
+
+def test_a_list_of_queries_is_read_as_it_stands(space):
+    queries = ["w1, w2", "w3, w4", "question"]
+    for count in (2, 3):
+        space.write("queries.txt", "\n".join(queries[:count]))
+        assert [hit["query"] for hit in hits(space.run(f"{SEARCH} --queries_path queries.txt --top_k 1"))] == queries[
+            :count
+        ]
 
 
 @pytest.mark.parametrize(
@@ -256,6 +269,8 @@ def test_bad_input_is_named(space):
         "build_index --load_model_path ict-80 --evidence_path evidence.tsv --index_path index"
     )
     assert (space.folder / "index").read_bytes() == before
+    assert "expected a list of answers" in space.error(f"{EVALUATE} --questions_path evidence.tsv")
+    assert "no negatives" in space.error(f"{TRAIN} --output_model_path out --batch_size 1")
     assert "is no index" in space.error(f"{SEARCH} --query w1 --index_path dataset.pt")
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from tencentpretrain.checkpoint.keys import in_both_towers, list_names, stored_name, stored_tensors
+from tencentpretrain.checkpoint.resolution import resized_positions
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.distributed import full_shape, whole
 from tencentpretrain.errors import InputError
@@ -31,7 +32,11 @@ def load_weights(
 ) -> None:
     """Heads in `fresh_heads` start anew even if the file has them. On the meta device, this only checks."""
     _keep_stored_output_apart(model, checkpoint)
-    own, stored = stored_tensors(model), dict(checkpoint.tensors)
+    own, stored = stored_tensors(model), {**checkpoint.tensors, **resized_positions(model.config, checkpoint)}
+    # The original's ViT converter writes a bias that its model lacks.
+    if (name := "embedding.patch.projection.bias") in stored and name not in own and not checkpoint.about:
+        logger.warning("%s: %s is left out, as in the original; --has_patch_bias uses it", checkpoint.path, name)
+        del stored[name]
     if model.config.encoder == "dual" and not any(
         name.startswith(("embedding.dual.", "encoder.encoder_")) for name in stored
     ):
@@ -109,14 +114,16 @@ def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpo
             raise InputError(f"{path}: {fault}: {list_names(names)}; check the config, or pass --allow_partial_load")
         if names:
             logger.warning("%s: %s: %s", path, fault, list_names(names))
+    overruled: list[str] = []
     for tensor, names in aliases.items():
         if present := [name for name in names if name in stored]:
             # As in the original, the last name wins.
-            differing = [name for name in present[:-1] if not torch.equal(stored[name], stored[present[-1]])]
-            if differing and "relative_pos_emb" not in differing[0]:
-                logger.warning("%s: %s differs from %s, which is tied to it and wins", path, differing[0], present[-1])
+            losers = (name for name in present[:-1] if "relative_pos_emb" not in name)
+            overruled += [name for name in losers if not torch.equal(stored[name], stored[present[-1]])]
             with whole(tensor):
                 tensor.copy_(stored[present[-1]])
+    if overruled:
+        logger.warning("%s: %s differs from a later weight, which is tied to it and wins", path, list_names(overruled))
 
 
 def _keep_stored_output_apart(model: Model, checkpoint: Checkpoint) -> None:

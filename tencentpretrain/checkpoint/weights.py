@@ -1,5 +1,6 @@
 """Read and write checkpoint files, whole or in shards."""
 
+import hashlib
 import json
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.model import Model
 
 VERSION = 1
+_SAMPLED_VALUES = 1024
 _SHARD_INDEX = "tencentpretrain_model.bin.index.json"
 
 
@@ -86,6 +88,15 @@ def host_tensors(model: Model, values: Mapping[Tensor, Tensor] | None = None) ->
         if not copies[tensor].isfinite().all():
             raise Diverged(f"{name} is no longer finite")
     return {name: copies[tensor] for name, tensor in tensors.items()}
+
+
+def fingerprint_of(tensors: Mapping[str, Tensor]) -> str:
+    """Tells sets of weights apart by a sample of each tensor, so that a large model takes no longer."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        values = tensors[name].detach().flatten()
+        digest.update(name.encode() + values[:: 1 + len(values) // _SAMPLED_VALUES].float().numpy().tobytes())
+    return digest.hexdigest()
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:

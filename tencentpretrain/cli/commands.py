@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from tencentpretrain.config import Settings, data, inactive, run, settings, tasks, tools
 from tencentpretrain.config.options import Config
 
+Kinds = tuple[type[Config], ...]
+
 
 class Command(NamedTuple):
     summary: str
-    kinds: tuple[type[Config], ...]
+    kinds: Kinds
     work: str
     """A function that takes the Settings, as `module:name` and any words that it takes before them."""
     implied: Mapping[str, Any] = {}
@@ -22,6 +24,7 @@ class Command(NamedTuple):
 
 
 _ON_LINES = (tools.LinesConfig, *settings.RUN_MODEL)
+_SAMPLER = (tools.SamplingConfig, *settings.RUN_MODEL)
 _WORD_TABLE = (tools.WordTableConfig, data.EncodingConfig, *settings.TOKENIZER)
 
 COMMANDS = {
@@ -30,21 +33,6 @@ COMMANDS = {
     ),
     "preprocess": Command("Turn a corpus into a dataset.", settings.PREPROCESS, "pretraining.preprocess:preprocess"),
     "pretrain": Command("Pre-train a model on a dataset.", settings.PRETRAIN, "trainer:train_and_validate"),
-    "finetune classifier": Command(
-        "Fine-tune a classifier of texts or pairs.",
-        (*settings.FINETUNE, inactive.InactiveClassifierConfig),
-        "tasks.finetune:finetune:classifier",
-    ),
-    "infer classifier": Command(
-        "Predict with a fine-tuned classifier.",
-        (*settings.PREDICT, tasks.ScoresConfig),
-        "tasks.predict:predict:classifier",
-    ),
-    "finetune retriever": Command(
-        "Fine-tune a retriever on questions.",
-        (tasks.RetrieverConfig, *settings.TUNING),
-        "tasks.finetune:finetune:retriever",
-    ),
     "demo": Command("Pre-train a tiny model on Python's own documentation.", (run.DemoConfig,), "demo:run_demo"),
     "evaluate": Command("Score a model on a dataset or a text.", settings.EVALUATE, "tools.evaluate:evaluate"),
     "generate_lm": Command(
@@ -52,6 +40,24 @@ COMMANDS = {
     ),
     "generate_seq2seq": Command(
         "Write targets with an encoder-decoder.", settings.GENERATE_SEQ2SEQ, "tools.generate:generate_seq2seq"
+    ),
+    "generate_image": Command(
+        "Draw captions with a dalle model.", (tools.DrawConfig, *_SAMPLER), "tools.pictures:generate_image"
+    ),
+    "generate_talk2face": Command(
+        "Draw or describe faces with a Talk2Face model.",
+        (tools.Talk2FaceConfig, *_SAMPLER),
+        "tools.pictures:generate_talk2face",
+    ),
+    "train_image_tokenizer": Command(
+        "Train a small image tokenizer for beit and dalle.",
+        (tasks.TrainImageTokenizerConfig, *settings.TUNING),
+        "tasks.finetune:finetune:image_tokenizer",
+    ),
+    "prepare_librispeech_data": Command(
+        "List LibriSpeech's recordings in a table.",
+        (tools.LibriSpeechConfig,),
+        "tools.librispeech:prepare_librispeech_data",
     ),
     "build_index": Command("Encode passages into an index.", settings.BUILD_INDEX, "retrieval.indexing:build_index"),
     "search": Command("Find the passages that answer queries.", settings.SEARCH, "retrieval.search:search"),
@@ -101,6 +107,26 @@ COMMANDS = {
         "Move a model to another vocabulary.", (tools.AdaptVocabConfig,), "tools.words:dynamic_vocab_adapter"
     ),
 }
+
+
+def _add_task(name: str, what: str, training: Kinds | None, inference: Kinds | None) -> None:
+    """None stands for no such command. A group given here replaces the common one that it derives from."""
+    for verb, summary, own, common, work in (
+        ("finetune", f"Fine-tune {what}.", training, settings.FINETUNE, "finetune:finetune"),
+        ("infer", f"Predict with {what}.", inference, settings.PREDICT, "predict:predict"),
+    ):
+        if own is not None:
+            kept = (kind for kind in common if not any(issubclass(other, kind) for other in own))
+            COMMANDS[f"{verb} {name}"] = Command(summary, (*own, *kept), f"tasks.{work}:{name}")
+
+
+_SCORES, _ADVERSARY, _TARGET_SIDE = tasks.ScoresConfig, inactive.InactiveClassifierConfig, data.TargetTokenizerConfig
+_add_task("classifier", "a classifier of texts or pairs", (_ADVERSARY,), (_SCORES,))
+_add_task("image_classifier", "a classifier of images", (_ADVERSARY,), (_SCORES,))
+_add_task("zero_shot", "a clip model, which classifies images by name", None, (tasks.ZeroShotConfig,))
+_add_task("text2text", "an encoder-decoder", *[(tasks.TextToTextConfig, _TARGET_SIDE)] * 2)
+_add_task("speech2text", "a speech recogniser", (tasks.SpeechConfig,), (tasks.TranscribeConfig,))
+_add_task("retriever", "a retriever", (tasks.RetrieverConfig,), None)
 
 # The original has twins of some scripts for DeepSpeed.
 COMMANDS["finetune classifier_deepspeed"] = COMMANDS["finetune classifier"]._replace(

@@ -55,7 +55,7 @@ def _describe(option: Option) -> str:
         return f"{text} (required)"
     if option.default in (None, ()) or option.type is bool:
         return text
-    return f"{text} (default: {' '.join(option.default) if option.is_list else option.default})"
+    return f"{text} (default: {' '.join(map(str, option.default)) if option.is_list else option.default})"
 
 
 def _with_underscores(argument: str) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tencentpretrain.config.options import REQUIRED, Config, option
 
+_NO_CODES = "only training beit and dalle, and generating with the latter, use an image tokenizer"
 _SPAN = {"span_masking": True}
 
 
@@ -29,6 +30,20 @@ class TargetTokenizerConfig(Config):
     tgt_spm_model_path: str | None = option(None, "as --spm_model_path")
     tgt_do_lower_case: str = option("true", "as --do_lower_case", choices=("true", "false"))
     tgt_special_tokens_map: str | None = option(None, "as --special_tokens_map")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageTokenizerConfig(Config):
+    """Image tokenizer of beit and dalle (checkpoints remember theirs)"""
+
+    vqgan_model_path: str | None = option(
+        None,
+        "from train_image_tokenizer.py, a diffusers VQModel (folder or hf:NAME), or a taming-transformers checkpoint",
+        needless=_NO_CODES,
+    )
+    vqgan_config_path: str | None = option(
+        None, "the YAML file of a taming-transformers checkpoint", needless=_NO_CODES
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +86,14 @@ class CorpusConfig(Config):
     corpus_path: tuple[str, ...] = option(REQUIRED, "text or JSON Lines files, compressed or not, or folders of them")
     json_format_corpus: bool = option(False, "read JSON Lines even where the name and first line do not show it")
     titles: bool = option(False, "for ict, the first line of each document is its title")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderConfig(Config):
+    """Folders of images"""
+
+    classes_fraction: float = option(1.0, "use this share of the classes", minimum=0, maximum=1)
+    data_per_class_fraction: float = option(1.0, "and of each class's training images", minimum=0, maximum=1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,9 @@
 """Settings of the original that do nothing here. Each is logged as needless or refused, with its reason."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tencentpretrain.config.options import Config, option
 
-_TEXT_ONLY = "this release has text models only"
 _ONE_PREDICTOR = "prediction runs in one process, without DeepSpeed"
 _NO_SOFT_TARGETS = "this release has no soft targets"
 _NO_ADVERSARY = "this release has no adversarial training"
@@ -14,28 +12,6 @@ _NO_ADVERSARY = "this release has no adversarial training"
 @dataclass(frozen=True, kw_only=True)
 class InactiveModelConfig(Config):
     layer_number_scale: bool = option(False, needless="it divides scores by a number and multiplies them back")
-    image_height: int = option(256, needless=_TEXT_ONLY)
-    image_width: int = option(256, needless=_TEXT_ONLY)
-    patch_size: int = option(16, needless=_TEXT_ONLY)
-    channels_num: int = option(3, needless=_TEXT_ONLY)
-    image_preprocess: tuple[str, ...] = option(("crop", "normalize"), needless=_TEXT_ONLY)
-    image_tokenizer: dict[str, Any] | None = option(None, needless=_TEXT_ONLY)
-    sampling_rate: int = option(16000, needless=_TEXT_ONLY)
-    audio_preprocess: tuple[str, ...] = option(
-        ("normalize_means", "normalize_vars", "ceptral_normalize"), needless=_TEXT_ONLY
-    )
-    max_audio_frames: int = option(6000, needless=_TEXT_ONLY)
-    conv_layers_num: int = option(2, needless=_TEXT_ONLY)
-    audio_feature_size: int = option(80, needless=_TEXT_ONLY)
-    conv_channels: tuple[int, ...] = option((1024,), needless=_TEXT_ONLY)
-    conv_kernel_sizes: tuple[int, ...] = option((5, 5), needless=_TEXT_ONLY)
-    specaugment: dict[str, Any] | None = option(None, needless=_TEXT_ONLY)
-
-
-@dataclass(frozen=True, kw_only=True)
-class InactiveTokenizerConfig(Config):
-    vqgan_model_path: str | None = option(None, needless=_TEXT_ONLY)
-    vqgan_config_path: str | None = option(None, needless=_TEXT_ONLY)
 
 
 @dataclass(frozen=True, kw_only=True)

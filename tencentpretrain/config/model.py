@@ -1,6 +1,7 @@
 """The architecture: everything that `build_model` needs."""
 
 import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,11 @@ _LM = {"target": ("lm", "bilm")}
 _CLR = {"target": "clr"}
 _ICT = {"target": "ict"}
 _ROTARY = {"rotary_position_embedding": True}
+_PATCH_PARTS = ("patch", "masked_patch", "word_patch")
+_IMAGES = {"embedding": (*_PATCH_PARTS, "dual"), "mask": "causal_with_prefix"}  # The latter is dalle.
+_SPEECH = {"embedding": "speech"}
+_IMAGE_STEPS = ("crop", "horizontal_flip", "color_jitter", "autoaugment", "center_crop", "normalize")
+_AUDIO_STEPS = ("normalize_means", "normalize_vars", "ceptral_normalize")
 _LORA = {"use_lora": True}
 
 
@@ -40,11 +46,13 @@ class ModelConfig(Config):
     local_kv_heads_num: int | None = option(None, "key and value heads, if fewer", minimum=1, when=_ATTENTION)
     attention_head_size: int | None = option(None, "width of a head, if not hidden_size / heads_num", minimum=1)
     max_seq_length: int = option(512, "rows of the position table", minimum=1)
-    labels_num: int | None = option(None, "classes of a classification head", minimum=1)
+    labels_num: int | None = option(None, "classes of a classification head", minimum=1, also=("num_classes",))
     vocab_size: int | None = option(None, "taken from the tokenizer", minimum=0)
     tgt_vocab_size: int | None = option(None, "taken from the target-side tokenizer", minimum=1)
     pad_id: int = option(0, "taken from the tokenizer", minimum=0)
-    dropout: float = option(0.1, "rate of every dropout site", minimum=0, maximum=0.99)
+    dropout: float = option(0.1, "rate of every dropout site", minimum=0, maximum=0.99, also=("hidden_dropout",))
+    init_method_std: float = option(0.02, "deviation of the initial weights", minimum=0)
+    init_method_xavier_uniform: bool = option(False, "start linear layers from Xavier's uniform distribution instead")
 
     # Embeddings.
     remove_embedding_layernorm: bool = option(False, "no norm after the embeddings")
@@ -54,6 +62,51 @@ class ModelConfig(Config):
     share_embedding: bool = option(False, "one word table for encoder and decoder", when=_DECODER)
     tie_weights: bool = option(False, "the output layer is the word table; dual sides are one model")
 
+    # Images.
+    image_height: int = option(256, "images are resized to this", minimum=1, when=_IMAGES, also=("img_h",))
+    image_width: int = option(256, "and to this", minimum=1, when=_IMAGES, also=("img_w",))
+    img_dim: int | None = option(None, "both of those at once", minimum=1, when=_IMAGES)
+    patch_size: int = option(
+        16, "side of a patch", minimum=1, when={"embedding": _IMAGES["embedding"]}, also=("patch_dim",)
+    )
+    channels_num: int = option(
+        3, "3 for colour, 1 for grey", minimum=1, maximum=4, when=_IMAGES, also=("num_channels",)
+    )
+    has_patch_bias: bool = option(False, "a bias in the projection of patches", when=_IMAGES)
+    image_preprocess: tuple[str, ...] = option(
+        ("crop", "normalize"), "the first four augment, in training only", choices=_IMAGE_STEPS, when=_IMAGES
+    )
+    image_crop_scale: float = option(
+        0.08, "least share of the area that crop keeps", minimum=0.001, maximum=1, when=_IMAGES
+    )
+    image_resample: str = option("bilinear", "filter for resizing", choices=("bilinear", "bicubic"), when=_IMAGES)
+    image_mean: tuple[float, ...] = option(
+        (0.48145466, 0.4578275, 0.40821073), "what normalize subtracts", when=_IMAGES
+    )
+    image_std: tuple[float, ...] = option(
+        (0.26862954, 0.26130258, 0.27577711), "and divides by", minimum=1e-6, when=_IMAGES
+    )
+    image_tokenizer: dict[str, Any] | None = option(
+        None, "image_vocab_size and frame_size, if a file does not say", when=_IMAGES
+    )
+
+    # Speech.
+    sampling_rate: int = option(16000, "recordings are resampled to this", minimum=1000, when=_SPEECH)
+    audio_feature_size: int = option(80, "mel bins; 1 is the raw waveform", minimum=1, when=_SPEECH)
+    audio_preprocess: tuple[str, ...] = option(
+        _AUDIO_STEPS, "the last turns on the others", choices=_AUDIO_STEPS, when=_SPEECH
+    )
+    max_audio_frames: int = option(6000, "longest recording, in frames of 10 ms", minimum=1, when=_SPEECH)
+    conv_layers_num: int = option(2, "convolutions that each halve the length", minimum=1, when=_SPEECH)
+    conv_channels: tuple[int, ...] = option(
+        (1024,), "their outputs; gated if the last is twice emb_size", minimum=1, when=_SPEECH
+    )
+    conv_kernel_sizes: tuple[int, ...] = option((5, 5), "their taps", minimum=1, when=_SPEECH)
+    exact_speech_length: bool = option(
+        False, "keep the last frames, and convolve no padding, as transformers does", when=_SPEECH
+    )
+    specaugment: dict[str, Any] | None = option(None, "masks and time warp for training", when=_SPEECH)
+
     # Transformer layers.
     mask: str = option(
         "fully_visible",
@@ -62,7 +115,7 @@ class ModelConfig(Config):
         aliases={"prefix": "causal_with_prefix"},
         when=_TRANSFORMER,
     )
-    hidden_act: str | None = option(None, "activation: gelu, gelu_fast, relu, silu or linear")
+    hidden_act: str | None = option(None, "activation: gelu, gelu_fast, quick_gelu, relu, silu or linear")
     feed_forward: str = option("dense", "kind of feed-forward block", choices=("dense", "gated"), when=_ATTENTION)
     layernorm: str = option("normal", "norm: normal, standard, standard_no_bias, t5 or rms", when=_ATTENTION)
     layernorm_eps: float = option(1e-6, "epsilon of that norm", minimum=0, when=_ATTENTION)
@@ -105,7 +158,9 @@ class ModelConfig(Config):
     pooling: str = option("first", "how a text becomes one vector", choices=("mean", "max", "first", "last"))
     unweighted_pooling: bool = option(False, "the second segment does not count twice in pooling")
     cls_head: str = option(
-        "tanh", "a classifier's hidden layer: BERT's, ModernBERT's or none", choices=("tanh", "norm", "linear")
+        "tanh",
+        "a classifier's hidden layer: BERT's, ModernBERT's, none, or none but with a bias",
+        choices=("tanh", "norm", "linear", "affine"),
     )
     scale_output: bool = option(False, "divide states by sqrt(hidden_size) before the output layer", when=_LM)
     has_lmtarget_bias: bool = option(False, "a bias in the language model's output layer", when=_LM)
@@ -121,7 +176,9 @@ class ModelConfig(Config):
         0, "width of a linear layer after each tower; 0 is none", minimum=0, when=_ICT
     )
     retriever_score_scaling: bool = option(False, "divide scores by sqrt(hidden_size)", when=_ICT)
-    retriever_temperature: float | None = option(None, "score by the cosine divided by this", minimum=1e-4, when=_ICT)
+    retriever_temperature: float | None = option(
+        None, "score by the cosine divided by this; 0 is off", minimum=0, when=_ICT
+    )
     retriever_report_topk_accuracies: tuple[int, ...] = option((), "report top<k>_acc for each k", minimum=1, when=_ICT)
 
     # LoRA.
@@ -143,10 +200,33 @@ class ModelConfig(Config):
             raise InputError("the dual embedding and the dual encoder only work together")
         if self.encoder == "dual" and self.biencoder_shared_query_context_model:
             object.__setattr__(self, "tie_weights", True)
+        if self.img_dim:
+            for name, value in (("image_height", self.img_dim), ("image_width", self.img_dim), ("img_dim", None)):
+                object.__setattr__(self, name, value)
+        if self.reads_only_patches:  # Their number follows from the image's size.
+            object.__setattr__(self, "max_seq_length", max(self.max_seq_length, self.patches_num))
         if self.heads_num and self.hidden_size and not self.attention_head_size and self.hidden_size % self.heads_num:
             raise InputError(f"heads_num {self.heads_num} does not divide hidden_size {self.hidden_size}")
         if self.heads_num and self.local_kv_heads_num and self.heads_num % self.local_kv_heads_num:
             raise InputError(f"local_kv_heads_num {self.local_kv_heads_num} does not divide heads_num {self.heads_num}")
+
+    @property
+    def reads_only_patches(self) -> bool:
+        return "patch" in self.embedding or "masked_patch" in self.embedding
+
+    @property
+    def patch_grid(self) -> tuple[int, int]:
+        return self.image_height // self.patch_size, self.image_width // self.patch_size
+
+    @property
+    def patches_num(self) -> int:
+        """With the class token."""
+        return 1 + math.prod(self.patch_grid)
+
+    @property
+    def input_kind(self) -> str:
+        """What the embedding reads: text, or the part that reads something else."""
+        return next((part for part in self.embedding if part in (*_PATCH_PARTS, "speech", "dual")), "text")
 
     def require(self, name: str) -> Any:
         """The value of a setting that has no default."""
@@ -175,5 +255,10 @@ class ModelConfig(Config):
             for index in (0, 1):
                 self.side(index).check_length(length, name)
         parts = self.embedding if name == "seq_length" else self.tgt_embedding
-        if "pos" in parts and length > self.max_seq_length:
+        if (
+            "pos" in parts
+            and length > self.max_seq_length
+            and not self.reads_only_patches
+            and "speech" not in self.embedding
+        ):
             raise InputError(f"{name} {length} is above the model's max_seq_length {self.max_seq_length}")

@@ -5,7 +5,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,6 +105,11 @@ def options_of(kind: type[Config]) -> dict[str, Option]:
     if kind not in _OPTIONS:
         _OPTIONS[kind] = _read_fields(kind)
     return _OPTIONS[kind]
+
+
+def merged_options(kinds: Sequence[type[Config]]) -> dict[str, Option]:
+    """Where two groups share a name, the earlier one's declaration counts."""
+    return {name: option for kind in reversed(kinds) for name, option in options_of(kind).items()}
 
 
 def _read_fields(kind: type[Config]) -> dict[str, Option]:

@@ -52,7 +52,8 @@ class QueryConfig(Config):
 class QuestionsConfig(LookupConfig):
     """Evaluation"""
 
-    questions_path: str = option(REQUIRED, "question TAB list of answers", also=("qa_data_dev", "qa_data_test"))
+    questions_path: str = option(REQUIRED, "question TAB list of answers", also=("qa_data_dev",))
+    qa_data_test: str | None = option(None, refused="score one file at a time, as --questions_path")
     top_k: int = option(
         100, "passages per question; grows to the largest k", minimum=1, also=("faiss_topk_retrievals",)
     )

@@ -22,6 +22,7 @@ class OptimConfig(Config):
     lr_decay: float = option(0.5, "share spent decaying", minimum=0, maximum=1, when={"scheduler": "tri_stage"})
     weight_decay: float = option(0.01, "decay of all weights but biases and norms", minimum=0)
     max_grad_norm: float = option(0.0, "clip gradients to this norm; 0 is off", minimum=0)
+    head_lr_mult: float = option(1.0, "the heads' own weights learn this many times as fast", minimum=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,12 @@ class RunConfig(ModelRunConfig):
         "encode this many texts at a time and cache their gradients, for many negatives in little memory",
         minimum=1,
     )
+    loader_workers: int | None = option(
+        None,
+        "processes that prepare batches ahead (default: some for media or a GPU, if cores are spare)",
+        minimum=0,
+        also=("num_workers",),
+    )
     compile: bool = option(False, "compile feed-forward blocks with torch.compile")
 
     def __post_init__(self) -> None:
@@ -70,7 +77,7 @@ class PretrainConfig(RunConfig):
     """Pre-training"""
 
     dataset_path: str = option(
-        "dataset.pt", "dataset from preprocess.py, or Megatron's .bin and .idx", also=("data_path",)
+        "dataset.pt", "dataset from preprocess.py, Megatron's .bin and .idx, or a folder of images", also=("data_path",)
     )
     titles_data_path: str | None = option(
         None, "Megatron's titles for ict, if not the _title_ twin of its _text_ files"

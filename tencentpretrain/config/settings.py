@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tencentpretrain.config import data, inactive, parallel, retrieval, run, tasks, tools
 from tencentpretrain.config.bundled import find_config
 from tencentpretrain.config.model import ModelConfig
-from tencentpretrain.config.options import REQUIRED, Config, Option, as_tuple, options_of
+from tencentpretrain.config.options import REQUIRED, Config, Option, as_tuple, merged_options, options_of
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.json_text import parse_object
 from tencentpretrain.files.text import TextFile
@@ -22,14 +22,14 @@ logger = logging.getLogger(__name__)
 Kind = TypeVar("Kind", bound=Config)
 
 MODEL = (ModelConfig, inactive.InactiveModelConfig)
-TOKENIZER = (data.TokenizerConfig, inactive.InactiveTokenizerConfig)
+TOKENIZER = (data.TokenizerConfig, data.ImageTokenizerConfig)
 CORPUS = (data.CorpusConfig, data.ReadingConfig)
 EXAMPLES = (data.DataConfig, *TOKENIZER, data.TargetTokenizerConfig)
 
 # The settings of each command.
 BUILD_VOCAB = (data.VocabularyConfig, *CORPUS)
-PREPROCESS = (data.PreprocessConfig, *CORPUS, *EXAMPLES)
-PRETRAIN = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, *EXAMPLES, *MODEL)
+PREPROCESS = (data.PreprocessConfig, *CORPUS, data.FolderConfig, *EXAMPLES)
+PRETRAIN = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, data.FolderConfig, *EXAMPLES, *MODEL)
 TUNING = (run.OptimConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 FINETUNE = (run.FinetuneConfig, *TUNING)
 PREDICT = (run.PredictConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
@@ -64,7 +64,7 @@ _FLAG_ONLY = frozenset({"config_path", *options_of(run.ProcessConfig)})
 class Settings:
     def __init__(self, kinds: Iterable[type[Config]], typed: Mapping[str, Any]) -> None:
         self._kinds = (*kinds, run.ProcessConfig)
-        self._options: dict[str, Option] = {name: one for kind in self._kinds for name, one in options_of(kind).items()}
+        self._options: dict[str, Option] = merged_options(self._kinds)
         self._typed = self._checked(typed)
         self._filed: dict[str, Any] = {}
         self._inherited: dict[str, Any] = {}

@@ -155,3 +155,37 @@ class AdaptVocabConfig(Config):
     new_vocab_path: str = option(REQUIRED, "vocabulary file or hf:NAME")
     new_model_path: str = option(REQUIRED, "file to write")
     seed: int = option(7, "seed of the new tokens' vectors", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DrawConfig(Config):
+    """Captions (one of the first two) and pictures"""
+
+    text: str | None = option(None, "what to draw")
+    test_path: str | None = option(None, "file with a caption per line")
+    samples_num: int = option(1, "pictures per caption", minimum=1)
+    output_dir: str = option(".", "folder for output-0.png, output-1.png and so on")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Talk2FaceConfig(Config):
+    """Talk2Face"""
+
+    prompt: str = option("to_attributes", "what to write", choices=("to_attributes", "to_caption", "to_image"))
+    text_prefix_path: str | None = option(None, "file whose first line describes a face", when={"prompt": "to_image"})
+    image_prefix_path: str | None = option(None, "image to describe", when={"prompt": ("to_attributes", "to_caption")})
+    samples_num: int = option(10, "pictures or descriptions to sample", minimum=1)
+    output_dir: str = option(".", "folder for output-0.jpg and so on", when={"prompt": "to_image"})
+    seq_length: int = option(48, "most tokens of text", minimum=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LibriSpeechConfig(Config):
+    """LibriSpeech"""
+
+    input_path: str = option(REQUIRED, "folder of the corpus, or of one of its parts")
+    output_file: str = option(REQUIRED, "table to write")
+    add_column: bool = option(False, "add the lower-cased transcripts")
+    sample_ratio: float = option(1.0, "share of the recordings to list", minimum=0, maximum=1)
+    ext: str = option("flac", "suffix of the recordings")
+    seed: int = option(7, "seed of that sample", minimum=0)

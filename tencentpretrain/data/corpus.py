@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
-from tencentpretrain.data.table import ListCell, has_header, json_cells, normalize_name, read_table
+from tencentpretrain.data.table import ListCell, is_table, json_cells, normalize_name, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import parse_object
@@ -35,6 +35,8 @@ class CorpusFormat:
     """Optional keys that at least one record must have."""
     has_titles: bool = False
     """Whether a document may begin with a row `title`, and be a row of a table with the columns text and title."""
+    has_media: bool = False
+    """Whether it is a table with a `path` column, or a folder of images."""
 
     @property
     def required(self) -> list[str]:
@@ -49,16 +51,20 @@ PAIRS = CorpusFormat("source TAB target, or JSON Lines with source and target ke
 class Row(NamedTuple):
     cells: dict[str, str]
     document: int  # Rises at each blank line, JSON record and file.
+    place: str = ""  # Of a row that may turn out to be bad.
 
 
 class Corpus:
     def __init__(self, config: CorpusConfig, reading: ReadingConfig, format: CorpusFormat, tally: Tally) -> None:
         self.name = " ".join(config.corpus_path)
-        self.files = [TextFile(path, reading.encoding) for name in config.corpus_path for path in _list_files(name)]
+        self._sources = config.corpus_path
+        self.files = [TextFile(path, reading.encoding) for name in self._sources for path in self._list_files(name)]
         self.size = sum(file.path.stat().st_size for file in self.files)
         self.format, self.tally = format, tally
         self.has_separators = False
         """Whether the files themselves mark documents; final once all rows are read."""
+        self.held_out_from: int | None = None
+        """The first of the documents that the corpus itself sets aside for validation."""
         self._is_json = config.json_format_corpus or format.json_only
         self._first_line_is_title, self._encoding = config.titles and format.has_titles, reading.encoding
         self._document = self._finished_bytes = 0
@@ -73,18 +79,21 @@ class Corpus:
         for file in self.files:
             self._current = file
             self._document += 1
+            has_table = self.format.has_titles and is_table(file, "text")
             lines = file.lines(self.tally.bad_row)
             if first := next((line for line in lines if not _is_blank(line[1])), None):
-                read = self._json_rows if self._holds_json(file.path, first[1]) else self._plain_rows
-                if self.format.has_titles and read == self._plain_rows and has_header(first[1], "text"):
-                    read = self._table_rows
+                read = self._table_rows if has_table else self._plain_rows
+                read = self._json_rows if self._holds_json(file.path, first[1]) else read
                 for row in read(file.path, chain([first], lines)):
-                    self.tally.read += 1
+                    self.tally.read += "title" not in row.cells
                     unseen.difference_update(row.cells)
                     yield row
             self._finished_bytes, self._current = self.bytes_read, None
         if unseen:
             raise InputError(f"{self.name}: no record has the key {min(unseen)!r}; expected {self.format.description}")
+
+    def _list_files(self, name: str) -> list[Path]:
+        return list_files(name)
 
     def _holds_json(self, path: Path, first_line: str) -> bool:
         if self._is_json or {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
@@ -180,7 +189,7 @@ def _is_blank(text: str) -> bool:
     return not text or text.isspace() or text == "\ufeff"
 
 
-def _list_files(name: str) -> list[Path]:
+def list_files(name: str) -> list[Path]:
     root = Path(name)
     if not root.is_dir():
         return [root]

@@ -17,6 +17,8 @@ Item = TypeVar("Item")
 class Text(NamedTuple):
     ids: Ints
     first_segment: int | None = None  # Its length; the rest is the second segment. None if there is only one.
+    media: np.ndarray | None = None  # An image [C, h, w] or speech [frames, bins]; its positions have ids too.
+    positions: Ints | None = None  # If they do not count up from 0.
 
     @property
     def segments(self) -> Ints:
@@ -66,6 +68,12 @@ def join(*parts: int | Sequence[int] | Ints) -> Ints:
     return np.concatenate([np.asarray(part, dtype=np.int64).reshape(-1) for part in parts])
 
 
+def seq2seq_example(source: Ints | Text, target: Ints) -> Example:
+    """The decoder reads each id of `target` but the last, and predicts the next."""
+    streams = {"src": source if isinstance(source, Text) else Text(source), "tgt": Text(target[:-1])}
+    return Example(streams, {"lm": Answers.from_position(0, target[1:])})
+
+
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
     remaining = iter(items)
     while group := list(islice(remaining, size)):
@@ -76,8 +84,7 @@ def collate(examples: Sequence[Example], seq_length: int | None = None) -> Batch
     streams = {}
     for name in examples[0].streams:
         texts = [text for example in examples for text in example.texts(name)]
-        ids, segments = _tensor([text.ids for text in texts]), _tensor([text.segments for text in texts])
-        streams[name] = Stream(ids, segments, Layout.of([len(text.ids) for text in texts], seq_length))
+        streams[name] = _stream(texts, seq_length)
     output = Batch(streams, {}).output
     starts = streams[output].layout.offsets[np.cumsum([0, *(len(example.texts(output)) for example in examples)])]
     labels = {}
@@ -86,6 +93,18 @@ def collate(examples: Sequence[Example], seq_length: int | None = None) -> Batch
         rows = [start + own.positions for start, own in zip(starts, answers, strict=False)]
         labels[name] = Labels(_tensor(rows), _tensor([own.values for own in answers]))
     return Batch(streams, labels)
+
+
+def _stream(texts: list[Text], seq_length: int | None) -> Stream:
+    ids, segments = _tensor([text.ids for text in texts]), _tensor([text.segments for text in texts])
+    layout = Layout.of([len(text.ids) for text in texts], seq_length)
+    if positions := [text.positions for text in texts if text.positions is not None]:
+        layout = Layout(layout.lengths, _tensor(positions), layout.width)
+    media = [torch.from_numpy(text.media) for text in texts if text.media is not None]
+    if not media or media[0].dim() == 3:
+        return Stream(ids, segments, layout, media=torch.stack(media) if media else None)
+    frames = torch.tensor(list(map(len, media)))
+    return Stream(ids, segments, layout, media=torch.nn.utils.rnn.pad_sequence(media, batch_first=True), frames=frames)
 
 
 def _tensor(parts: list[np.ndarray]) -> torch.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_text import read_object
 
 _NUMBER = re.compile(r"[+-]?\d{1,30}([.,]\d{1,30})?")
 
@@ -45,3 +46,11 @@ class LabelSet:
 def _identity(label: str) -> Decimal | str:
     label = label.strip()
     return Decimal(label.replace(",", ".")) if _NUMBER.fullmatch(label) else label
+
+
+def read_label_ids(path: str) -> list[str]:
+    """The names in a JSON object from name to id, in the order of their ids."""
+    ids = read_object(path)
+    if not ids or any(type(number) is not int for number in ids.values()) or {*ids.values()} != {*range(len(ids))}:
+        raise InputError(f"{path}: must map each label to a different id, counting from 0")
+    return sorted(ids, key=ids.__getitem__)

@@ -1,7 +1,7 @@
 """The original's dataset.pt: one pickle per record, back to back, with no header and no index.
 
 A record's shape is spelled with a letter per field: X is (ids, padding count), Y is a list of (position, original
-id), L is a list of numbers and n is a number.
+id), L is a list of numbers, n is a number and p is a path. A bare path is a record of one field.
 """
 
 import hashlib
@@ -33,7 +33,7 @@ class LegacyDataset:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.about: dict[str, Any] = {}  # The file says nothing about itself.
-        self.largest_ids = [0, 0]  # Of the first and the second X.
+        self.largest_ids = [-1, -1]  # Of the first and the second X.
         self.numbers: set[int] = set()  # The values of the n field.
         self._offsets = array("Q", [0])
         size = path.stat().st_size
@@ -61,7 +61,8 @@ class LegacyDataset:
 
     def _load(self, file: io.BufferedIOBase, index: int) -> Record:
         try:
-            return _PlainUnpickler(file).load()
+            record = _PlainUnpickler(file).load()
+            return (record,) if isinstance(record, str) else record
         except Exception as error:  # Damaged pickles raise almost anything.
             raise InputError(f"{self.path}: record {index + 1} is damaged or is no dataset record: {error}") from error
 
@@ -69,8 +70,8 @@ class LegacyDataset:
         shape = "".join(map(_shape_of, record)) if isinstance(record, tuple | list) else "?"
         if self.documents_num == 0:
             self.shape = shape
-        if shape != self.shape or "?" in shape or not shape.startswith("X"):
-            raise InputError(f"{self.path}: record {self.documents_num + 1} is not a record of a text dataset")
+        if shape != self.shape or "?" in shape or not (shape.startswith("X") or shape in ("p", "np")):
+            raise InputError(f"{self.path}: record {self.documents_num + 1} is not a record of a dataset")
         side = -1
         for letter, field in zip(shape, record, strict=True):
             side = min(1, side + (letter == "X"))
@@ -84,6 +85,8 @@ class LegacyDataset:
 def _shape_of(field: Any) -> str:
     if type(field) is int:
         return "n"
+    if isinstance(field, str):
+        return "p"
     if not isinstance(field, tuple | list):
         return "?"
     if field and _are_counts(field):

@@ -22,6 +22,9 @@ class DataLoader(ABC):
     compares_examples: ClassVar[bool] = False
     """Whether a batch's examples are each other's negatives. Neighbours are alike, so validation mixes them."""
 
+    reads_media: bool = False
+    """Whether examples are slow enough to make that workers should make them ahead."""
+
     def __init__(self, seq_length: int) -> None:
         self.seq_length = seq_length
 
@@ -35,6 +38,10 @@ class DataLoader(ABC):
     def batch(self, draws: Sequence[Draw], seed: int) -> Batch:
         examples = [self.example(one.example, np.random.default_rng((seed, *one))) for one in draws]
         return collate(examples, self.seq_length)
+
+    def finish(self, batch: Batch) -> Batch:
+        """Whatever is better done once the batch is on its device."""
+        return batch
 
     def own_batches(self, draws: Sequence[Draw], batch_size: int, seed: int) -> Iterator[Batch]:
         """Deal the draws out to the ranks, a batch each in turn. All ranks get the same number of batches."""
@@ -52,12 +59,12 @@ class DataLoader(ABC):
 
 
 class ListLoader(DataLoader):
-    def __init__(self, examples: Sequence[Drawn], seq_length: int) -> None:
+    def __init__(self, examples: Sequence[Drawn], seq_length: int, training: bool, reads_media: bool) -> None:
         super().__init__(seq_length)
-        self.examples = examples
+        self.examples, self.training, self.reads_media = examples, training, reads_media
 
     def __len__(self) -> int:
         return len(self.examples)
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
-        return draw(self.examples[index], rng)
+        return draw(self.examples[index], rng if self.training else None)

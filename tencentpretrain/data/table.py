@@ -17,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 _DELIMITERS = "\t,;|"
 _LINES_ABOVE_HEADER = 20
+_COLUMN_NAME = re.compile(r"[^\W_]*(_[^\W_]+)?")
+_OTHER_NAMES = {"wav_path": "path", "query": "question", "answer": "answers"}
 
 
 class TableRow(NamedTuple):
@@ -44,20 +46,34 @@ def read_table(
     encoding: str | None = None,
     lists: Collection[str] = (),
     headless: bool = False,
+    implied: Sequence[str] = (),
 ) -> Iterator[TableRow]:
     """Stream the data rows. The caller counts those that it gets; `tally` hears of the unreadable ones.
 
-    In JSON Lines the keys in `lists` may hold lists. A `headless` table may leave out its header.
+    In JSON Lines the keys in `lists` may hold lists. A `headless` table may leave out its header; its columns are
+    then the required ones, and perhaps the `implied` ones.
     """
     file, wanted = TextFile(path, encoding), [*required, *optional]
-    head = list(islice((line for line in file.lines(lambda _: None) if line[1].strip()), _LINES_ABOVE_HEADER))
-    if not head:
+    if not (head := _head(file)):
         raise InputError(f"{path}: is empty; expected a header row with the columns {', '.join(required)}")
     if head[0][1].lstrip().startswith("{"):
         return _json_rows(file, required, optional, tally, lists)
-    if headless and not any(has_header(line, *required, least=1) for _, line in head):
-        return _delimited_rows(file, _implied_header(head, required, wanted), wanted, tally)
+    # Below the first line, a lone word is more likely a row than a header.
+    if headless and not any(has_header(line, required[0], least=1 + bool(at)) for at, (_, line) in enumerate(head)):
+        header = _implied_header(head, [*required], [*required, *implied])
+        logger.info("%s: has no header, so its columns are taken as: %s", path, ", ".join(filter(None, header.names)))
+        return _delimited_rows(file, header, wanted, tally)
     return _delimited_rows(file, _find_header(path, head, required), wanted, tally)
+
+
+def is_table(file: TextFile, column: str) -> bool:
+    """Whether a header with this column stands near the top. Prose may list the word too, but among longer phrases."""
+    readings = (one.names for number, line in _head(file) for one in _readings(number, line))
+    return any(column in names and len(names) > 1 and all(map(_COLUMN_NAME.fullmatch, names)) for names in readings)
+
+
+def _head(file: TextFile) -> list[tuple[int, str]]:
+    return list(islice((line for line in file.lines(lambda _: None) if line[1].strip()), _LINES_ABOVE_HEADER))
 
 
 def has_header(line: str, *names: str, least: int = 2) -> bool:
@@ -66,7 +82,8 @@ def has_header(line: str, *names: str, least: int = 2) -> bool:
 
 
 def normalize_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().strip("\ufeff").lower())
+    name = re.sub(r"[\s-]+", "_", name.strip().strip("\ufeff").lower())
+    return _OTHER_NAMES.get(name, name)
 
 
 def json_cells(
@@ -120,11 +137,16 @@ def _readings(number: int, line: str) -> Iterator[_Header]:
 def _implied_header(head: list[tuple[int, str]], required: Sequence[str], wanted: Sequence[str]) -> _Header:
     """A tab always separates; another mark only if it gives every line all the columns."""
     if any("\t" in line for _, line in head):
-        width = max(len(line.rstrip("\t").split("\t")) for _, line in head)
-        return _Header(0, "\t", [*wanted, *[""] * width][: max(width, len(required))])
+        rows = [line.rstrip("\t").split("\t") for _, line in head]
+        width = max(map(len, rows))
+        # A first column of numbers is ids, unless it is to be the label.
+        has_ids = width > len(required) and required[0] != "label" and all(row[0].strip().isdigit() for row in rows)
+        return _Header(0, "\t", [*[""] * has_ids, *wanted, *[""] * width][: max(width, len(required))])
     readings = [one for number, line in head for one in _readings(number, line)]
-    for delimiter in _DELIMITERS if len(required) > 1 else ():
-        if all(len(one.names) == len(wanted) for one in readings if one.delimiter == delimiter):
+    for delimiter in _DELIMITERS if len(wanted) > 1 else ():
+        rows = [one.names for one in readings if one.delimiter == delimiter]
+        # Prose has commas too, so a column that may be absent must show itself as a list.
+        if all(len(row) == len(wanted) and (wanted == required or row[-1].startswith("[")) for row in rows):
             return _Header(0, delimiter, list(wanted))
     return _Header(0, "\t", list(required))
 
@@ -155,7 +177,7 @@ def _delimited_rows(file: TextFile, header: _Header, wanted: Sequence[str], tall
         place = f"{file.path}:{record.line}"
         if fault := record.fault(width):
             tally.bad_row(f"{place}: {fault}")
-        elif all(normalize_name(record.cells[index][:100]) == name for name, index in columns.items()):
+        elif header.line and all(normalize_name(record.cells[index][:100]) == name for name, index in columns.items()):
             logger.warning("%s: repeats the header; passed over", place)
         else:
             yield TableRow(place, {name: record.cells[index] for name, index in columns.items()})

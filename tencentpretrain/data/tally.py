@@ -36,6 +36,8 @@ class Tally:
         try:
             yield
         except InputError as error:
+            if isinstance(error.__cause__, ImportError):  # A missing extra is no fault of the row.
+                raise
             self.bad_row(f"{place}: {error}" if place else str(error))
 
     def skip(self, message: str) -> None:

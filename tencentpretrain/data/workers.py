@@ -1,11 +1,11 @@
-"""Run a function over blocks of a corpus in several processes: in order, in bounded memory, and never hanging."""
+"""Run a function over a stream of inputs in several processes: in order, in bounded memory, and never hanging."""
 
 import multiprocessing
 import os
 import signal
 import sys
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
@@ -16,32 +16,41 @@ from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.errors import Failure
 from tencentpretrain.process import exit_with_parent
 
+Input = TypeVar("Input")
 Result = TypeVar("Result")
 
 _BLOCK_CHARACTERS = 1 << 17
-_work: Callable[[list[Row]], Any]  # Of this worker process.
+_MEDIA_CHARACTERS = 1 << 10  # What decoding a file counts as.
+_work: Callable[[Any], Any]  # Of this worker process.
 
 
 def map_corpus(
     corpus: Corpus, work: Callable[[list[Row]], Result], processes: int
 ) -> Generator[tuple[list[Row], Result], None, None]:
     """Yield each block of rows with the result of `work` on it, and show progress on a terminal."""
-    blocks = _blocks(corpus)
-    if processes == 1:
-        yield from ((block, work(block)) for block in blocks)
-        return
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(processes, context, _start_worker, (work,))
-    pending: deque[tuple[list[Row], Future[Result]]] = deque()
     try:
-        for block in blocks:
-            pending.append((block, pool.submit(_run, block)))
-            if len(pending) > 2 * processes:
-                block, future = pending.popleft()
-                yield block, _await(future, pool)
-        yield from ((block, _await(future, pool)) for block, future in pending)
+        yield from map_in_order(work, _blocks(corpus), processes if processes > 1 else 0)
     except BrokenProcessPool as error:
         raise Failure("a worker process died, perhaps for lack of memory; nothing was written") from error
+
+
+def map_in_order(
+    work: Callable[[Input], Result], inputs: Iterable[Input], workers: int
+) -> Generator[tuple[Input, Result], None, None]:
+    """Each input with its result. Without workers, the work is done here."""
+    if not workers:
+        yield from ((one, work(one)) for one in inputs)
+        return
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    pool = ProcessPoolExecutor(workers, context, _start_worker, (work,))
+    pending: deque[tuple[Input, Future[Result]]] = deque()
+    try:
+        for one in inputs:
+            pending.append((one, pool.submit(_run, one)))
+            if len(pending) > 2 * workers:
+                one, future = pending.popleft()
+                yield one, _await(future, pool)
+        yield from ((one, _await(future, pool)) for one, future in pending)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -64,7 +73,7 @@ def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
     with tqdm(total=corpus.size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
         for row in corpus:
             block.append(row)
-            size += 16 + sum(map(len, row.cells.values()))
+            size += (_MEDIA_CHARACTERS if corpus.format.has_media else 16) + sum(map(len, row.cells.values()))
             if size >= _BLOCK_CHARACTERS:
                 yield block
                 bar.update(corpus.bytes_read - bar.n)
@@ -73,7 +82,7 @@ def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
             yield block
 
 
-def _start_worker(work: Callable[[list[Row]], Any]) -> None:
+def _start_worker(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -82,5 +91,5 @@ def _start_worker(work: Callable[[list[Row]], Any]) -> None:
     exit_with_parent()
 
 
-def _run(block: list[Row]) -> Any:
-    return _work(block)
+def _run(one: Any) -> Any:
+    return _work(one)

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from tencentpretrain.batch import Stream
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.embeddings.patches import MaskedPatchEmbedding, PatchEmbedding, WordPatchEmbedding
+from tencentpretrain.embeddings.speech import SpeechEmbedding
 from tencentpretrain.embeddings.text import PosEmbedding, SegEmbedding, SinusoidalPosEmbedding, WordEmbedding
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.norms import build_outer_norm
@@ -15,7 +17,16 @@ from tencentpretrain.registry import Registry
 
 str2embedding: Registry[Callable[[ModelConfig], nn.Module]] = Registry(
     "embedding",
-    {"word": WordEmbedding, "pos": PosEmbedding, "seg": SegEmbedding, "sinusoidalpos": SinusoidalPosEmbedding},
+    {
+        "word": WordEmbedding,
+        "pos": PosEmbedding,
+        "seg": SegEmbedding,
+        "sinusoidalpos": SinusoidalPosEmbedding,
+        "patch": PatchEmbedding,
+        "masked_patch": MaskedPatchEmbedding,
+        "word_patch": WordPatchEmbedding,
+        "speech": SpeechEmbedding,
+    },
 )
 
 
@@ -34,7 +45,7 @@ class Embedding(nn.Module):
 
     @property
     def word_table(self) -> nn.Embedding | None:
-        return self.get_submodule("word.embedding") if "word" in self.parts else None  # type: ignore[return-value]
+        return next((module.embedding for module in self.modules() if isinstance(module, WordEmbedding)), None)
 
     def forward(self, stream: Stream) -> Tensor:
         parts = [self.get_submodule(name)(stream) for name in self.parts]

@@ -25,7 +25,8 @@ class WordEmbedding(nn.Module):
 class PosEmbedding(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(config.max_seq_length, config.require("emb_size"))
+        rows = max(config.max_seq_length, config.max_audio_frames * ("speech" in config.embedding))
+        self.embedding = nn.Embedding(rows, config.require("emb_size"))
 
     def forward(self, stream: Stream) -> Tensor:
         if stream.layout.longest > (rows := self.embedding.num_embeddings):
@@ -49,6 +50,7 @@ class SinusoidalPosEmbedding(nn.Module):
         super().__init__()
         self.size: int = config.require("emb_size")
         self.pad_id = config.pad_id
+        self.axis = -2 if "speech" in config.embedding else -1  # Speech models have all sines, then all cosines.
 
     def forward(self, stream: Stream) -> Tensor:
         return self.at(stream.layout.positions) * (stream.segments > 0)[:, None]
@@ -56,5 +58,5 @@ class SinusoidalPosEmbedding(nn.Module):
     def at(self, positions: Tensor) -> Tensor:
         half, rows = self.size // 2, positions[:, None] + 2  # Position t takes row t + 2.
         angles = rows * (torch.arange(half, device=rows.device) * (-math.log(10000) / max(1, half - 1))).exp()
-        vectors = torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1) * (rows != self.pad_id)
+        vectors = torch.stack([angles.sin(), angles.cos()], dim=self.axis).flatten(1) * (rows != self.pad_id)
         return nn.functional.pad(vectors, (0, self.size % 2))

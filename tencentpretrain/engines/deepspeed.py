@@ -20,7 +20,7 @@ from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.model import Model
-from tencentpretrain.optim import build_optimizer
+from tencentpretrain.optim import build_optimizer, set_rate
 from tencentpretrain.optim.adamw import MOMENTS
 
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -141,8 +141,7 @@ class DeepSpeedEngine(Engine):
             gradients = [parameter.grad for parameter in self._masters if parameter.grad is not None]
             if not torch.nn.utils.get_total_norm(gradients).isfinite():
                 return False
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        set_rate(self.optimizer, rate)
         was_routine = self.module.fp16_enabled() and self._loss_scaler.cur_scale > 1
         self.module.step()
         is_finite = self.module.was_step_applied() and 0 <= (self.module.get_global_grad_norm() or 0) < math.inf

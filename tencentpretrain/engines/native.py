@@ -13,7 +13,7 @@ from tencentpretrain.config import OptimConfig
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.model import Model
-from tencentpretrain.optim import build_optimizer
+from tencentpretrain.optim import build_optimizer, set_rate
 
 
 class _WithSpare(nn.Module):
@@ -75,8 +75,7 @@ class NativeEngine(Engine):
             return False
         if self.max_grad_norm:
             nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate
+        set_rate(self.optimizer, rate)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

@@ -15,6 +15,7 @@ str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
     {
         "gelu": F.gelu,
         "gelu_fast": functools.partial(F.gelu, approximate="tanh"),
+        "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
         "relu": F.relu,
         "silu": F.silu,
         "linear": nn.Identity().forward,

@@ -1,6 +1,26 @@
 """Pre-training objectives. Each file holds a dataset builder, a data loader and a Trainer; this table names them."""
 
-from tencentpretrain.objectives import bart, bert, bilm, cls, gsg, ict, lm, mlm, mt, prefixlm, sft, t5
+from tencentpretrain.objectives import (
+    bart,
+    beit,
+    bert,
+    bilm,
+    clip,
+    cls,
+    dalle,
+    gsg,
+    ict,
+    lm,
+    media,
+    mlm,
+    mt,
+    prefixlm,
+    s2t,
+    sft,
+    t5,
+    vilt,
+    vit,
+)
 from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Objective, PretrainTrainer
 from tencentpretrain.registry import Registry
 
@@ -24,5 +44,11 @@ str2objective: Registry[Objective] = Registry(
         "cls": Objective(cls.ClsDataset, cls.ClsDataLoader, cls.ClsTrainer),
         "cls_mlm": Objective(cls.ClsMlmDataset, cls.ClsMlmDataLoader, cls.ClsMlmTrainer),
         "ict": Objective(ict.IctDataset, ict.IctDataLoader, ict.IctTrainer),
+        "vit": Objective(vit.VitDataset, vit.VitDataLoader, vit.VitTrainer),
+        "beit": Objective(beit.BeitDataset, beit.BeitDataLoader, beit.BeitTrainer),
+        "vilt": Objective(vilt.ViltDataset, vilt.ViltDataLoader, vilt.ViltTrainer),
+        "clip": Objective(media.MediaDataset, clip.ClipDataLoader, clip.ClipTrainer),
+        "dalle": Objective(dalle.DalleDataset, dalle.DalleDataLoader, prefixlm.PrefixlmTrainer),
+        "s2t": Objective(s2t.S2tDataset, s2t.S2tDataLoader, s2t.S2tTrainer),
     },
 )

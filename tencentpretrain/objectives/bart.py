@@ -6,12 +6,11 @@ import numpy as np
 
 from tencentpretrain.batch import Ints
 from tencentpretrain.data.corpus import DOCUMENTS
-from tencentpretrain.data.example import Example, join
+from tencentpretrain.data.example import Example, join, seq2seq_example
 from tencentpretrain.data.legacy import Record
 from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.objectives.base import DatasetBuilder, Items, Line
 from tencentpretrain.objectives.masked import MaskingLoader
-from tencentpretrain.objectives.mt import seq2seq_example
 
 
 class BartDataset(DatasetBuilder):

@@ -8,7 +8,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from tencentpretrain.batch import Ints
-from tencentpretrain.config import DataConfig
+from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
+from tencentpretrain.config import DataConfig, ModelConfig
 from tencentpretrain.config.data import PreprocessConfig
 from tencentpretrain.data.corpus import LINES, CorpusFormat
 from tencentpretrain.data.example import Example, join
@@ -35,6 +36,9 @@ class Recipe:
     tgt_tokenizer: Tokenizer  # The same one, unless the objective has two vocabularies.
     prefix_lm_loss: bool = False
     labels: LabelSet | None = None
+    model: ModelConfig | None = None  # Loaders have it; builders do not.
+    image_tokenizer: ImageTokenizer | None = None
+    training: bool = False  # Whether a loader may augment.
 
 
 class Line(NamedTuple):
@@ -54,12 +58,15 @@ class DatasetBuilder(ABC):
     least_seq_length: ClassVar[int] = 2
     least_documents: ClassVar[int] = 1
     has_target_tokenizer: ClassVar[bool] = False
+    has_text: ClassVar[bool] = True
+    has_image_codes: ClassVar[bool] = False
 
     def __init__(self, recipe: Recipe, preprocessing: PreprocessConfig, tally: Tally) -> None:
         self.recipe, self.config, self.preprocessing, self.tally = recipe, recipe.config, preprocessing, tally
         self.check(recipe)
-        self.cls, self.sep = recipe.tokenizer.special("cls"), recipe.tokenizer.special("sep")
-        self.opening, self.decoder_opening = recipe.tokenizer.opening, recipe.tgt_tokenizer.decoder_opening
+        if len(recipe.tokenizer):
+            self.cls, self.sep = recipe.tokenizer.special("cls"), recipe.tokenizer.special("sep")
+            self.opening, self.decoder_opening = recipe.tokenizer.opening, recipe.tgt_tokenizer.decoder_opening
         self.labels: dict[str, int] = {}  # Class labels, numbered as they appear.
 
     @classmethod
@@ -110,11 +117,17 @@ class CorpusLoader(DataLoader):
         super().__init__(recipe.config.seq_length)
         self.dataset, self.documents, self.recipe, self.config = dataset, documents, recipe, recipe.config
         self.indices = dataset.examples_of(documents)
-        self.cls, self.sep = recipe.tokenizer.special("cls"), recipe.tokenizer.special("sep")
-        self.opening, self.decoder_opening = recipe.tokenizer.opening, recipe.tgt_tokenizer.decoder_opening
+        if len(recipe.tokenizer):
+            self.cls, self.sep = recipe.tokenizer.special("cls"), recipe.tokenizer.special("sep")
+            self.opening, self.decoder_opening = recipe.tokenizer.opening, recipe.tgt_tokenizer.decoder_opening
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    @property
+    def longest(self) -> int:
+        """The positions that a row may need."""
+        return self.seq_length
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
         if isinstance(self.dataset, Dataset):
@@ -153,6 +166,8 @@ class PretrainTrainer(Trainer):
     targets: ClassVar[tuple[str, ...]]
     needs_decoder: ClassVar[bool] = False
     needs_dual: ClassVar[bool] = False
+    reads: ClassVar[tuple[str, ...]] = ("text",)
+    """The model's ModelConfig.input_kind, or that of each of its sides."""
     sights: ClassVar[tuple[str, ...]] = ()
     """If any, the only Encoder.sight values that do not let a token see its own label."""
     honours_prefix_lm_loss: ClassVar[bool] = False

@@ -48,10 +48,14 @@ class ClsDataLoader(CorpusLoader):
         return self.labelled(self.record_ids(row), lengths[0], str(label))
 
     def labelled(self, ids: Ints, first_segment: int, label: str) -> Example:
-        number = self.recipe.labels.find(label) if self.recipe.labels else None
-        if number is None:
-            raise InputError(f"{self.dataset.path}: the label {label!r} is not among the model's: {self.recipe.labels}")
-        return Example({"src": Text(ids, first_segment)}, {"cls": Answers.of_sequence(number)})
+        return Example({"src": Text(ids, first_segment)}, {"cls": Answers.of_sequence(label_number(self, label))})
+
+
+def label_number(loader: CorpusLoader, label: str) -> int:
+    number = loader.recipe.labels.find(label) if loader.recipe.labels else None
+    if number is None:
+        raise InputError(f"{loader.dataset.path}: the label {label!r} is not among the model's: {loader.recipe.labels}")
+    return number
 
 
 class ClsMlmDataLoader(ClsDataLoader, MaskingLoader):

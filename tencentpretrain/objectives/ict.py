@@ -57,7 +57,7 @@ class IctDataset(DatasetBuilder):
         title = rows[0].get("title", [])
         sentences = [ids for row in rows if "title" not in row for ids in row.values() if ids]
         blocks = list(cut_blocks(list(map(len, sentences)), len(title), self.config))
-        self.tally.dropped += 0 if blocks else len(rows)
+        self.tally.dropped += 0 if blocks else sum("title" not in row for row in rows)
         return ([title, *sentences[block]] for block in blocks)
 
     @classmethod

@@ -6,15 +6,10 @@ import numpy as np
 
 from tencentpretrain.batch import Ints
 from tencentpretrain.data.corpus import PAIRS
-from tencentpretrain.data.example import Answers, Example, Text
+from tencentpretrain.data.example import Example, seq2seq_example
 from tencentpretrain.data.legacy import Record
 from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer, Recipe
 from tencentpretrain.tokenizers import Tokenizer
-
-
-def seq2seq_example(source: Ints, target: Ints) -> Example:
-    """The decoder reads each id of `target` but the last, and predicts the next."""
-    return Example({"src": Text(source), "tgt": Text(target[:-1])}, {"lm": Answers.from_position(0, target[1:])})
 
 
 class MtDataset(DatasetBuilder):

@@ -5,12 +5,11 @@ import logging
 import numpy as np
 
 from tencentpretrain.batch import Ints
-from tencentpretrain.data.example import Answers, Example, join
+from tencentpretrain.data.example import Answers, Example, join, seq2seq_example
 from tencentpretrain.data.masking import MASKED_SHARE
 from tencentpretrain.errors import InputError
 from tencentpretrain.objectives.base import Recipe
 from tencentpretrain.objectives.mlm import MlmDataLoader, MlmDataset
-from tencentpretrain.objectives.mt import seq2seq_example
 
 logger = logging.getLogger(__name__)
 

@@ -83,7 +83,7 @@ def _deduce_settings(settings: Settings, dataset: LegacyDataset) -> dict[str, ob
         )
     rows = [field for field, letter in zip(dataset.record(0), dataset.shape, strict=True) if letter == "X"]
     lengths = [len(ids) + padding for ids, padding in rows]
-    fixed: dict[str, object] = {"seq_length": lengths[0] - loader.record_surplus}
+    fixed: dict[str, object] = {"seq_length": lengths[0] - loader.record_surplus} if lengths else {}
     if len(lengths) > 1 and not settings.is_given("tgt_seq_length"):
         fixed["tgt_seq_length"] = lengths[1] - 1
     settled = ["full_sentences", "sentence_selection_strategy", "short_seq_prob", "tgt_seq_length"]
@@ -109,7 +109,14 @@ def build_loaders(
 ) -> dict[str, CorpusLoader]:
     """`datasets` has `train`, and `valid` if that is a file of its own."""
     dataset = datasets["train"]
-    ranges = split_documents(dataset.documents_num, config.shares)
+    own_valid = dataset.about.get("held_out_documents", 0)  # A folder's val/.
+    ranges = split_documents(
+        dataset.documents_num - own_valid, config.shares if config.split or not own_valid else (1, 0, 0)
+    )
+    if own_valid and "valid" in ranges:
+        raise InputError(f"{dataset.path}: has validation images of its own, so --split {config.split} must give none")
+    if own_valid:
+        ranges["valid"] = range(dataset.documents_num - own_valid, dataset.documents_num)
     parts = {split: (dataset, documents) for split, documents in ranges.items()}
     if len(ranges["train"]) < objective.dataset.least_documents:
         raise InputError(f"{dataset.path}: {dataset.documents_num} documents are too few for the split {config.shares}")
@@ -128,11 +135,13 @@ def build_loader(
     if isinstance(source, LegacyDataset) and source.shape not in objective.dataloader.record_shapes:
         raise InputError(f"{source.path}: its records do not fit data_processor {recipe.config.data_processor}")
     own = {name: value for name, value in source.about.get("settings", {}).items() if name in _FIXED}
-    own_recipe = dataclasses.replace(recipe, config=dataclasses.replace(recipe.config, **own))
+    own_recipe = dataclasses.replace(
+        recipe, config=dataclasses.replace(recipe.config, **own), training=split == "train"
+    )
     loader = objective.dataloader(source, documents, own_recipe)
     if not len(loader):
         raise InputError(
-            f"{source.path}: the {split} split is too short for one row of seq_length tokens, or one block"
+            f"{source.path}: the {split} split is too short for one row of seq_length tokens, or has no usable example"
         )
     loader.batch([Draw(0, index) for index in range(min(len(loader), _PROBED_EXAMPLES))], 0)  # Fails early.
     logger.info("%s: %d %s examples from %d documents", source.path, len(loader), split, len(documents))

@@ -2,11 +2,14 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 
 import torch
 
 from tencentpretrain import distributed
 from tencentpretrain.config import ModelConfig, OptimConfig, Settings
+from tencentpretrain.config.data import FolderConfig
+from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.data.order import Order
 from tencentpretrain.engines.choice import EngineChoice
@@ -14,11 +17,12 @@ from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.pretraining.datasets import arranged, build_loaders, find_labels, open_dataset, settle_data_config
 from tencentpretrain.pretraining.fit import check_fit, choose_targets
-from tencentpretrain.pretraining.recipe import choose_recipe, describe_tokenizers
+from tencentpretrain.pretraining.preprocess import image_folder_dataset
+from tencentpretrain.pretraining.recipe import choose_recipe, describe_tokenizers, with_image_tokenizer
 from tencentpretrain.training import Job
 from tencentpretrain.training.identity import Identity, inheritable
 from tencentpretrain.training.run_files import RunFiles
-from tencentpretrain.training.start import Start
+from tencentpretrain.training.start import Start, check_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +38,15 @@ class Plan:
 
         paths = {"train": self.config.dataset_path, "valid": self.config.valid_dataset_path}
         titles = {"train": self.config.titles_data_path}
-        opened = {split: open_dataset(path, titles.get(split)) for split, path in paths.items() if path}
+        opened = {
+            split: image_folder_dataset(settings, path)
+            if Path(path).is_dir()
+            else open_dataset(path, titles.get(split))
+            for split, path in paths.items()
+            if path
+        }
+        if not Path(self.config.dataset_path).is_dir():
+            settings.mark_needless(options_of(FolderConfig), "the dataset is no folder of images")
         data = settle_data_config(settings, opened["train"])
         self.objective = str2objective[data.data_processor]
         stored_files = [*((dataset.path, dataset.about) for dataset in opened.values()), self.start.stored]
@@ -83,7 +95,8 @@ class Plan:
         about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names
-        if self.objective.trainer.needs_dual:  # Later positions are untrained, and such a model is used as it is.
+        # Such a model is used as it is, and its later positions are untrained.
+        if self.objective.trainer.needs_dual or recipe.image_tokenizer:
             about["settings"] = {"seq_length": recipe.config.seq_length}
         return Job(
             config=config,
@@ -112,13 +125,20 @@ class Plan:
         elif targets == trainer.targets:
             unused = ["labels_num", *["pooling"] * (not trainer.needs_dual)]
             settings.mark_needless(unused, f"data_processor {processor} has no class labels")
-        self.recipe = dataclasses.replace(recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels)
+        recipe, decided = with_image_tokenizer(recipe, self.objective.dataset, self.start)
         tgt_tokenizer = recipe.tgt_tokenizer if self.objective.dataset.has_target_tokenizer else None
-        decided = ({"labels_num": len(labels)} if labels else {}) | (self.start.towers() if trainer.needs_dual else {})
-        return self.start.model_config(recipe.tokenizer, tgt_tokenizer, target=targets, **decided)
+        decided |= ({"labels_num": len(labels)} if labels else {}) | (
+            self.start.towers() if trainer.needs_dual and len(trainer.reads) == 1 else {}
+        )
+        config = self.start.model_config(recipe.tokenizer, tgt_tokenizer, target=targets, **decided)
+        check_inputs(config, trainer.reads, f"data_processor {processor}")
+        self.recipe = dataclasses.replace(
+            recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels, model=config
+        )
+        return config
 
     def _check_lengths(self) -> None:
         for loader in self.loaders.values():
-            self.model_config.check_length(loader.seq_length)
+            self.model_config.check_length(loader.longest)
             if "tgt_seq_length" in self.objective.dataset.settings:
                 self.model_config.check_length(loader.config.tgt_seq_length, "tgt_seq_length")

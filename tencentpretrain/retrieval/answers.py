@@ -10,10 +10,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tencentpretrain.data.table import ListCell, read_table
+from tencentpretrain.data.table import ListCell, has_header, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.json_text import as_cell
+from tencentpretrain.files.text import TextFile
 
 logger = logging.getLogger(__name__)
 
@@ -28,9 +29,11 @@ class Question(NamedTuple):
 
 
 def read_questions(path: str, encoding: str | None, tally: Tally) -> list[Question]:
-    questions = []
+    # Without a name above it, only its being a list shows that a column holds the answers.
+    first = next((line for _, line in TextFile(path, encoding).lines(lambda _: None) if line.strip()), "")
+    questions, may_be_bare = [], has_header(first, "answers") or first.lstrip().startswith("{")
     for place, cells in read_table(path, ["question", "answers"], [], tally, encoding, ["answers"], headless=True):
-        answers = _answers_in(cells["answers"])
+        answers = _answers_in(cells["answers"], may_be_bare)
         if answers is None:
             tally.bad_row(f"""{place}: expected a list of answers such as ["Paris"], not {cells["answers"][:40]!r}""")
         elif not cells["question"].strip():
@@ -45,12 +48,12 @@ def read_questions(path: str, encoding: str | None, tally: Tally) -> list[Questi
     return questions
 
 
-def _answers_in(cell: str) -> list[str] | None:
+def _answers_in(cell: str, may_be_bare: bool) -> list[str] | None:
     """A list as JSON or Python writes it, which is parsed and never run; or one bare answer."""
     if isinstance(cell, ListCell):
         return cell.items
     if not (cell := cell.strip()).startswith("["):
-        return [cell] if cell else None
+        return [cell] if cell and may_be_bare else None
     parsers: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
     for parse in parsers if len(cell) <= _LONGEST_LIST else ():
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -49,7 +49,7 @@ def build_index(settings: Settings) -> None:
 
 def _passages(path: str, encoding: str | None, tally: Tally) -> Iterator[Passage]:
     seen: set[str] = set()
-    for place, cells in read_table(path, ["text"], ["id", "title"], tally, encoding):
+    for place, cells in read_table(path, ["text"], ["id", "title"], tally, encoding, ["text"]):
         passage = Passage(
             cells.get("id", str(tally.read + 1)).strip(), cells.get("title", "").strip(), cells["text"].strip()
         )

@@ -70,7 +70,7 @@ def _queries(config: QueryConfig, encoding: str | None, tally: Tally) -> list[st
     if config.queries_path is None:
         queries = [as_cell(config.query) or ""]
     else:
-        rows = read_table(config.queries_path, ["question"], [], tally, encoding, headless=True)
+        rows = read_table(config.queries_path, ["question"], [], tally, encoding, headless=True, implied=["answers"])
         queries = [row.cells["question"] for row in rows]
     if not any(query.strip() for query in queries):
         raise InputError(f"{config.queries_path or '--query'}: is empty")

@@ -30,6 +30,8 @@ class Towers:
         self._runner, self.name = Runner(settings), settings["load_model_path"]
         if any(name.startswith("target.clr.encoder_") for name in self._runner.start.tensors):
             raise InputError(f"{self.name}: compares its sides through clr projections, so it is no text retriever")
+        if self._runner.start.about.get("lacks_sentence_modules"):
+            raise InputError(f"{self.name}: its vectors need modules, such as Dense, that cannot be imported")
         self._model = self._runner.load(["ict"], towers=True)
         self._model.config.check_length(settings["seq_length"])
         self._head = cast(IctTarget, self._model.targets["ict"])

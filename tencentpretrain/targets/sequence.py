@@ -6,6 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from tencentpretrain import distributed
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.feed_forward import str2act
@@ -19,10 +20,14 @@ class SequenceTarget(Target):
         super().__init__(config)
         self.pooling, hidden_size = pooling, config.require("hidden_size")
         has_bias = head == "tanh" or has_head_bias(config)
-        self.linear_1 = nn.Identity() if head == "linear" else nn.Linear(hidden_size, hidden_size, has_bias)
-        self.act = torch.tanh if head == "tanh" else str2act[config.require("hidden_act") if head == "norm" else head]
+        is_bare = head in ("linear", "affine")
+        self.linear_1 = nn.Identity() if is_bare else nn.Linear(hidden_size, hidden_size, has_bias)
+        self.act = torch.tanh if head == "tanh" else str2act["linear" if is_bare else config.require("hidden_act")]
         self.layer_norm = build_outer_norm(config, hidden_size) if head == "norm" else nn.Identity()
         self.linear_2 = nn.Linear(hidden_size, labels_num, bias=head != "linear")
+        for parameter in self.linear_2.parameters() if head == "affine" else ():  # As Megatron fine-tunes a ViT.
+            with distributed.whole(parameter):
+                nn.init.zeros_(parameter)
 
     def reads(self, batch: Batch) -> list[Read]:
         return [Read(batch.output, pooled_rows(batch.streams[batch.output], self.pooling))]

@@ -3,6 +3,7 @@
 rows of a file -> `encode` -> an Item of examples -> `run` -> an output per example -> `score`, `decode`, `write`
 """
 
+import functools
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -14,12 +15,15 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Drawn, Example, Text, join
+from tencentpretrain.data.media.listing import media_rows
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import Diverged, InputError
+from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import choose_tokenizer
+from tencentpretrain.tokenizers.loading import no_text_tokenizer
 from tencentpretrain.training.meter import Metrics
-from tencentpretrain.training.start import Start
+from tencentpretrain.training.start import Start, check_inputs
 
 Cells = dict[str, Any]
 
@@ -48,7 +52,7 @@ class Table(NamedTuple):
 
 class Task(ABC):
     name: ClassVar[str]
-    target: ClassVar[str]
+    target: str
     """Its head, in str2target."""
     metric: str
     """Picks the best model."""
@@ -57,9 +61,12 @@ class Task(ABC):
     optional_inputs: ClassVar[tuple[str, ...]] = ()
     label_column: ClassVar[str] = "label"
     list_columns: ClassVar[tuple[str, ...]] = ()
+    reads: ClassVar[tuple[str, ...]] = ("text",)
+    """The model's ModelConfig.input_kind, or that of each of its sides."""
     needs_dual: ClassVar[bool] = False
     keeps_last: ClassVar[bool] = False
     """Whether the last model is saved rather than the best."""
+    saves_epochs: ClassVar[bool] = False
     original_tokenizer: ClassVar[str] = "bert"
     """The kind that the original's script always uses, and so its fine-tuned checkpoints need."""
 
@@ -68,9 +75,12 @@ class Task(ABC):
         self.is_original = not training and not start.about
         """Whether the original fine-tuned the model, whose way of encoding must then be kept."""
         self.towers = self.choose_towers()
-        self.tokenizer = choose_tokenizer(
-            self.settings, [start.stored], kind=self.original_tokenizer if self.is_original else "bert"
+        kind = self.original_tokenizer if self.is_original else "bert"
+        has_text = self.reads != ("patch",)
+        self.tokenizer = (
+            choose_tokenizer(self.settings, [start.stored], kind=kind) if has_text else no_text_tokenizer(self.settings)
         )
+        self.settings.mark_needless(["seq_length"] * (not has_text), "there is no text")
         self.seq_length: int = self.settings["seq_length"]
         self.columns: dict[str, bool] | None = None if training else start.about.get("columns")
         """The inputs that the model was trained on, if that is known, and whether every row had each."""
@@ -98,6 +108,8 @@ class Task(ABC):
     def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         columns = self.columns or dict.fromkeys(self.inputs, True) | dict.fromkeys(self.optional_inputs, False)
         required, optional = ([name for name in columns if columns[name] == always] for always in (True, False))
+        if "path" in required:
+            return media_rows(path, [*labels, *required], optional, tally, self.settings["encoding"])
         return read_table(path, [*labels, *required], optional, tally, self.settings["encoding"], self.list_columns)
 
     def items(self, rows: Iterable[TableRow], tally: Tally) -> Iterator[Item]:
@@ -132,7 +144,12 @@ class Task(ABC):
     def choose_towers(self) -> dict[str, Any]:
         if self.settings["encoder"] == "dual" and not self.needs_dual:
             raise InputError("this task has one input, but the dual encoder takes two")
-        return self.start.towers() if self.needs_dual else {}
+        return self.start.towers() if self.needs_dual and len(self.reads) == 1 else {}
+
+    @functools.cached_property
+    def config(self) -> ModelConfig:
+        """Known once the task has learnt or been restored."""
+        return self.model_config()
 
     def model_config(self, **decided: Any) -> ModelConfig:
         """The embedding and encoder of the config, under the task's head."""
@@ -141,8 +158,14 @@ class Task(ABC):
         unused += ("tie_weights",) * (not self.needs_dual and self.target not in ("mlm", "lm"))
         self.settings.mark_needless(unused, "the task brings its own head")
         config = self.start.model_config(self.tokenizer, **decided)
+        check_inputs(config, self.reads, "this task")
         config.check_length(self.seq_length)
         return config
+
+    def new_model(self, is_resumed: bool) -> Model:
+        """With its starting weights."""
+        fresh_heads = [self.target] * (not is_resumed and not self.keeps_stored_head())
+        return self.start.model(self.config, self.settings["seed"], fresh_heads=fresh_heads)
 
     def keeps_stored_head(self) -> bool:
         """Whether a head in the starting checkpoint means what this run's does."""

@@ -28,7 +28,7 @@ class ClassifierTask(Task):
     target = "classifier"
     metric = "acc"
     optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
-    class_layer: ClassVar[str] = "output_layer_2.weight"
+    class_layer = "output_layer_2.weight"
     problem_type: ClassVar[str | None] = None
     """transformers' word for a head of this shape that does not pick one class."""
     labels: LabelSet

@@ -95,7 +95,9 @@ class TaskTrainer(Trainer):
         return None
 
     def other_paths(self, is_last: bool) -> list[Path]:
-        return [self.files.output] * (is_last and not self._keeps_best)
+        epochs, rest = divmod(self.progress.updates, self.job.order.updates_per_epoch)
+        of_epoch = [self.files.sibling(f"-ep{epochs}")] * (self.task.saves_epochs and not rest)
+        return [self.files.output] * (is_last and not self._keeps_best) + of_epoch
 
 
 def finetune(task: str, settings: Settings) -> None:
@@ -119,7 +121,7 @@ def run_task(new_task: Callable[[Start, bool], Task], device: torch.device, sett
         check_output(files.output, set(settings.inputs_besides("output_model_path")) - in_place)
         items = _encode_tables(task)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
-        model_config, about = task.model_config(), task.about()
+        model_config, about = task.config, task.about()
         global_batch = config.batch_size * config.accumulation_steps * distributed.size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         identity = {
@@ -129,8 +131,7 @@ def run_task(new_task: Callable[[Start, bool], Task], device: torch.device, sett
             **run.of(order, optim, model_config),
         }
         run.check(identity)
-        fresh_heads = [task.target] * (files.state is None and not task.keeps_stored_head())
-        build_model = functools.partial(start.model, model_config, config.seed, fresh_heads=fresh_heads)
+        build_model = functools.partial(task.new_model, is_resumed=files.state is not None)
         settings.mark_needless(["eval_steps", "patience"] * ("dev" not in items), "there is no --dev_path")
         settings.log_needless()
         job = Job(
@@ -140,7 +141,10 @@ def run_task(new_task: Callable[[Start, bool], Task], device: torch.device, sett
             files=files,
             order=order,
             total_steps=config.epochs_num * order.updates_per_epoch * config.accumulation_steps,
-            loaders={split: ListLoader(own, task.seq_length) for split, own in examples.items()},
+            loaders={
+                split: ListLoader(own, task.seq_length, split == "train", task.reads != ("text",))
+                for split, own in examples.items()
+            },
             about=about,
             settings=inheritable(model_config, *map(settings.build, settings.kinds_of_a_run())),
             identity=identity,

@@ -35,7 +35,7 @@ class Predictor:
         self.task = task = task_class(start, training=False)
         task.restore()
         self._hardware = Hardware(default_device(), task.settings["precision"])
-        self._model = start.trained_model(task.model_config()).to(self._hardware.device)
+        self._model = start.trained_model(task.config).to(self._hardware.device)
         task.settings.mark_needless(["dropout"], "prediction has no dropout")
         task.settings.log_needless()
 

@@ -12,12 +12,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from tencentpretrain.batch import Batch
-from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Example, Text
 from tencentpretrain.data.passages import encode_passage, retrieval_example
 from tencentpretrain.data.records import Record, read_records, squad_questions
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
 from tencentpretrain.targets.retrieval import score_scale
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
 from tencentpretrain.training.meter import Metrics
@@ -41,6 +41,8 @@ class RetrieverTask(Task):
         settings = self.settings
         self._negatives_num: int = settings["train_hard_neg"] * settings["train_with_neg"]
         settings.mark_needless(["train_with_neg"] * (not settings["train_hard_neg"]), "--train_hard_neg is 0")
+        if not (settings["dev_path"] or settings["test_path"]):
+            settings.mark_needless(["val_av_rank_hard_neg", "val_av_rank_other_neg"], "there is no --dev_path")
         self._groups: dict[Passage, int] = {}  # Questions often share a passage, which is then no negative.
 
     def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
@@ -57,14 +59,12 @@ class RetrieverTask(Task):
                     cells = cells | {"hard": [], "other": []}
                 yield TableRow(place, cells)
 
-    def model_config(self, **decided: Any) -> ModelConfig:
-        self._config = super().model_config(**decided)
-        return self._config
-
     def keeps_stored_head(self) -> bool:
         return True
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
+        if not (cells["question"].strip() and "".join(cells["positive"]).strip()):
+            raise InputError("the question or its passage is empty")
         question = self._encode(("", cells["question"]), Tally())
         positive = self._encode(cells["positive"], tally)
         for passage in (cells["positive"], *cells["hard"], *cells["other"], *cells.get("fixed", ())):
@@ -100,13 +100,13 @@ class RetrieverTask(Task):
         answers, losses, ranks = torch.tensor([places[own[0]] for own in groups]), [], []
         parts = (tensor.split(_QUESTIONS_PER_PRODUCT) for tensor in (torch.stack(queries), answers))
         for asked, right in zip(*parts, strict=True):
-            scores = score_scale(self._config) * asked @ passages.T
+            scores = score_scale(self.config) * asked @ passages.T
             losses.append(F.cross_entropy(scores, right, reduction="none"))
             ranks.append((scores >= scores.gather(1, right[:, None])).sum(1))
         rank = torch.cat(ranks).double()
         metrics = {"loss": torch.cat(losses).mean().item(), "mrr": (1 / rank).mean().item()}
         metrics["rank"] = rank.mean().item() - 1
-        for k in self._config.retriever_report_topk_accuracies or (1, 5, 20):
+        for k in self.config.retriever_report_topk_accuracies or (1, 5, 20):
             metrics[f"top{k}_acc"] = 100 * (rank <= k).double().mean().item()
         logger.info(
             "Among %d passages: %s", len(pool), ", ".join(f"{name} {value:.3f}" for name, value in metrics.items())

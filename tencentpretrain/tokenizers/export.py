@@ -20,6 +20,9 @@ _ROLES = {"pad": "pad", "unk": "unk", "cls": "cls", "sep": "sep", "mask": "mask"
 
 def tokenizer_files(tokenizer: Tokenizer, is_prompted: bool, config: ModelConfig) -> dict[str, str]:
     """A prompt gets no closing SEP, so that generation continues it."""
+    if tokenizer.spec.kind == "speech2text":
+        logger.warning("The tokenizer is not exported; it is still that of the Speech2Text model that was imported")
+        return {}
     content, about = tokenizer.spec.huggingface, tokenizer.spec.huggingface_config
     if content is None:
         content = _rebuild(tokenizer, is_prompted).to_str()

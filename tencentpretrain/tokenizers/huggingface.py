@@ -1,5 +1,6 @@
 """Any Hugging Face tokenizer. transformers is needed to read one, but not to restore a stored one."""
 
+import base64
 import functools
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -84,6 +85,13 @@ def read_huggingface(name: str | Path) -> TokenizerSpec:
         raise InputError(f"{name}: holds no tokenizer")
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if type(loaded).__name__ == "Speech2TextTokenizer":  # The one that has no such backend.
+            model, ends = base64.b64encode(loaded.sp_model.serialized_model_proto()).decode(), [loaded.eos_token_id]
+            vocabulary = loaded.convert_ids_to_tokens(list(range(len(loaded))))
+            roles = {"pad": loaded.pad_token, "unk": loaded.unk_token, "cls": loaded.bos_token, "sep": loaded.eos_token}
+            return TokenizerSpec(
+                "speech2text", vocabulary, sentencepiece=model, special_tokens=roles, decoder_start=ends, stop_ids=ends
+            )
         backend = loaded.backend_tokenizer
     except Exception as error:  # transformers raises whatever its file and model code meets.
         raise InputError(f"{name}: its tokenizer cannot be loaded: {str(error).strip()[:200]}") from error

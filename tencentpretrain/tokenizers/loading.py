@@ -15,8 +15,8 @@ from tencentpretrain.registry import Registry
 from tencentpretrain.tokenizers.base import PROBE, ROLES, Tokenizer, TokenizerSpec
 from tencentpretrain.tokenizers.bpe import BpeTokenizer
 from tencentpretrain.tokenizers.huggingface import HuggingFaceTokenizer, read_huggingface
-from tencentpretrain.tokenizers.sentence_piece import SentencePieceTokenizer, XlmRobertaTokenizer
-from tencentpretrain.tokenizers.simple import CharTokenizer, SpaceTokenizer
+from tencentpretrain.tokenizers.sentence_piece import RenumberedTokenizer, SentencePieceTokenizer, XlmRobertaTokenizer
+from tencentpretrain.tokenizers.simple import CharTokenizer, NoTextTokenizer, SpaceTokenizer
 from tencentpretrain.tokenizers.vocabulary import check_exists, read_lines, read_vocabulary
 from tencentpretrain.tokenizers.word_piece import WordPieceTokenizer
 
@@ -34,12 +34,16 @@ str2tokenizer: Registry[Callable[[TokenizerSpec, str], Tokenizer]] = Registry(
         "bpe": BpeTokenizer,
         "xlmroberta": XlmRobertaTokenizer,
         "hfpretrained": HuggingFaceTokenizer,
+        "speech2text": RenumberedTokenizer,
+        "virtual": NoTextTokenizer,
     },
 )
 
 Stored = tuple[object, Mapping[str, Any]]
 """A dataset or checkpoint by name, and what it says about itself."""
 
+# The image tokenizer's codes are added to the model's vocabulary, so these names say only how text is cut, if at all.
+_WITH_CODES = {"text_image": None, "multimodal": None, "image": "virtual", "vqgan": "virtual"}
 _FILES = {"vocabulary": None, "sentencepiece": None, "huggingface": None}
 
 
@@ -63,7 +67,11 @@ def choose_tokenizer(
     `prefix` is `tgt_` for the target side, and `kind` is for a vocabulary of which nothing says more.
     """
     flags = {name: settings[prefix + name] for name in options_of(TokenizerConfig) if settings.is_given(prefix + name)}
+    if flags.get("tokenizer") in _WITH_CODES:
+        flags["tokenizer"] = _WITH_CODES[flags["tokenizer"]]
     flags = {name: value for name, value in flags.items() if value is not None}
+    if flags.get("tokenizer") == "virtual":
+        raise InputError(f"this command reads text, but has {settings.describe(prefix + 'tokenizer')}")
     key = f"{prefix}tokenizer"
     candidates = [restore_tokenizer(about[key], source) for source, about in stored if key in about]
     if flags or not candidates:
@@ -84,10 +92,17 @@ def choose_tokenizer(
     return chosen
 
 
+def no_text_tokenizer(settings: Settings) -> Tokenizer:
+    settings.mark_needless(options_of(TokenizerConfig), "there is no text")
+    return NoTextTokenizer(TokenizerSpec("virtual"), "this model")
+
+
 def choose_target_tokenizer(settings: Settings, stored: Sequence[Stored], source: Tokenizer) -> Tokenizer:
     """The source side's, unless a file or a flag names another."""
     files = ("tgt_vocab_path", "tgt_spm_model_path")
-    if any(settings[name] for name in files) or any("tgt_tokenizer" in about for _, about in stored):
+    if any(name in settings and settings[name] for name in files) or any(
+        "tgt_tokenizer" in about for _, about in stored
+    ):
         # A file that carries only one tokenizer uses it on both sides.
         sides = [
             (name, {"tgt_tokenizer": about["tokenizer"], **about})

@@ -17,7 +17,7 @@ class SentencePieceTokenizer(Tokenizer):
         pieces = _pieces(model)
         spec = dataclasses.replace(spec, special_tokens={"unk": pieces[model.unk_id()]} | spec.special_tokens)
         super().__init__(spec, self._renumber(pieces), source)
-        self._own_ids = [self.ids[piece] for piece in pieces]
+        self._own_ids = [self.ids[piece] if piece in self.ids else self.special("unk") for piece in pieces]
         # The original takes the comma off a piece such as "12,". The word-start mark that this adds is kept,
         # for equal ids.
         self._replacements = {
@@ -43,6 +43,18 @@ class XlmRobertaTokenizer(SentencePieceTokenizer):
     def _renumber(self, pieces: list[str]) -> list[str]:
         first, last = ["<s>", "<pad>", "</s>", "<unk>"], ["<mask>"]
         return first + [piece for piece in pieces if piece not in first and piece not in last] + last
+
+
+class RenumberedTokenizer(SentencePieceTokenizer):
+    """transformers' Speech2Text: the model cuts the text, and a vocabulary of its own numbers the pieces."""
+
+    def __init__(self, spec: TokenizerSpec, source: str) -> None:
+        self._vocabulary = vocabulary_of(spec, source)
+        super().__init__(spec, source)
+        self.opening, self._replacements = [], {}
+
+    def _renumber(self, pieces: list[str]) -> list[str]:
+        return self._vocabulary
 
 
 def vocabulary_of(spec: TokenizerSpec, source: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from tencentpretrain.errors import InputError
 from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
 from tencentpretrain.tokenizers.sentence_piece import vocabulary_of
 
@@ -27,3 +28,16 @@ class CharTokenizer(Tokenizer):
 
 class SpaceTokenizer(CharTokenizer):
     separator = " "
+
+
+class NoTextTokenizer(Tokenizer):
+    """Of a model that reads only images."""
+
+    def __init__(self, spec: TokenizerSpec, source: str) -> None:
+        super().__init__(spec, [], source)
+
+    def _encode(self, text: str) -> list[int]:
+        raise InputError(f"{self.source}: reads images, and has no vocabulary for text")
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return ""

@@ -39,6 +39,10 @@ def split_chunk(chunk: str, lower_case: bool) -> list[str]:
     return words
 
 
+def has_ideographs(text: str) -> bool:
+    return bool(re.search(f"[{IDEOGRAPHS}]", text))
+
+
 def _is_punctuation(char: str) -> bool:
     return char in string.punctuation or unicodedata.category(char).startswith("P")
 

@@ -18,6 +18,7 @@ from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
+from tencentpretrain.tokenizers.loading import no_text_tokenizer
 from tencentpretrain.training.start import FREE_TO_CHANGE, Start
 
 logger = logging.getLogger(__name__)
@@ -66,7 +67,10 @@ def _whole_model(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
     )
     if (head := next((tensors[name] for name in _CLASS_LAYERS if name in tensors), None)) is not None:
         decided["labels_num"] = len(head)
-    if "tokenizer" in start.about or settings["vocab_path"] or settings["spm_model_path"]:
+    tokenizer: Tokenizer | None
+    if {"patch", "masked_patch"} & {*settings["embedding"]}:
+        tokenizer, config = None, start.model_config(no_text_tokenizer(settings), **decided)
+    elif "tokenizer" in start.about or settings["vocab_path"] or settings["spm_model_path"]:
         tokenizer = choose_tokenizer(settings, [start.stored])
         sizes = len(tensors.get("tgt_embedding.word.embedding.weight", ()))
         config = start.model_config(tokenizer, **decided)
@@ -74,7 +78,7 @@ def _whole_model(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
             raise InputError(f"{checkpoint.path}: no Hugging Face family has a tgt_vocab_size of its own")
     else:
         logger.warning("%s: carries no tokenizer, so none is exported; --vocab_path names one", checkpoint.path)
-        tokenizer, table = None, tensors.get("embedding.word.embedding.weight", ())
+        tokenizer, table = None, next((one for name, one in tensors.items() if ".word.embedding" in name), ())
         config = settings.build(ModelConfig, **decided, vocab_size=len(table))
     if "sentence" in start.about and settings.is_given("pooling"):
         about = {**start.about, "sentence": start.about["sentence"] | {"pooling": config.pooling}}

@@ -16,7 +16,7 @@ from tencentpretrain.objectives import str2objective
 from tencentpretrain.pretraining.datasets import arranged, build_loader, find_labels, open_dataset, settle_data_config
 from tencentpretrain.pretraining.fit import check_fit
 from tencentpretrain.pretraining.preprocess import open_corpus, write_dataset
-from tencentpretrain.pretraining.recipe import choose_recipe
+from tencentpretrain.pretraining.recipe import choose_recipe, with_image_tokenizer
 from tencentpretrain.tasks.base import Item
 from tencentpretrain.tasks.classifier import ClassifierTask
 from tencentpretrain.tasks.predict import Predictor
@@ -69,16 +69,16 @@ def _score_objective(runner: Runner, corpus: tuple[str, ...], dataset_path: str 
     if "label" in objective.dataset.format.columns:
         names = runner.start.about.get("labels")
         labels = LabelSet(names) if names else find_labels(dataset, settings["labels_num"])
-    recipe = dataclasses.replace(recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels)
-    runner.tokenizer = recipe.tokenizer
-    targets = objective.trainer.targets
+    recipe, decided = with_image_tokenizer(recipe, objective.dataset, runner.start)
+    runner.tokenizer, trainer = recipe.tokenizer, objective.trainer
     tgt_tokenizer = None if recipe.tgt_tokenizer is recipe.tokenizer else recipe.tgt_tokenizer
-    decided = {"labels_num": len(labels)} if labels else {}
-    model = runner.load(targets, tgt_tokenizer, objective.trainer.needs_dual, label_smoothing=None, **decided)
-    check_fit(model, objective.trainer, data.data_processor)
+    decided |= {"label_smoothing": None} | ({"labels_num": len(labels)} if labels else {})
+    model = runner.load(trainer.targets, tgt_tokenizer, trainer.needs_dual, trainer.reads, **decided)
+    check_fit(model, trainer, data.data_processor)
+    recipe = dataclasses.replace(recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels, model=model.config)
     loader = build_loader(dataset, range(dataset.documents_num), "test", objective, recipe)
     engine = NativeEngine(model, runner.hardware, OptimConfig(), pretraining=True)
-    terms = engine.measure(loader.in_order(settings["batch_size"]), lambda batch, module: module(batch))
+    terms = engine.measure(loader.in_order(settings["batch_size"]), lambda batch, module: module(loader.finish(batch)))
     counts = {"examples": len(loader), "labels": sum(term.count for term in terms.values())}
     return objective.trainer.held_out_metrics(terms, model.config) | counts
 

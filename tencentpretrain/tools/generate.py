@@ -23,7 +23,7 @@ _OF_SAMPLING = ("temperature", "top_k", "top_p", "seed")
 def generate_lm(settings: Settings) -> None:
     if is_spare_rank():
         return
-    runner, config = Runner(settings), _sampling_config(settings, "seq_length")
+    runner, config = Runner(settings), sampling_config(settings, "seq_length")
     model, tokenizer = runner.load(["lm"]), runner.tokenizer
     if model.decoder is not None:
         raise InputError(f"{settings['load_model_path']}: has a decoder; use generate_seq2seq.py")
@@ -48,7 +48,7 @@ def generate_lm(settings: Settings) -> None:
 def generate_seq2seq(settings: Settings) -> None:
     if is_spare_rank():
         return
-    runner, config = Runner(settings), _sampling_config(settings, "tgt_seq_length")
+    runner, config = Runner(settings), sampling_config(settings, "tgt_seq_length")
     tokenizer = runner.tokenizer
     tgt_tokenizer = choose_target_tokenizer(settings, [runner.start.stored], tokenizer)
     if settings["decoder"] is None:
@@ -68,7 +68,7 @@ def generate_seq2seq(settings: Settings) -> None:
     _write(runner, tgt_tokenizer, config, [line for _, line in prompts], requests, repeats_start=False)
 
 
-def _sampling_config(settings: Settings, length: str) -> SamplingConfig:
+def sampling_config(settings: Settings, length: str) -> SamplingConfig:
     config = settings.build(SamplingConfig)
     if config.beam_width > 1:
         settings.mark_needless([*_OF_SAMPLING, "greedy"], "beam search does not sample")

@@ -12,7 +12,7 @@ from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.text import TextFile
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
-from tencentpretrain.training.start import Start
+from tencentpretrain.training.start import Start, check_inputs
 
 
 class Runner:
@@ -29,16 +29,22 @@ class Runner:
             check_output(settings["prediction_path"], settings.inputs_besides("prediction_path"))
 
     def load(
-        self, targets: Sequence[str], tgt_tokenizer: Tokenizer | None = None, towers: bool = False, **decided: Any
+        self,
+        targets: Sequence[str],
+        tgt_tokenizer: Tokenizer | None = None,
+        towers: bool = False,
+        reads: Sequence[str] = ("text",),
+        **decided: Any,
     ) -> Model:
         settings = self.settings
         settings.mark_needless(["target"], "this command chooses its own head")
         settings.mark_needless(["dropout"], "nothing is trained")
         if towers:
-            decided |= self.start.towers()
+            decided |= self.start.towers() if len(reads) == 1 else {}
         elif settings["encoder"] == "dual":
             raise InputError("this command has one input, but the dual encoder takes two")
         config = self.start.model_config(self.tokenizer, tgt_tokenizer, target=tuple(targets), **decided)
+        check_inputs(config, reads, "this command")
         self.model = self.start.trained_model(config).to(self.hardware.device)
         settings.log_needless()
         return self.model

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
 from tencentpretrain.checkpoint.weights import write_checkpoint
-from tencentpretrain.config import Settings, TokenizerConfig
+from tencentpretrain.config import ModelConfig, Settings, TokenizerConfig
 from tencentpretrain.config.tools import AdaptVocabConfig, DiffVocabConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.files.hub import is_huggingface
-from tencentpretrain.model_builder import INITIAL_DEVIATION
 from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer, load_tokenizer, restore_tokenizer, str2tokenizer
 from tencentpretrain.tokenizers.vocabulary import read_vocabulary
 from tencentpretrain.tools.loading import numbered_lines
@@ -85,7 +84,7 @@ def dynamic_vocab_adapter(settings: Settings) -> None:
         if name.startswith(prefixes) and len(tensor) >= rows:
             torch.manual_seed(config.seed)  # Tied tables stay equal.
             tensors[name] = tensor.float()[sources]
-            tensors[name][is_new] = torch.randn_like(tensors[name][is_new]) * INITIAL_DEVIATION
+            tensors[name][is_new] = torch.randn_like(tensors[name][is_new]) * ModelConfig.init_method_std
     if about:
         new = _like(old, config.new_vocab_path)
         about |= {"tokenizer": new.to_dict()}

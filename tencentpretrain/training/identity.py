@@ -16,7 +16,15 @@ from tencentpretrain.training.run_files import State
 logger = logging.getLogger(__name__)
 
 # These say what to do now, so a resumed run does not inherit them.
-_OF_THE_MOMENT = ("output_model_path", "resume", "resume_from_checkpoint", "overwrite", "stop_at_step", "dry_run")
+_OF_THE_MOMENT: tuple[str, ...] = (
+    "output_model_path",
+    "resume",
+    "resume_from_checkpoint",
+    "overwrite",
+    "stop_at_step",
+    "dry_run",
+)
+_OF_THE_MOMENT += ("loader_workers",)
 # A resumed run may change these, with a warning.
 _SHAPE_THE_RUN = ("learning_rate", "scheduler", "warmup", "lr_decay", "weight_decay", "max_grad_norm", "precision")
 _SET_THE_LENGTH = ("total_steps", "epochs_num")
@@ -49,6 +57,14 @@ class Identity:
         """What no resumed run may change, besides its data."""
         batch = {"global batch (batch_size x accumulation_steps x processes)": order.global_batch}
         if any(str2target[name].compares_examples for name in model.target):  # Accumulation adds no negatives.
+            hard = (
+                self.settings["train_hard_neg"] * self.settings["train_with_neg"]
+                if "train_hard_neg" in self.settings
+                else 0
+            )
+            if order.global_batch == self.settings["accumulation_steps"] and not hard:
+                raise InputError("with --batch_size 1 an example has no negatives, and nothing would be learnt")
+            batch["number of hard negatives"] = hard
             batch["number of negatives (batch_size x processes)"] = (
                 order.global_batch // self.settings["accumulation_steps"]
             )

@@ -30,6 +30,7 @@ from tencentpretrain.engines.base import Engine
 from tencentpretrain.errors import Diverged, Interrupted
 from tencentpretrain.optim import Schedule
 from tencentpretrain.training.meter import Metrics, metrics_of
+from tencentpretrain.training.prefetch import prefetch, workers_for
 from tencentpretrain.training.run_files import Progress, RunFiles, State
 from tencentpretrain.training.signals import StopRequest
 
@@ -62,6 +63,7 @@ class Trainer:
     """The metrics that follow the loss in a log line, each with its caption."""
     perplexity_of: ClassVar[tuple[str, ...]] = ()
     """The token-level losses whose mean gives the perplexity."""
+    unit = "tokens"
     validation_split = "valid"
     validates_at_start = True
 
@@ -96,11 +98,13 @@ class Trainer:
         logger.info("Training a model of %s parameters on %s%s", f"{parameters:,}", self.engine.hardware, ranks)
         is_hidden = None if distributed.is_leader() else True  # None shows it on a terminal only.
         bar = tqdm(total=self.job.total_steps, initial=self.step, unit="step", disable=is_hidden, leave=False)
-        with StopRequest() as stop, bar, self._naming_the_step():
+        workers = workers_for(self.config.loader_workers, self.job.loaders["train"], self.engine.hardware.device)
+        feed = prefetch(self._batches_of, range(self.progress.updates, self.total_updates), workers)
+        with StopRequest() as stop, bar, self._naming_the_step(), contextlib.closing(feed):
             if self.validates_at_start and self.progress.updates == 0:
                 self._validate()
             while self.progress.updates < self.total_updates:
-                self._update()
+                self._update(feed)
                 bar.update(self.step - bar.n)
                 is_last = self.progress.updates == self.total_updates
                 if is_last or self._has_crossed(self.config.report_steps):
@@ -136,9 +140,7 @@ class Trainer:
     def evaluate(self, split: str) -> Metrics:
         """Score a held-out split, and log the result."""
         batches = self.job.loaders[split].in_order(self.config.batch_size)
-        metrics = self.held_out_metrics(
-            self.engine.measure(batches, self.forward_propagation), self.engine.model.config
-        )
+        metrics = self.held_out_metrics(self.engine.measure(batches, self._forward), self.engine.model.config)
         perplexity = f"| perplexity: {metrics['perplexity']:.2f}" if "perplexity" in metrics else ""
         logger.info(f"| {split} at step {self.step}| loss {metrics['loss']:7.4f}{self._fields(metrics)}{perplexity}")
         return metrics
@@ -161,7 +163,7 @@ class Trainer:
 
     def report_line(self, metrics: Metrics) -> str:
         position = f"| {self.step:8d}/{self.job.total_steps:8d} steps"
-        speed = f"| {metrics['tokens_per_second']:8.2f} tokens/s"
+        speed = f"| {metrics['tokens_per_second']:8.2f} {self.unit}/s"
         return f"{position}{speed}| loss {metrics['loss']:7.2f}{self._fields(metrics)}"
 
     def best_path(self) -> Path | None:
@@ -176,16 +178,22 @@ class Trainer:
 
     # The parts of the loop.
 
-    def _update(self) -> None:
+    def _batches_of(self, update: int) -> list[Batch]:
+        steps, config = self._step_after(update + 1) - self._step_after(update), self.config
+        draws = self.job.order.draws(update)[: steps * config.batch_size * distributed.size()]
+        return list(self.job.loaders["train"].own_batches(draws, config.batch_size, config.seed))
+
+    def _forward(self, batch: Batch, model: nn.Module) -> Terms:
+        return self.forward_propagation(self.job.loaders["train"].finish(batch), model)
+
+    def _update(self, feed: Iterator[list[Batch]]) -> None:
         started, config, update = time.perf_counter(), self.config, self.progress.updates
-        steps = self._step_after(update + 1) - self.step
+        steps, batches = self._step_after(update + 1) - self.step, next(feed)
         rank, ranks = distributed.rank(), distributed.size()
-        draws = self.job.order.draws(update)[: steps * config.batch_size * ranks]
-        batches = list(self.job.loaders["train"].own_batches(draws, config.batch_size, config.seed))
         seeds = np.random.SeedSequence(config.seed, spawn_key=(_DROPOUT_STREAM, update)).generate_state(steps * ranks)
         own_seeds = seeds[rank::ranks][: len(batches)].tolist()
         self.progress.updates += 1
-        terms = self.engine.update(batches, own_seeds, self.forward_propagation, self.schedule(update))
+        terms = self.engine.update(batches, own_seeds, self._forward, self.schedule(update))
         self.window = add_terms(self.window, terms)
         self.progress.tokens += int(distributed.add_up([sum(batch.tokens for batch in batches)])[0])
         self.progress.seconds += time.perf_counter() - started

@@ -1,8 +1,9 @@
 """Where a model's config, tokenizer and weights come from: nowhere, a checkpoint, or a saved run."""
 
+import itertools
 import json
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 # Changing these does not make stored weights mean something else.
 FREE_TO_CHANGE = {"target", "dropout", "labels_num", "decoder", "pooling", *ADAPTER_SETTINGS}
 FREE_TO_CHANGE |= {"prefix_lm_loss", "label_smoothing", "ignore_index"}
+FREE_TO_CHANGE |= {"image_height", "image_width", "img_dim", "image_crop_scale", "specaugment", "max_audio_frames"}
 FREE_TO_CHANGE |= {"retriever_report_topk_accuracies", "retriever_score_scaling"}
 _OF_TOWERS = {"embedding", "encoder", "stream_0", "stream_1", "tie_weights", "remove_dual_layernorm"}
 _OF_TOWERS |= {"biencoder_shared_query_context_model", "biencoder_projection_dim", "retriever_temperature"}
@@ -109,6 +111,12 @@ class Start:
         ):
             is_shared = settings[megatron_name]
         decided: dict[str, Any] = {"tie_weights": is_shared, megatron_name: is_shared}
+        if (
+            settings.is_typed("retriever_score_scaling")
+            and not settings.is_typed("retriever_temperature")
+            and settings["retriever_score_scaling"]
+        ):
+            decided["retriever_temperature"] = None
         if not is_dual:
             tower = {"embedding": list(settings["embedding"]), "encoder": settings["encoder"]}
             decided |= {"embedding": ("dual",), "encoder": "dual", "stream_0": tower, "stream_1": tower}
@@ -124,6 +132,8 @@ class Start:
                 "vocab_size": rows,
                 "tgt_vocab_size": tgt_tokenizer and self.about["config"].get("tgt_vocab_size"),
             }
+        elif codes := decided.get("image_tokenizer", self.settings["image_tokenizer"]):
+            sizes["vocab_size"] = len(tokenizer) + codes.get("image_vocab_size", 0)
         self.settings.mark_needless(sizes, "the tokenizer decides that")
         config = self.settings.build(ModelConfig, **sizes, **decided)
         self.settings.note_decided({"target": config.target, "encoder": config.encoder})
@@ -179,3 +189,16 @@ class Start:
         elif self.adapter is not None:
             merge_adapter(model, self.adapter, self.settings["lora_alpha"])
             self.settings.mark_used(["lora_alpha"])
+
+
+def check_inputs(config: ModelConfig, given: Sequence[str], reader: str) -> None:
+    """`given` is what `reader` feeds the model: a ModelConfig.input_kind, or one for each side."""
+    own = [config.side(0).input_kind, config.side(1).input_kind] if config.encoder == "dual" else [config.input_kind]
+    for kind, wanted in zip(own, itertools.cycle(given)):
+        if kind != wanted and (kind, wanted) != ("masked_patch", "patch"):  # BEiT's weights serve any image task.
+            part = {"text": "word"}
+            raise InputError(
+                f"{reader} needs the embedding {part.get(wanted, wanted)}, but this model has {part.get(kind, kind)}"
+            )
+    if len(given) > len(own):
+        raise InputError(f"{reader} needs the dual encoder")

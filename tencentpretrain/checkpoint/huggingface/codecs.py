@@ -16,11 +16,9 @@ class Codec(NamedTuple):
     write: Callable[[list[Tensor], ModelConfig], Tensor]
 
 
-def stacked(count: int = 1) -> Codec:
+def stacked(count: int) -> Codec:
     """Ours, one below the other."""
-    return Codec(
-        lambda tensor, _: list(tensor.chunk(count)), lambda parts, _: torch.cat(parts) if count > 1 else parts[0]
-    )
+    return Codec(lambda tensor, _: list(tensor.chunk(count)), lambda parts, _: torch.cat(parts))
 
 
 def transposed(count: int = 1) -> Codec:
@@ -50,7 +48,7 @@ def unused_rows(count: Callable[[ModelConfig], int]) -> Codec:
     )
 
 
-SAME = stacked()
+SAME = Codec(lambda tensor, _: [tensor], lambda parts, _: parts[0])
 # Row 0 of our segment table is the padding's.
 SEGMENTS = Codec(lambda tensor, _: [F.pad(tensor, (0, 0, 1, 0))], lambda parts, _: parts[0][1:])
 ONE_ROW = Codec(lambda tensor, _: [tensor[0]], lambda parts, _: parts[0][None])

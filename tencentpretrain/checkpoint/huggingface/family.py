@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from tencentpretrain.checkpoint.huggingface.codecs import SAME, Codec
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.options import as_tuple
@@ -13,6 +15,7 @@ from tencentpretrain.errors import InputError
 Values = dict[str, Any]
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_fast", "relu": "relu", "silu": "silu", "linear": "linear"}
+_ACTIVATIONS |= {"quick_gelu": "quick_gelu"}
 _OTHER_SPELLINGS = {"gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "gelu_python": "gelu", "swish": "silu"}
 _ENDINGS = {"gamma": "weight", "beta": "bias"}
 
@@ -75,16 +78,25 @@ class Family:
         for name, value in self.required.items():
             if (found := getattr(theirs, name, value)) != value:
                 raise InputError(f"{name} {found!r} cannot be imported, only {value!r}")
-        ours: Values = {"dropout": getattr(theirs, self.dropouts[0]), "huggingface_type": self.model_type}
+        ours: Values = {"huggingface_type": self.model_type}
+        ours |= {"dropout": getattr(theirs, self.dropouts[0])} if self.dropouts else {}
         for name, own in self.settings.items():
             value = read_activation(getattr(theirs, name)) if own == "hidden_act" else getattr(theirs, name)
             if ours.setdefault(own, value) != value:
                 raise InputError(f"{name} {value} cannot be imported, since the rest of the model has {ours[own]}")
-        common = {"emb_size": ours["hidden_size"], "vocab_size": theirs.vocab_size, "unweighted_pooling": True}
-        return common | {"pad_id": max(0, theirs.pad_token_id or 0)} | self.structure | ours | self.read_more(theirs)
+        # A model of images has no vocabulary, and one of two towers has none of these at its top.
+        common = {
+            "emb_size": ours.get("hidden_size"),
+            "vocab_size": getattr(theirs, "vocab_size", 0),
+            "unweighted_pooling": True,
+        }
+        common |= {"pad_id": max(0, getattr(theirs, "pad_token_id", None) or 0)}
+        return common | self.structure | ours | self.read_more(theirs)
 
     def write_config(self, ours: ModelConfig) -> Values:
-        theirs: Values = {"model_type": self.model_type, "vocab_size": ours.vocab_size, "pad_token_id": ours.pad_id}
+        theirs: Values = {"model_type": self.model_type}
+        if ours.vocab_size and ours.encoder != "dual":
+            theirs |= {"vocab_size": ours.vocab_size, "pad_token_id": ours.pad_id}
         for name, own in self.settings.items():
             theirs[name] = write_activation(ours.hidden_act) if own == "hidden_act" else getattr(ours, own)
         theirs = {name: value for name, value in theirs.items() if value is not None}
@@ -135,6 +147,11 @@ GATE, UP, DOWN = (f"feed_forward.linear_{name}" for name in ("gate", "1", "2"))
 LM_OUTPUT = "target.lm.output_layer"
 TIED_OUTPUTS = {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}  # Those that may be the word table.
 POOLER = "target.pooler"  # No model of ours has it; it waits in an imported checkpoint for the way back.
+
+
+def word_table(tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """The one that an output layer would be tied to."""
+    return tensors.get(f"{WORDS}.weight", tensors.get(f"tgt_{WORDS}.weight"))
 
 
 def attention(theirs: str, names: str, ours: str = "self_attn") -> list[Rule]:

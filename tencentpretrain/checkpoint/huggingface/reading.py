@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.checkpoint.huggingface.families import str2family
-from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, WORDS, Family, Link, Rule
+from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, WORDS, Family, Link, Rule, word_table
+from tencentpretrain.checkpoint.huggingface.media import read_preprocessing
 from tencentpretrain.checkpoint.huggingface.sentence import read_sentence_modules
 from tencentpretrain.checkpoint.keys import list_names, stored_tensors
 from tencentpretrain.checkpoint.torch_file import read_tensors, shard_paths
@@ -19,7 +20,8 @@ from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.hub import fetch
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.model_builder import build_model
-from tencentpretrain.tokenizers.huggingface import HuggingFaceTokenizer, has_tokenizer, read_huggingface
+from tencentpretrain.tokenizers import str2tokenizer
+from tencentpretrain.tokenizers.huggingface import has_tokenizer, read_huggingface
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ Tensors = dict[str, Tensor]
 _TASKS = ("classifier", "ner", "cmrc")
 # Buffers, and a table that old T5 files hold and never use.
 _NOT_WEIGHTS = re.compile(
-    r"(position_ids|token_type_ids|inv_freq|attn\.(masked_)?bias|coder\.version"
+    r"(position_ids|token_type_ids|inv_freq|embed_positions\.weights|attn\.(masked_)?bias|coder\.version"
     r"|EncDecAttention\.relative_attention_bias\.weight)$"
 )
 
@@ -41,6 +43,7 @@ def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
         family = str2family[str(raw.get("model_type"))]
         their_config = parse_config(family, raw)
         values = family.read_config(their_config)
+        values |= read_preprocessing(folder, values)
         theirs = _read_weights(name)
         prefix = f"{family.prefix}." * any(key.startswith(f"{family.prefix}.") for key in theirs)
         targets = _find_heads(family, raw, theirs, prefix)
@@ -48,7 +51,7 @@ def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
             [label for _, label in sorted(their_config.id2label.items())] if {"classifier", "ner"} & {*targets} else []
         )
         config = ModelConfig(**values, target=targets, labels_num=len(labels) or None)
-        tensors, is_tied = _convert(family, config, theirs, prefix, their_config.tie_word_embeddings)
+        tensors, is_tied = _convert(family, config, theirs, prefix, getattr(their_config, "tie_word_embeddings", False))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     about: dict[str, Any] = {"config": config.to_dict() | {"tie_weights": is_tied}}
@@ -56,10 +59,13 @@ def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
     about |= {"labels": labels, "settings": {"seq_length": config.max_seq_length}} if labels else {}
     if their_config.problem_type in ("regression", "multi_label_classification"):
         about["problem_type"] = their_config.problem_type
+    if config.encoder == "dual":
+        about["settings"] = {"seq_length": config.side(0).max_seq_length}
     if has_tokenizer(folder):
-        about["tokenizer"] = HuggingFaceTokenizer(read_huggingface(folder), str(name)).to_dict()
-    if sentence := read_sentence_modules(folder):
-        about["sentence"] = sentence
+        spec = read_huggingface(folder)
+        about["tokenizer"] = str2tokenizer[spec.kind](spec, str(name)).to_dict()
+    if (sentence := read_sentence_modules(folder)) is not None:
+        about |= {"sentence": sentence} if sentence else {"lacks_sentence_modules": True}
     return tensors, about
 
 
@@ -102,7 +108,7 @@ def _find_heads(family: Family, raw: Mapping[str, Any], theirs: Tensors, prefix:
             return (target,)
     # A language model's head may be nothing but the word table.
     found = [target for target, head in family.heads.items() if target == "lm" or all(map(is_stored, head.rules[:2]))]
-    return tuple(target for target in ("mlm", "sp", "lm") if target in found)
+    return tuple(target for target in ("mlm", "sp", "lm", "clr") if target in found)
 
 
 def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, may_tie: bool) -> tuple[Tensors, bool]:
@@ -117,7 +123,7 @@ def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, 
             tensors |= zip(link.ours, link.codec.read(theirs[link.theirs], config), strict=True)
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(f"{link.theirs} is {[*theirs[link.theirs].shape]}, at odds with config.json") from error
-    table, is_tied = tensors.get(f"{WORDS}.weight"), may_tie
+    table, is_tied = word_table(tensors), may_tie and config.encoder != "dual"
     if config.decoder and table is not None:
         if not torch.equal(tensors.get(f"tgt_{WORDS}.weight", table), table):
             raise InputError("its encoder and decoder have different word tables, which cannot be imported")

@@ -21,7 +21,7 @@ _SHORT_MODES = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last
 
 
 def read_sentence_modules(folder: Path) -> dict[str, Any] | None:
-    """The settings of extract_features.py that give the model's sentence vectors."""
+    """The settings of extract_features.py that give the model's sentence vectors; none if no settings can."""
     path = folder / "modules.json"
     if not path.is_file():
         return None
@@ -39,7 +39,7 @@ def read_sentence_modules(folder: Path) -> dict[str, Any] | None:
     )
     if ours is None or paths.keys() - {"Transformer", "Pooling", "Normalize"}:
         logger.warning("%s: only the transformer is imported; its pooling or its other modules cannot be", path)
-        return None
+        return {}
     limits = read_object(file) if (file := folder / "sentence_bert_config.json").is_file() else {}
     length = {"seq_length": limits["max_seq_length"]} if limits.get("max_seq_length") else {}
     return {"pooling": ours, "normalize": "Normalize" in paths} | length

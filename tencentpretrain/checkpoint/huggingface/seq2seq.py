@@ -99,7 +99,7 @@ T5 = Family(
 )
 
 
-def _bart_body(positions: Codec) -> list[Rule]:
+def bart_body(positions: Codec) -> list[Rule]:
     projections = "q_proj k_proj v_proj out_proj"
     both = [
         *attention("self_attn.", projections),
@@ -135,7 +135,7 @@ BART = Family(
     | {"scale_embedding": "scale_embedding"},
     dropouts=("dropout", "attention_dropout"),
     required={"is_encoder_decoder": True},
-    body=_bart_body(unused_rows(lambda ours: 2)),
+    body=bart_body(unused_rows(lambda ours: 2)),
     unused=lambda ours: [".embed_tokens."] * ours.tie_weights,
     heads={
         "lm": Head(
@@ -151,5 +151,5 @@ PEGASUS = dataclasses.replace(
     model_type="pegasus",
     name="Pegasus",
     structure=BART.structure | {"layernorm_positioning": "pre", "remove_embedding_layernorm": True},
-    body=_bart_body(SAME),
+    body=bart_body(SAME),
 )

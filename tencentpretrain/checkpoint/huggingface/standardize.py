@@ -1,19 +1,22 @@
 """Rewrite the original's peculiar parts as the ordinary ones that compute the same."""
 
 import dataclasses
+import logging
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POSITIONS, WORDS
+from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POOLER, POSITIONS, WORDS
 from tencentpretrain.checkpoint.keys import stored_tensors
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.embeddings.text import SinusoidalPosEmbedding
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.norms import DEFAULT_EPS
 from tencentpretrain.model import Model
+
+logger = logging.getLogger(__name__)
 
 Tensors = dict[str, Tensor]
 
@@ -24,11 +27,20 @@ _BART_GAIN = 32.0
 def standardize(model: Model) -> tuple[ModelConfig, Tensors]:
     config, changes = model.config, dict[str, Any]()
     tensors = {name: tensor.detach() for name, tensor in stored_tensors(model).items()}
+    if config.encoder == "dual" or config.input_kind == "patch":
+        config = _trim_patch_tables(config, tensors)
+    if config.input_kind == "speech" and not config.exact_speech_length:
+        logger.warning(
+            "transformers keeps the last frames of a recording, which this model drops, so results differ slightly"
+        )
+        changes["exact_speech_length"] = True
     if "cls" in config.target:
         changes["target"] = tuple("classifier" if name == "cls" else name for name in config.target)
         renamed = {"target.cls.linear_": "output_layer_", "target.cls.layer_norm": "output_layer_norm"}
         for old, new in renamed.items():
             tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    if config.input_kind == "patch":
+        changes |= _as_their_vit(config, tensors)
     if config.layernorm == "normal":
         if config.layernorm_eps > DEFAULT_EPS:
             raise InputError(f"layernorm_eps {config.layernorm_eps} is too large for a normal norm to be made standard")
@@ -41,13 +53,39 @@ def standardize(model: Model) -> tuple[ModelConfig, Tensors]:
         changes |= dict.fromkeys(("embedding", "tgt_embedding"), ("word", "pos")) | {"scale_embedding": True}
         table = SinusoidalPosEmbedding(config).at(torch.arange(config.max_seq_length))
         tensors |= {f"{side}{POSITIONS}.weight": table for side in ("", "tgt_")}
-    if config.decoder and config.layernorm == "normal":
+    if config.decoder and config.layernorm == "normal" and config.input_kind == "text":
         if not config.has_lmtarget_bias and "lm" in config.target:
             changes["has_lmtarget_bias"] = True
             tensors[f"{LM_OUTPUT}.bias"] = torch.zeros(len(tensors[f"{LM_OUTPUT}.weight"]))
         if not config.remove_embedding_layernorm and config.layernorm_positioning == "post":
             _enlarge_embeddings(tensors, config)
     return dataclasses.replace(config, **changes), tensors
+
+
+def _trim_patch_tables(config: ModelConfig, tensors: Tensors) -> ModelConfig:
+    """Theirs has a row for each patch, and no more."""
+    is_dual = config.encoder == "dual"
+    side, name = (
+        (config.side(1), "embedding.dual.embedding_1.pos.embedding.weight")
+        if is_dual
+        else (config, f"{POSITIONS}.weight")
+    )
+    if not side.reads_only_patches or name not in tensors:
+        return config
+    tensors[name], rows = tensors[name][: side.patches_num], dict[str, Any](max_seq_length=side.patches_num)
+    return dataclasses.replace(config, **({"stream_1": config.require("stream_1") | rows} if is_dual else rows))
+
+
+def _as_their_vit(config: ModelConfig, tensors: Tensors) -> dict[str, Any]:
+    changes: dict[str, Any] = {"has_patch_bias": True}
+    tensors.setdefault("embedding.patch.projection.bias", torch.zeros(config.require("emb_size")))
+    if config.cls_head == "tanh" and "output_layer_1.weight" in tensors:
+        logger.warning(
+            "Their ViT classifier has no hidden layer: ours becomes the pooler, and the class layer is left out"
+        )
+        tensors |= {f"{POOLER}.{part}": tensors[f"output_layer_1.{part}"] for part in ("weight", "bias")}
+        changes["target"] = ()
+    return changes
 
 
 def _enlarge_embeddings(tensors: Tensors, config: ModelConfig) -> None:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tencentpretrain import __version__
 from tencentpretrain.checkpoint.huggingface.families import str2family
-from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, WORDS, Family, Values
+from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, Family, Values, word_table
+from tencentpretrain.checkpoint.huggingface.media import PREPROCESSING, PREPROCESSOR_FILE, preprocessor_config
 from tencentpretrain.checkpoint.huggingface.reading import parse_config
 from tencentpretrain.checkpoint.huggingface.sentence import DENSE, DENSE_WEIGHTS, SENTENCE_FILES, sentence_files
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
@@ -34,6 +35,7 @@ _OUR_FILES = (
     "model.safetensors",
     "tokenizer.json",
     "tokenizer_config.json",
+    PREPROCESSOR_FILE,
     DENSE_WEIGHTS,
     *SENTENCE_FILES,
 )
@@ -42,6 +44,7 @@ _MODEL_FILES = (*_OUR_FILES, "*.index.json", "generation_config.json", "*_tokens
 # These do not change what the model computes for given ids, or are settled from the tensors.
 _IMMATERIAL = {"dropout", "pad_id", "labels_num", "target", "tie_weights", "huggingface_type", "tgt_vocab_size"}
 _IMMATERIAL |= {"prefix_lm_loss", "label_smoothing", "ignore_index", "plugin_options"}
+_IMMATERIAL |= {"init_method_std", "init_method_xavier_uniform", "image_crop_scale", "specaugment", *PREPROCESSING}
 _OF_CLASSIFIERS = {"pooling", "cls_head", "unweighted_pooling"}
 
 
@@ -49,12 +52,12 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     """Returns the name of transformers' class for it."""
     config, tensors = standardize(model)
     family = _choose_family(config)
-    tensors |= _pooler(family, config, checkpoint)
-    table = tensors[f"{WORDS}.weight"]
+    tensors = _pooler(family, config, checkpoint) | tensors
+    table = word_table(tensors)
     outputs = tensors.keys() & TIED_OUTPUTS
-    tied = {name for name in outputs if torch.equal(tensors[name], table)}
-    config = dataclasses.replace(config, tie_weights=tied == outputs)
-    their_config = {
+    tied = {name for name in outputs if table is not None and torch.equal(tensors[name], table)}
+    config = dataclasses.replace(config, tie_weights=tied == outputs and config.encoder != "dual")
+    their_config: Values = {
         "tie_word_embeddings": config.tie_weights,
         "dtype": "float32",
         _MARK: __version__,
@@ -72,10 +75,19 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     their_config |= {
         "architectures": [architecture],
         **_labels(config, checkpoint.about),
-        **_token_ids(config, tokenizer),
     }
+    ids = _token_ids(config, tokenizer)
+    if config.encoder == "dual" and ids.get("eos_token_id") == 2:
+        raise InputError(
+            "their CLIP takes an end token of id 2 to mean the largest id, so this vocabulary cannot serve"
+        )
+    if config.input_kind == "speech":
+        ids["pad_token_id"] = 1  # Their positions are numbered from it.
+    their_config.get("text_config", their_config).update(ids)
     is_prompted = config.target == ("lm",) and not config.decoder
     files = tokenizer_files(tokenizer, is_prompted, config) if tokenizer else {}
+    if preprocessing := preprocessor_config(config):
+        files[PREPROCESSOR_FILE] = json.dumps(preprocessing, indent=2)
     dense = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{DENSE}.")}
     if "sentence" in checkpoint.about and not config.target:
         projected = len(dense.get(f"{DENSE}.bias", ()))
@@ -104,9 +116,12 @@ def _clear_earlier_export(folder: Path) -> None:
 
 def _choose_family(config: ModelConfig) -> Family:
     """A family can express a model if the config comes back the same from it."""
-    if config.encoder != "transformer":
+    if config.encoder != "transformer" and config.target != ("clr",):
         raise InputError(f"no Hugging Face family has encoder {json.dumps(config.encoder)}")
-    misfits = {name: _misfits(family, config) for name, family in str2family.items()}
+    kinds = {name: ModelConfig(**family.structure).input_kind for name, family in str2family.items()}
+    if config.input_kind not in kinds.values():
+        raise InputError(f"no Hugging Face family has the embedding {config.input_kind}")
+    misfits = {name: _misfits(str2family[name], config) for name, kind in kinds.items() if kind == config.input_kind}
     nearest = min(misfits, key=lambda name: (len(misfits[name]), name != config.huggingface_type))
     if misfits[nearest]:
         raise InputError(
@@ -125,17 +140,22 @@ def _misfits(family: Family, config: ModelConfig) -> list[str]:
     ours, theirs = _material(config), _material(returned)
     differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
     differing += ["target"] * (not family.heads.keys() >= set(config.target))
-    return [f"{name} {json.dumps(getattr(config, name))}" for name in differing]
+    return [f"{name} {json.dumps((config.to_dict() | ours)[name])}" for name in differing]
 
 
 def _material(config: ModelConfig) -> Values:
     """The settings that decide what the model computes, with equivalent spellings made the same."""
+    if config.encoder == "dual":
+        sides = (dataclasses.replace(config.side(at), target=("classifier",), cls_head="tanh") for at in (0, 1))
+        own = {f"stream_{at} {name}": value for at, side in enumerate(sides) for name, value in _material(side).items()}
+        return own | {name: getattr(config, name) for name in ("projection", "remove_dual_layernorm")}
     values = config.to_dict() | {"attention_head_size": head_size_of(config), "embedding": sorted(config.embedding)}
     values |= {"local_kv_heads_num": config.local_kv_heads_num or config.heads_num}
     values |= {"local_rotary_base": config.local_rotary_base or config.rotary_base}
     ignored = _IMMATERIAL | (_OF_CLASSIFIERS if "classifier" not in config.target else set())
     ignored |= {"max_seq_length"} if "pos" not in config.embedding else set()
-    ignored |= {"unweighted_pooling"} if config.pooling == "first" else set()
+    ignored |= {"unweighted_pooling"} if config.pooling == "first" or config.projection else set()
+    ignored |= {"scale_embedding"} if "sinusoidalpos" in config.embedding else set()
     if config.local_attention_window is None or config.global_attention_every == 1:
         values["local_attention_window"] = None
         ignored |= {"global_attention_every", "local_rotary_base"}

@@ -1,0 +1,107 @@
+"""From a recording to the features [frames, bins] that a model reads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.options import Config, option, options_of
+from tencentpretrain.data.example import Text
+from tencentpretrain.errors import InputError, import_extra, suggest
+from tencentpretrain.files.text import check_file
+
+_WINDOW_SECONDS, _SHIFT_SECONDS = 0.025, 0.010
+_LONGEST_SECONDS = 3600
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpecAugment(Config):
+    """Park et al. 2019, under the keys of the config's `specaugment`."""
+
+    time_warp_W: int = option(0, minimum=0)
+    freq_mask_N: int = option(0, minimum=0)
+    freq_mask_F: int = option(0, minimum=0)
+    time_mask_N: int = option(0, minimum=0)
+    time_mask_T: int = option(0, minimum=0)
+    time_mask_p: float = option(0.0, minimum=0, maximum=1)
+    mask_value: float | None = option(None)
+
+    @classmethod
+    def of(cls, values: dict[str, Any] | None) -> "SpecAugment":
+        for key in (values or {}).keys() - (known := options_of(cls)):
+            raise InputError(f"specaugment has the unknown key {key!r}{suggest(key, known)}")
+        return cls(**values or {})
+
+    def __call__(self, features: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        (frames, bins), reach = features.shape, self.time_warp_W
+        fill = features.mean() if self.mask_value is None else self.mask_value
+        if 0 < 2 * reach < frames:  # One frame moves, and both sides stretch to follow it.
+            pivot = rng.integers(reach, frames - reach)
+            moved = pivot + rng.integers(1 - reach, reach)
+            places = np.interp(np.arange(frames), [0, moved, frames - 1], [0, pivot, frames - 1])
+            before, share = places.astype(int), (places % 1)[:, None].astype(np.float32)
+            features = features[before] * (1 - share) + features[np.minimum(before + 1, frames - 1)] * share
+        features = features.copy()
+        longest = min(self.time_mask_T, int(frames * self.time_mask_p))
+        for view, count, limit in (
+            (features.T, self.freq_mask_N, min(self.freq_mask_F, bins)),
+            (features, self.time_mask_N, longest),
+        ):
+            for width in rng.integers(max(1, limit), size=count):
+                start = rng.integers(len(view) - width)
+                view[start : start + width] = fill
+        return features
+
+
+def open_audio(path: str | Path) -> tuple[np.ndarray, int]:
+    """The mean of the channels, and the rate."""
+    soundfile = import_extra("soundfile", "speech", "reading recordings")
+    try:
+        with check_file(path).open("rb") as raw, soundfile.SoundFile(raw) as file:
+            if file.frames > _LONGEST_SECONDS * file.samplerate:
+                raise InputError(f"{path}: is over the limit of {_LONGEST_SECONDS} seconds")
+            samples, rate = file.read(dtype="float32", always_2d=True).mean(1), file.samplerate
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise InputError(f"{path}: is damaged, or no recording in a format such as WAV or FLAC") from error
+    if len(samples) < _WINDOW_SECONDS * rate + 1 or not np.isfinite(samples).all():
+        raise InputError(f"{path}: is shorter than one frame of 25 ms, or holds values that are not finite")
+    return samples, rate
+
+
+def frames_in(seconds: float, config: ModelConfig) -> int:
+    if config.audio_feature_size == 1:
+        return round(seconds * config.sampling_rate)
+    return 1 + int((seconds - _WINDOW_SECONDS) / _SHIFT_SECONDS + 1e-6)
+
+
+def speech_text(path: str | Path, config: ModelConfig, rng: np.random.Generator | None, resample: bool = True) -> Text:
+    """Without `rng` nothing is augmented."""
+    samples, rate = open_audio(path)
+    if resample and rate != config.sampling_rate:
+        rate, samples = (
+            config.sampling_rate,
+            import_extra("soxr", "speech", "resampling").resample(samples, rate, config.sampling_rate),
+        )
+    features = (
+        samples[:, None] if config.audio_feature_size == 1 else _filterbank(samples, rate, config.audio_feature_size)
+    )
+    steps = config.audio_preprocess if "ceptral_normalize" in config.audio_preprocess else ()
+    deviation = np.sqrt(np.maximum(features.var(0), 1e-10)) if "normalize_vars" in steps else 1
+    features = (features - (features.mean(0) if "normalize_means" in steps else 0)) / deviation
+    if rng is not None and config.specaugment:
+        features = SpecAugment.of(config.specaugment)(features, rng)
+    stride = 2**config.conv_layers_num
+    length = -(-len(features) // stride) if config.exact_speech_length else max(1, len(features) // stride)
+    return Text(np.zeros(length, np.int64), media=features.astype(np.float32))
+
+
+def _filterbank(samples: np.ndarray, rate: int, bins: int) -> np.ndarray:
+    kaldi = import_extra("kaldi_native_fbank", "speech", "computing filterbanks")
+    options = kaldi.FbankOptions()
+    options.frame_opts.samp_freq, options.frame_opts.dither, options.mel_opts.num_bins = rate, 0, bins
+    bank = kaldi.OnlineFbank(options)
+    bank.accept_waveform(rate, (samples * 32768).tolist())
+    bank.input_finished()
+    return np.array([bank.get_frame(at) for at in range(bank.num_frames_ready)], np.float32)

@@ -1,0 +1,51 @@
+"""Tables and folders of media files, as a corpus."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tencentpretrain.config.data import CorpusConfig, FolderConfig, ReadingConfig
+from tencentpretrain.data.corpus import Corpus, CorpusFormat, Row
+from tencentpretrain.data.media.listing import folder_rows, media_rows, shuffled, split_folders
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+
+
+class MediaCorpus(Corpus):
+    def __init__(
+        self, config: CorpusConfig, reading: ReadingConfig, format: CorpusFormat, tally: Tally, folders: FolderConfig
+    ) -> None:
+        super().__init__(config, reading, format, tally)
+        self._folders = folders
+
+    def __iter__(self) -> Iterator[Row]:
+        held_out = []
+        for source in self._sources:
+            if not Path(source).is_dir():
+                yield from self._numbered(media_rows(source, self.format.columns, (), self.tally, self._encoding))
+                continue
+            splits = split_folders(Path(source))
+            rows = folder_rows(splits["train"], self.format.columns, self._folders)
+            yield from self._numbered(shuffled(rows))
+            if "valid" in splits:
+                whole = dataclasses.replace(self._folders, data_per_class_fraction=1)
+                own = folder_rows(splits["valid"], self.format.columns, whole)
+                if unseen := {row.cells.get("label") for row in own} - {row.cells.get("label") for row in rows}:
+                    raise InputError(f"{splits['valid']}: has the class {min(map(str, unseen))}, which train lacks")
+                held_out += own
+        if held_out:
+            self.held_out_from = self._document + 1
+            yield from self._numbered(held_out)
+
+    def _list_files(self, name: str) -> list[Path]:
+        return [] if Path(name).is_dir() else [Path(name)]
+
+    def _numbered(self, rows: Iterable[TableRow]) -> Iterator[Row]:
+        for place, cells in rows:
+            if empty := [name for name, cell in cells.items() if not cell.strip()]:
+                self.tally.bad_row(f"{place}: the {empty[0]} is empty")
+                continue
+            self.tally.read += 1
+            self._document += 1
+            yield Row(cells, self._document, place)

@@ -1,0 +1,82 @@
+"""From an image file to the bytes [C, h, w] that a model reads."""
+
+import math
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Text
+from tencentpretrain.data.media.augment import auto_augment, jitter_colours
+from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.files.text import check_file
+
+MAX_PIXELS = 178_956_970  # Pillow's own limit.
+# Pillow also knows formats such as EPS, for which it would run a program.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "PPM", "GIF")
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
+_CROP_TRIES = 10
+
+
+def open_image(path: str | Path, mode: str = "RGB") -> Any:
+    """Decoded whole, and upright."""
+    images, operations = (import_extra(f"PIL.{name}", "vision", "reading images") for name in ("Image", "ImageOps"))
+    check_file(path)
+    try:
+        with warnings.catch_warnings(action="ignore"), images.open(path, formats=_FORMATS) as image:
+            operations.exif_transpose(image, in_place=True)
+            if image.mode in ("I", "I;16", "I;16B"):  # Converting would clip 16 bits instead of scaling them.
+                return images.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)).convert(mode)
+            return image.convert(mode)
+    except images.DecompressionBombError as error:
+        raise InputError(f"{path}: is over the limit of {MAX_PIXELS:,} pixels") from error
+    except Exception as error:  # Damaged files raise almost anything.
+        raise InputError(f"{path}: is damaged, or no image in one of the formats {', '.join(_FORMATS)}") from error
+
+
+def read_image(path: str | Path, config: ModelConfig, rng: np.random.Generator | None) -> np.ndarray:
+    """Without `rng` nothing is augmented."""
+    steps, size = config.image_preprocess, (config.image_width, config.image_height)
+    image = open_image(path, _MODES[config.channels_num])
+    resample = {"bilinear": 2, "bicubic": 3}[config.image_resample]  # Pillow's numbers.
+    if rng is not None and "crop" in steps:
+        image = image.crop(_random_box(image.width, image.height, config.image_crop_scale, rng)).resize(size, resample)
+    elif "center_crop" in steps:
+        image = _fill(image, *size, resample)
+    else:
+        image = image.resize(size, resample)
+    if rng is not None and "horizontal_flip" in steps and rng.random() < 0.5:
+        image = image.transpose(0)  # Left for right.
+    for step, augment in (("color_jitter", jitter_colours), ("autoaugment", auto_augment)):
+        if rng is not None and step in steps:
+            image = augment(image.convert("RGB"), rng).convert(image.mode)
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy()
+
+
+def image_text(path: str | Path, config: ModelConfig, rng: np.random.Generator | None) -> Text:
+    return Text(np.zeros(config.patches_num, np.int64), media=read_image(path, config, rng))
+
+
+def _fill(image: Any, width: int, height: int, resample: int) -> Any:
+    """Scale until the frame is covered, and keep the middle."""
+    if image.width * height > image.height * width:
+        scaled = (image.width * height // image.height, height)
+    else:
+        scaled = (width, image.height * width // image.width)
+    left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
+    return image.resize(scaled, resample).crop((left, top, left + width, top + height))
+
+
+def _random_box(width: int, height: int, least_area: float, rng: np.random.Generator) -> tuple[int, int, int, int]:
+    """Inception's crop: a random share of the area, in an aspect between 3:4 and 4:3; failing that, the middle."""
+    for _ in range(_CROP_TRIES):
+        area, aspect = width * height * rng.uniform(least_area, 1), (4 / 3) ** rng.uniform(-1, 1)
+        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = int(rng.integers(width - across + 1)), int(rng.integers(height - down + 1))
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * 4 / 3)), min(height, round(width * 4 / 3))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down

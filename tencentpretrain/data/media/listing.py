@@ -1,0 +1,87 @@
+"""Which media files a table or a folder names."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tencentpretrain.config.data import FolderConfig
+from tencentpretrain.data.example import Item
+from tencentpretrain.data.table import TableRow, read_table
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp", ".gif")
+_HELD_OUT_FOLDERS = ("val", "valid", "validation")
+
+
+def media_rows(
+    source: str, required: Sequence[str], optional: Sequence[str], tally: Tally, encoding: str | None
+) -> Iterator[TableRow]:
+    """Of a table, with each `path` as it can be opened; or of a folder of images, with a subfolder per label."""
+    if Path(source).is_dir():
+        yield from folder_rows(Path(source), required, FolderConfig())
+        return
+    for row in read_table(source, required, optional, tally, encoding, headless=True):
+        yield TableRow(
+            row.place, row.cells | {"path": locate(row.cells["path"].strip(), [Path(), Path(source).parent])}
+        )
+
+
+def locate(name: str, folders: Sequence[Path]) -> str:
+    """The first of `folders` that has the file. A table made on Windows has backslashes."""
+    candidates = [folder / spelled for spelled in dict.fromkeys([name, name.replace("\\", "/")]) for folder in folders]
+    return next((str(path) for path in candidates if os.path.isfile(path)), name)  # noqa: PTH113 (it never raises)
+
+
+def split_folders(root: Path) -> dict[str, Path]:
+    """Megatron's train/ and val/, or else the folder itself."""
+    if not (root / "train").is_dir():
+        return {"train": root}
+    held_out = [root / name for name in _HELD_OUT_FOLDERS if (root / name).is_dir()]
+    return {"train": root / "train"} | dict(zip(["valid"], held_out, strict=False))
+
+
+def folder_rows(folder: Path, columns: Sequence[str], config: FolderConfig) -> list[TableRow]:
+    if "text" in columns:
+        raise InputError(f"{folder}: is a folder, which has no captions or transcripts; name a table of text and path")
+    files = list(_visible_files(folder))
+    images = sorted(path for path in files if path.suffix.lower() in _IMAGE_SUFFIXES)
+    if not images:
+        raise InputError(f"{folder}: holds no image")
+    if len(images) < len(files):
+        logger.info("%s: %d files that are no images are passed over", folder, len(files) - len(images))
+    classes: dict[str, list[Path]] = {}
+    for path in images:
+        label, *rest = path.relative_to(folder).parts
+        if "label" in columns and not rest:
+            raise InputError(f"{path}: lies in no class's folder; expected {folder}/<class>/<image>")
+        classes.setdefault(label if rest else "", []).append(path)
+    return [
+        TableRow(str(folder), {"path": str(path)} | ({"label": label} if "label" in columns else {}))
+        for label in _share(list(classes), config.classes_fraction)
+        for path in _share(classes[label], config.data_per_class_fraction)
+    ]
+
+
+def shuffled(rows: list[TableRow]) -> list[TableRow]:
+    """A folder is sorted by class, and --split holds out the last rows."""
+    return [rows[at] for at in np.random.default_rng(0).permutation(len(rows))]
+
+
+def _share(items: list[Item], fraction: float) -> list[Item]:
+    return items[: max(1, int(len(items) * fraction))]
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    """Class folders are often links."""
+    seen = set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        is_new = (real := Path(parent).resolve()) not in seen
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if is_new and not name.startswith((".", "__MACOSX")))
+        yield from (Path(parent, name) for name in names if is_new and not name.startswith("."))

@@ -1,0 +1,31 @@
+"""Contrastive pre-training on captions and images, as in CLIP."""
+
+import functools
+
+import numpy as np
+
+from tencentpretrain.batch import Ints
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Answers, Example, Text
+from tencentpretrain.data.media.images import image_text
+from tencentpretrain.objectives.base import PretrainTrainer
+from tencentpretrain.objectives.media import MediaLoader
+
+
+class ClipDataLoader(MediaLoader):
+    compares_examples = True
+
+    def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
+        image = image_text(path, self._image_side, self.augmenting(rng))
+        return Example({"src_0": Text(items[0]), "src_1": image}, {"clr": Answers.of_sequence(0)})
+
+    @functools.cached_property
+    def _image_side(self) -> ModelConfig:
+        return self.model.side(1)
+
+
+class ClipTrainer(PretrainTrainer):
+    targets = ("clr",)
+    needs_dual = True
+    reads = ("text", "patch")
+    log_fields = (("acc", "acc:"),)

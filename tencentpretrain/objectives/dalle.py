@@ -1,0 +1,43 @@
+"""Text to image, as in DALL-E: a language model writes an image's codes after its caption."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+
+from tencentpretrain.batch import Batch, Ints, Labels
+from tencentpretrain.data.example import Example, join
+from tencentpretrain.data.media.images import read_image
+from tencentpretrain.objectives.lm import next_token_example
+from tencentpretrain.objectives.media import MediaDataset, MediaLoader
+
+
+class DalleDataset(MediaDataset):
+    has_image_codes = True
+
+
+class DalleDataLoader(MediaLoader):
+    @functools.cached_property
+    def codes_num(self) -> int:
+        return math.prod(
+            self.image_tokenizer.grid(self.model.image_height, self.model.image_width, self.model.channels_num)
+        )
+
+    @property
+    def longest(self) -> int:
+        return self.seq_length + self.codes_num - 1
+
+    def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
+        (caption,) = items
+        example = next_token_example(join(caption, [0] * self.codes_num), len(caption), len(caption) - 1)
+        text = example.texts("src")[0]._replace(media=read_image(path, self.model, self.augmenting(rng)))
+        return Example({"src": text}, example.labels)
+
+    def finish(self, batch: Batch) -> Batch:
+        """A code's id follows the words'. Each is the label of one position and the input of the next."""
+        stream, rows = batch.streams["src"], batch.labels["lm"].rows
+        ids = self.codes_of(batch) + len(self.recipe.tokenizer)
+        inputs = stream.ids.index_copy(0, rows.view_as(ids)[:, 1:].flatten(), ids[:, :-1].flatten())
+        streams = {"src": dataclasses.replace(stream, ids=inputs, media=None)}
+        return dataclasses.replace(batch, streams=streams, labels={"lm": Labels(rows, ids.flatten())})

@@ -1,0 +1,46 @@
+"""One encoder over a caption and an image, as in ViLT: restore masked words, and tell whether the two match."""
+
+import numpy as np
+
+from tencentpretrain.batch import Ints, Terms
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.masking import MASKING_SETTINGS
+from tencentpretrain.data.media.images import image_text
+from tencentpretrain.objectives.base import PretrainTrainer
+from tencentpretrain.objectives.masked import MaskingLoader
+from tencentpretrain.objectives.media import MediaDataset, MediaLoader
+from tencentpretrain.training.meter import Metrics
+
+_TRIES = 16  # To find another image; one often has several captions.
+
+
+class ViltDataset(MediaDataset):
+    special_tokens = ("cls", "sep", "mask")
+    settings = MASKING_SETTINGS
+
+
+class ViltDataLoader(MediaLoader, MaskingLoader):
+    @property
+    def longest(self) -> int:
+        return self.seq_length + self.model.patches_num
+
+    def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
+        others = (self.entry(int(at))[0] for at in rng.integers(len(self), size=_TRIES * (rng.random() < 0.5)))
+        shown = next((other for other in others if other != path), path)
+        (words, originals), image = self.mask(items[0], rng), image_text(shown, self.model, self.augmenting(rng))
+        # The original pads the text, so trained weights expect the patches to be numbered from seq_length.
+        positions = join(np.arange(len(words)), self.seq_length + np.arange(len(image.ids)))
+        text = Text(join(words, image.ids), len(words), image.media, positions)
+        return Example({"src": text}, {"mlm": originals, "sp": Answers.of_sequence(shown == path)})
+
+
+class ViltTrainer(PretrainTrainer):
+    targets = ("mlm", "sp")
+    reads = ("word_patch",)
+    log_fields = tuple((name, f"{name}:") for name in ("loss_mlm", "loss_match", "acc_mlm", "acc_match"))
+    perplexity_of = ("loss_mlm",)
+
+    @classmethod
+    def metrics(cls, terms: Terms, model: ModelConfig) -> Metrics:
+        return super().metrics({"mlm": terms["mlm"], "match": terms["sp"]}, model)

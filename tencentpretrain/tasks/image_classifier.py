@@ -1,0 +1,121 @@
+"""Classification of images: with a trained head, or by the captions that a CLIP model finds nearest."""
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Batch
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Answers, Example, collate
+from tencentpretrain.data.labels import LabelSet, read_label_ids
+from tencentpretrain.data.media.images import image_text, open_image
+from tencentpretrain.data.media.listing import media_rows
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.model import Model
+from tencentpretrain.targets.contrastive import ContrastiveTarget
+from tencentpretrain.tasks.base import Cells, Item, Result, Task
+from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
+
+
+class ImageClassifierTask(ClassifierTask):
+    name = "image_classifier"
+    inputs = ("path",)
+    optional_inputs = ()
+    reads = ("patch",)
+
+    def restore(self) -> None:
+        if "target.cls.linear_2.weight" in self.start.tensors:  # vit pre-training is classification too.
+            self.target, self.class_layer = "cls", "target.cls.linear_2.weight"
+        super().restore()
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        if self.is_original and self.target == "classifier" and not self.settings.is_typed("image_preprocess"):
+            self.settings.mark_needless(["image_preprocess"], "the original's classifier only resizes")
+            decided["image_preprocess"] = ()
+        elif not (self.settings.is_given("image_preprocess") or self.settings.is_inherited("image_preprocess")):
+            decided["image_preprocess"] = ("normalize",)  # The original's script does not crop either.
+        return super().model_config(**decided)
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        labels = self.answers(cells) if "label" in cells else {}
+        if not self.training:
+            return Item(cells, [self._example(cells["path"], labels, None)])
+        open_image(cells["path"])
+        return Item(cells, [functools.partial(self._example, cells["path"], labels)])
+
+    def _example(self, path: str, labels: dict[str, Answers], rng: np.random.Generator | None) -> Example:
+        return Example({"src": image_text(path, self.config, rng)}, labels)
+
+
+class ZeroShotTask(ClassifierTask):
+    """Nothing is trained. If the table has labels, the accuracy is logged."""
+
+    name = "zero_shot"
+    target = "clr"
+    inputs = ("path",)
+    reads = ("text", "patch")
+    needs_dual = True
+
+    def restore(self) -> None:
+        settings = self.settings
+        if bool(settings["class_names"]) == bool(settings["label2id_path"]):
+            raise InputError("give either --class_names or --label2id_path")
+        if lacking := [template for template in settings["templates"] if "{}" not in template]:
+            raise InputError(f"the template {lacking[0]!r} has no {{}} for the name of the class")
+        self.labels = LabelSet(settings["class_names"] or read_label_ids(settings["label2id_path"]))
+        self._captions: Tensor | None = None
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        return Task.model_config(self, **decided)
+
+    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        return media_rows(path, ["path"], ["label"], tally, self.settings["encoding"])
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        gold = None
+        if label := cells.get("label", "").strip():  # A name, or its number.
+            gold = (self.labels if self.labels.find(label) is not None else LabelSet.numbered(len(self.labels))).number(
+                label
+            )
+        return Item(cells, [Example({"src_1": image_text(cells["path"], self._image_side, None)}, {})], gold)
+
+    def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
+        clip = cast(Model, model)
+        head = cast(ContrastiveTarget, clip.targets["clr"])
+
+        def vectors(own: Batch, side: int) -> Tensor:
+            return head.vectors(
+                clip.pooled(own.streams[f"src_{side}"], f"src_{side}", head.poolings[side]), side
+            ).float()
+
+        if self._captions is None:
+            batches = (collate(self._captions_of(name)).to(head.logit_scale.device) for name in self.labels.names)
+            self._captions = torch.nn.functional.normalize(torch.stack([vectors(one, 0).mean(0) for one in batches]))
+        return (head.logit_scale.exp() * vectors(batch, 1) @ self._captions.T).float().cpu().unbind()
+
+    def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
+        is_right = []
+
+        def noting() -> Iterator[Result | None]:
+            for result in results:
+                if result and result.item.notes is not None:
+                    is_right.append(int(result.outputs[0].argmax()) == result.item.notes)
+                yield result
+
+        super().write(file, noting())
+        if is_right:
+            accuracy(is_right)
+
+    @functools.cached_property
+    def _image_side(self) -> ModelConfig:
+        return self.config.side(1)
+
+    def _captions_of(self, name: str) -> list[Example]:
+        captions = (template.replace("{}", name.replace("_", " ")) for template in self.settings["templates"])
+        return [Example({"src_0": self.frame([caption], Tally())[0]}, {}) for caption in captions]

@@ -1,0 +1,67 @@
+"""Transcribing recordings."""
+
+import functools
+import logging
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from tencentpretrain.data.example import Example
+from tencentpretrain.data.media.audio import frames_in, open_audio, speech_text
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.tasks.base import Cells, Item, Result
+from tencentpretrain.tasks.text2text import TextToTextTask
+from tencentpretrain.tokenizers.word_piece import IDEOGRAPHS
+from tencentpretrain.training.meter import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class SpeechToTextTask(TextToTextTask):
+    name = "speech2text"
+    metric = "wer"
+    lower_is_better = True
+    inputs = ("path",)
+    optional_inputs = ()
+    label_column = "text"
+    reads = ("speech",)
+    saves_epochs = True
+    scorer = "jiwer"
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        samples, rate = open_audio(cells["path"])
+        if (frames := frames_in(len(samples) / rate, self.config)) > self.config.max_audio_frames:
+            raise InputError(
+                f"{cells['path']}: has {frames} frames, more than max_audio_frames {self.config.max_audio_frames}"
+            )
+        self.tokenize(cells.get("text", ""), tally)
+        target, was_cut = self.target_ids(cells)
+        tally.truncated += was_cut
+        return Item(cells, [functools.partial(self._example, cells["path"], target)])
+
+    def _example(self, path: str, target: list[int] | None, rng: np.random.Generator | None) -> Example:
+        # The original fine-tunes at each file's own rate.
+        return self.example(speech_text(path, self.config, rng, resample=not self.is_original), target)
+
+    def banned(self, written: int) -> list[int]:
+        sep, pad = self.tgt_tokenizer.special("sep"), self.tgt_tokenizer.find_special("pad")
+        return [sep] * (not written) + ([] if pad is None or pad == sep else [pad])
+
+    def decode(self, result: Result) -> str:
+        text = super().decode(result)
+        return text.replace("▁", " ") if self.is_original else text
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        """Each Chinese character counts as a word."""
+        assert self.library is not None
+        predictions, references = (
+            [re.sub(f"[{IDEOGRAPHS}]", r" \g<0> ", text) for text in own] for own in self.pairs(results)
+        )
+        rate = float(self.library.wer(references, predictions))
+        logger.info("WER: %.4f", rate)
+        return {"wer": rate}
+
+    def header(self) -> list[str]:
+        return []

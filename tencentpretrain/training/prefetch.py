@@ -1,0 +1,47 @@
+"""Prepare the batches of coming updates in other processes. They are the same batches, whoever makes them."""
+
+import logging
+import os
+import pickle
+import sys
+from collections.abc import Callable, Generator
+from concurrent.futures.process import BrokenProcessPool
+
+import torch
+
+from tencentpretrain import distributed
+from tencentpretrain.batch import Batch
+from tencentpretrain.data.loader import DataLoader
+from tencentpretrain.data.workers import map_in_order
+
+logger = logging.getLogger(__name__)
+
+_MOST_WORKERS = {True: 8, False: 3}  # By whether they read media.
+
+
+def workers_for(asked: int | None, loader: DataLoader, device: torch.device) -> int:
+    if sys.platform != "linux":  # Elsewhere a worker is spawned, and could not inherit the mapped dataset.
+        if asked:
+            logger.info("--loader_workers is needless: workers run on Linux only")
+        return 0
+    if asked is not None:
+        return asked
+    cores = len(os.sched_getaffinity(0)) // min(distributed.size(), max(1, torch.cuda.device_count()))
+    if device.type == "cpu":  # Training has a use for every core, so few are lent.
+        return cores // 8 if loader.reads_media else 0
+    return max(0, min(cores - 2, _MOST_WORKERS[loader.reads_media]))
+
+
+def prefetch(make: Callable[[int], list[Batch]], updates: range, workers: int) -> Generator[list[Batch], None, None]:
+    def make_in_worker(update: int) -> bytes:
+        torch.set_num_threads(1)  # The parent's threads do not survive the fork.
+        return pickle.dumps(make(update))  # As tensors they would go through /dev/shm, which containers keep small.
+
+    done = 0
+    try:
+        for _, batches in map_in_order(make_in_worker, updates, workers) if workers else ():
+            yield pickle.loads(batches)
+            done += 1
+    except BrokenProcessPool:  # A scheduler's SIGTERM reaches the workers too, and the run must still save.
+        logger.warning("A loader worker ended, so this process now prepares its own batches")
+    yield from map(make, updates[done:])
