@@ -1,3 +1,6 @@
 """Padding-free pre-training and fine-tuning. docs/architecture.md lists the public names."""
 
-__version__ = "0.1.0"
+from tencentpretrain.api import finetune, load, preprocess, pretrain
+from tencentpretrain.version import __version__
+
+__all__ = ["__version__", "finetune", "load", "preprocess", "pretrain"]

@@ -4,18 +4,13 @@ import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import torch
-
-from tencentpretrain.checkpoint import load_weights, read_checkpoint
-from tencentpretrain.config import ModelConfig, Settings, settings
+from tencentpretrain.config import Settings, settings
 from tencentpretrain.config.run import DemoConfig
-from tencentpretrain.data.example import Answers, Example, Text, collate, join
 from tencentpretrain.data.vocabulary_builder import build_vocabulary
 from tencentpretrain.files.atomic import write_atomically
-from tencentpretrain.model import Model
-from tencentpretrain.model_builder import build_model
 from tencentpretrain.pretraining.preprocess import preprocess
-from tencentpretrain.tokenizers import Tokenizer, restore_tokenizer
+from tencentpretrain.tools.features import fill_mask
+from tencentpretrain.tools.loading import Runner
 from tencentpretrain.trainer import train_and_validate
 
 _PROMPTS = (
@@ -40,12 +35,10 @@ def run_demo(given: Settings) -> None:
     flags = {"dataset_path": dataset, "output_model_path": model, "config_path": "demo/tiny", "overwrite": True}
     train_and_validate(Settings(settings.PRETRAIN, flags | {"total_steps": config.total_steps}))
 
-    checkpoint = read_checkpoint(f"{model}-{config.total_steps}")
-    trained = build_model(ModelConfig(**checkpoint.about["config"]), initialize=False).eval()
-    load_weights(trained, checkpoint)
-    tokenizer = restore_tokenizer(checkpoint.about["tokenizer"], checkpoint.path)
+    runner = Runner(Settings(settings.RUN_MODEL, {"load_model_path": f"{model}-{config.total_steps}"}))
+    runner.load(["mlm"])
     for prompt in _PROMPTS:
-        print(f"{prompt}\n    {_fill_mask(trained, tokenizer, prompt)}")
+        print(f"{prompt}\n    {', '.join(f'{word} ({chance:.0%})' for word, chance in fill_mask(runner, prompt, 3))}")
 
 
 def _python_reference() -> str:
@@ -60,13 +53,3 @@ def _python_reference() -> str:
         seen.update(new)
         documents.append("\n".join(new))
     return "\n\n".join(filter(None, documents)) + "\n"
-
-
-@torch.no_grad()
-def _fill_mask(model: Model, tokenizer: Tokenizer, prompt: str) -> str:
-    before, after = map(tokenizer.encode, prompt.split("[MASK]"))
-    cls, mask, sep = map(tokenizer.special, ("cls", "mask", "sep"))
-    question = {"mlm": Answers.from_position(1 + len(before), [mask])}
-    batch = collate([Example({"src": Text(join(cls, before, mask, after, sep))}, question)])
-    chances, ids = model(batch, predict=True)["mlm"][0].softmax(0).topk(3)
-    return ", ".join(f"{tokenizer.tokens[number]} ({chance:.0%})" for chance, number in zip(chances, ids, strict=True))

@@ -41,6 +41,10 @@ def _reduce(numbers: Sequence[float], operation: Any) -> list[float]:
     return tensor.tolist()
 
 
+def add_tensors(tensor: Tensor) -> Tensor:
+    return tensor if size() == 1 else _SumOverRanks.apply(tensor)
+
+
 def collect(value: Value) -> list[Value]:
     """Every rank's value, in the order of the ranks."""
     values = [value] * size()

@@ -95,7 +95,13 @@ def _initialize(model: Model, deep_init: bool) -> None:
 
 
 def _freeze_all_but_adapters(model: Model) -> None:
+    config = model.config
     for name, parameter in model.named_parameters():
         parameter.requires_grad = is_adapter_key(name)
+    if "gate" in config.lora_targets and not any("linear_gate.lora" in name for name, _ in model.named_parameters()):
+        raise InputError("lora_targets has gate, but this model's feed-forward blocks are not gated")
     if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError(f"use_lora adapts attention, which the {model.config.encoder} encoder does not have")
+        raise InputError(f"use_lora adapts transformer layers, which the {config.encoder} encoder does not have")
+    for target in model.targets.values():
+        if target.belongs_to_a_task:
+            target.requires_grad_()

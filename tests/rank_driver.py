@@ -1,5 +1,6 @@
 """Runs many command lines in one group of ranks, since starting them takes longer than a tiny run."""
 
+import contextlib
 import json
 import os
 import sys
@@ -17,6 +18,7 @@ if __name__ == "__main__":
     results = {}
     for name, line in json.loads(Path(sys.argv[1]).read_text()).items():
         print(name, flush=True)
-        results[name] = vars(Workspace(Path()).attempt(line))
+        with contextlib.chdir(Path(name).parent):
+            results[name] = vars(Workspace(Path()).attempt(line))
     Path(f"results{os.environ['RANK']}.json").write_text(json.dumps(results))
     torch.distributed.destroy_process_group()

@@ -66,7 +66,7 @@ def test_flags_and_links_exist(page):
 
 
 def test_the_public_names_exist():
-    rows = re.findall(r"^\| `(tencentpretrain\.\S+)` \| (.*) \|$", (ROOT / "docs/architecture.md").read_text(), re.M)
+    rows = re.findall(r"^\| `(tencentpretrain\S*)` \| (.*) \|$", (ROOT / "docs/architecture.md").read_text(), re.M)
     assert rows
     for module, names in rows:
         assert set(re.findall(r"`(\w+)`", names)) <= set(dir(importlib.import_module(module)))

@@ -66,6 +66,15 @@ def test_megatrons_folders_and_flags(space):
     )
     space.run("infer image_classifier --load_model_path direct-30 --test_path root/val --prediction_path labels.tsv")
     assert lines(space, "labels.tsv") == ["label", *["cat"] * 3, *["red"] * 3]
+    tune = "finetune image_classifier --pretrained_model_path direct-30 --output_model_path o"
+    assert "holds splits" in space.error(f"{tune} --train_path root --dev_path root")
+    assert (
+        not plan_for("--pretrained_model_path direct-30 --data-path root --cls_head affine")
+        .model()
+        .target.cls.linear_2.weight.any()
+    )
+    (space.folder / "root/val/red").rename("root/val/train")
+    assert "6 rows read" in space.run("preprocess --data_processor beit --corpus_path root/val").log
 
 
 def test_positions_follow_a_new_resolution(space):
@@ -192,13 +201,16 @@ def test_zero_shot_classification(space):
     flags = "--load_model_path clip-40 --test_path test.tsv --prediction_path labels.tsv --class_names red cat"
     assert "1.0000 (10/10)" in space.run(f"infer zero_shot {flags} --templates '{{}}' '{{}} .'").log
     assert lines(space, "labels.tsv") == ["label", *media.WORDS * 5]
+    space.write("test.tsv", "\n".join(lines(space, "test.tsv")[1:]))
+    assert "1.0000 (10/10)" in space.run(f"infer zero_shot {flags} --templates '{{}}'").log
+    assert "are the same" in space.error(f"infer zero_shot {flags} --class_names zebra giraffe")
 
 
 def test_from_images_to_a_tokenizer_to_pictures(space):
     space.dataset("dalle")
     space.config_for("dalle", vqgan_model_path=None, dropout=0)
-    flags = "--train_path corpus.txt --dev_path media --img_dim 16 --batch_size 4 --epochs_num 6 --learning_rate 1e-3"
-    space.run(f"train_image_tokenizer {flags} --output_model_path codes --image_vocab_size 16 --hidden_size 8")
+    flags = "--train_path corpus.txt --dev_path media --img_dim 16 --batch_size 4 --epochs_num 10 --learning_rate 5e-4"
+    space.run(f"train_image_tokenizer {flags} --output_model_path codes --image_vocab_size 16")
     first, *_, last = space.metrics("codes", "dev")
     assert last["loss"] < first["loss"] / 2
     assert "--vqgan_model_path" in space.error(f"{TRAIN} --output_model_path out")
@@ -316,6 +328,6 @@ def test_the_manuals_commands(space):
     ):
         space.write(f"{name}.tsv", media.table(space, columns, sounds=name == "speech", count=4))
     for line in manual_commands("docs/media.md"):
-        space.run(re.sub(r"\b(1500|800|300|64)\b", "2", line))
+        space.run(re.sub(r"\b(2500|800|300|64)\b", "2", line))
     assert len(lines(space, "out/heard.txt")) == 4
     assert (space.folder / "out/pictures/output-3.png").exists()

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 from tencentpretrain.batch import Batch, Labels, Layout, Stream
 from tencentpretrain.checkpoint import load_weights, read_checkpoint
-from tencentpretrain.checkpoint.loading import load_adapter
+from tencentpretrain.checkpoint.adapters import with_adapter
 from tencentpretrain.config import read_model_config
 from tencentpretrain.layers.pooling import pool, pooled_rows
 from tencentpretrain.model_builder import build_model
@@ -34,9 +34,10 @@ def check(actual, expected, name):
 def load(folder, values, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(values))
     model = build_model(read_model_config(str(tmp_path / "config.json")), initialize=False).eval()
-    load_weights(model, read_checkpoint(folder / "model.bin"))
+    checkpoint = read_checkpoint(folder / "model.bin")
     if (folder / "lora.bin").exists():
-        load_adapter(model, read_checkpoint(folder / "lora.bin"))
+        checkpoint = with_adapter(checkpoint, read_checkpoint(folder / "lora.bin"), alpha=None)
+    load_weights(model, checkpoint)
     return model
 
 

@@ -1,6 +1,7 @@
 """The original's flags, configs and tokenizers."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,12 @@ CONFIGS = sorted(COMPAT.glob("configs/*/*.json"))
 
 def reference(name):
     return json.loads((COMPAT / name).read_text()) if COMPAT.is_dir() else {}
+
+
+@needs_shared
+def test_every_script_exists_but_for_the_converters_and_lightgbm():
+    missing = [script for script in reference("flags.json") if not (ROOT / script).exists()]
+    assert all(re.match(r"scripts/(run_lgb|convert_.*(huggingface|original_tf|llama))", script) for script in missing)
 
 
 @needs_shared

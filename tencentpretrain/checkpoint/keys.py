@@ -1,11 +1,16 @@
 """The names under which weights are stored."""
 
+import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
 from tencentpretrain.model import Model
+
+logger = logging.getLogger(__name__)
+
+HEAD_PREFIXES = ("target.", "output_layer", "classifier.", "crf.")
 
 # UER-py's names, and those that some of the original's own scripts write by mistake.
 _OLD_NAMES = [
@@ -25,11 +30,18 @@ def modern_name(name: str) -> str:
     return name
 
 
-def in_both_towers(name: str) -> list[str]:
-    """What a dual model calls this weight of a single one."""
-    part, _, rest = name.partition(".")
-    tower = {"embedding": "embedding.dual.embedding", "encoder": "encoder.encoder"}.get(part)
-    return [f"{tower}_{side}.{rest}" for side in (0, 1)] if tower else [name]
+def as_two_towers(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
+    """A single model's weights under the names of both sides of a dual one. A dual model's stay as they are."""
+    if any(name.startswith(("embedding.dual.", "encoder.encoder_")) for name in tensors):
+        return dict(tensors)
+    logger.info("%s: has one tower, from which both start", source)
+    towers, doubled = {"embedding": "embedding.dual.embedding", "encoder": "encoder.encoder"}, dict[str, Tensor]()
+    for name, tensor in tensors.items():
+        part, _, rest = name.partition(".")
+        doubled |= dict.fromkeys(
+            [f"{towers[part]}_{side}.{rest}" for side in (0, 1)] if part in towers else [name], tensor
+        )
+    return doubled
 
 
 def stored_tensors(model: Model) -> dict[str, Tensor]:

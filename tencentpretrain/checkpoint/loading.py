@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from tencentpretrain.checkpoint.keys import in_both_towers, list_names, stored_name, stored_tensors
+from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers, list_names, stored_name, stored_tensors
 from tencentpretrain.checkpoint.resolution import resized_positions
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.distributed import full_shape, whole
@@ -17,7 +17,6 @@ from tencentpretrain.model import Model
 
 logger = logging.getLogger(__name__)
 
-_HEAD_PREFIXES = ("target.", "output_layer", "classifier.", "crf.")
 _DECODER_PREFIXES = ("decoder.", "tgt_embedding.")
 _LM_OUTPUT = "target.lm.output_layer.weight"
 
@@ -33,31 +32,38 @@ def load_weights(
     """Heads in `fresh_heads` start anew even if the file has them. On the meta device, this only checks."""
     _keep_stored_output_apart(model, checkpoint)
     own, stored = stored_tensors(model), {**checkpoint.tensors, **resized_positions(model.config, checkpoint)}
+    if "patch" in model.config.embedding:  # BEiT's patches are the same, bar the mask vector.
+        stored = {
+            name.replace(".masked_patch.", ".patch."): one for name, one in stored.items() if "mask_emb" not in name
+        }
     # The original's ViT converter writes a bias that its model lacks.
     if (name := "embedding.patch.projection.bias") in stored and name not in own and not checkpoint.about:
         logger.warning("%s: %s is left out, as in the original; --has_patch_bias uses it", checkpoint.path, name)
         del stored[name]
-    if model.config.encoder == "dual" and not any(
-        name.startswith(("embedding.dual.", "encoder.encoder_")) for name in stored
-    ):
-        logger.info("%s: has one tower, from which both start", checkpoint.path)
-        stored = {new: tensor for name, tensor in stored.items() for new in in_both_towers(name)}
-        own = {name: tensor for name, tensor in own.items() if not name.startswith("embedding.dual.stream_")}
+    if model.config.encoder == "dual":
+        stored = as_two_towers(stored, checkpoint.path)
+        second_norms = "embedding.dual.stream_"
+        if not any(name.startswith(second_norms) for name in stored):
+            own = {name: tensor for name, tensor in own.items() if not name.startswith(second_norms)}
     new_heads = []
     for head in model.targets:
         names = {stored_name(model, f"target.{head}.{name}") for name in model.targets[head].state_dict()}
-        if names and (head in fresh_heads or not names & stored.keys()):
+        is_of_a_task = model.targets[head].belongs_to_a_task
+        fits = all(name in stored and stored[name].shape == full_shape(own[name]) for name in names)
+        if names and (
+            head in fresh_heads or not names & stored.keys() or (is_of_a_task and allow_new_heads and not fits)
+        ):
             if not allow_new_heads:
                 raise InputError(
                     f"{checkpoint.path}: has no {head} head ({list_names(sorted(names))}), which this command needs"
                 )
-            if model.config.use_lora:
+            if model.config.use_lora and not is_of_a_task:
                 raise InputError(f"{checkpoint.path}: has no {head} head, and use_lora would leave a new one untrained")
             new_heads.append(head)
             own = {name: tensor for name, tensor in own.items() if name not in names}
     # Adapters start anew on a base model.
     own = {name: tensor for name, tensor in own.items() if name in stored or not is_adapter_key(name)}
-    spare = _HEAD_PREFIXES + (_DECODER_PREFIXES if model.decoder is None else ())
+    spare = HEAD_PREFIXES + (_DECODER_PREFIXES if model.decoder is None else ())
     left_over = [name for name in stored if name not in own and name.startswith(spare)]
     _copy(own, {name: tensor for name, tensor in stored.items() if name not in left_over}, checkpoint, allow_partial)
     if new_heads:
@@ -72,29 +78,6 @@ def reload_weights(model: Model, checkpoint: Checkpoint) -> None:
     """What this very run saved, be it the whole model or its adapters."""
     own = {name: tensor for name, tensor in stored_tensors(model).items() if name in checkpoint.tensors}
     _copy(own, dict(checkpoint.tensors), checkpoint, allow_partial=False)
-
-
-@torch.no_grad()
-def load_adapter(model: Model, checkpoint: Checkpoint) -> None:
-    own = {name: tensor for name, tensor in stored_tensors(model).items() if is_adapter_key(name)}
-    _copy(own, dict(checkpoint.tensors), checkpoint, allow_partial=False)
-
-
-@torch.no_grad()
-def merge_adapter(model: Model, checkpoint: Checkpoint, alpha: int) -> None:
-    """Add the adapter's products to the weights that they adapt."""
-    own = stored_tensors(model)
-    for layer in dict.fromkeys(name.rpartition(".")[0] for name in checkpoint.tensors):
-        if model.decoder is None and layer.startswith(_DECODER_PREFIXES):
-            continue
-        weight, down, up = (
-            own.get(f"{layer}.weight"),
-            *(checkpoint.tensors.get(f"{layer}.lora_{part}") for part in "AB"),
-        )
-        if weight is None or down is None or up is None or full_shape(weight) != (len(up), down.shape[-1]):
-            raise InputError(f"{checkpoint.path}: its adapter of {layer} does not fit the model")
-        with whole(weight):
-            weight += (alpha / len(down) * up.float() @ down.float()).to(weight)
 
 
 def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpoint, allow_partial: bool) -> None:
@@ -127,10 +110,11 @@ def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpo
 
 
 def _keep_stored_output_apart(model: Model, checkpoint: Checkpoint) -> None:
-    """With share_embedding the original fails to tie the output layer, and trains it on its own. Honour that."""
-    if not (model.config.tie_weights and model.config.share_embedding and model.decoder and "lm" in model.targets):
+    """With a decoder, the original fails to tie the output layer or ties it to the other table. Honour the file."""
+    if not (model.config.tie_weights and model.decoder and "lm" in model.targets):
         return
-    output, table = checkpoint.tensors.get(_LM_OUTPUT), checkpoint.tensors.get("embedding.word.embedding.weight")
+    tied_to = "embedding" if model.config.share_embedding else "tgt_embedding"
+    output, table = checkpoint.tensors.get(_LM_OUTPUT), checkpoint.tensors.get(f"{tied_to}.word.embedding.weight")
     if output is not None and table is not None and not torch.equal(output, table):
         logger.info("%s: its output layer differs from its word table, so the two stay untied", checkpoint.path)
         tied = model.get_parameter(_LM_OUTPUT)

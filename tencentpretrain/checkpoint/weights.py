@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from tencentpretrain.checkpoint.huggingface.reading import read_model
-from tencentpretrain.checkpoint.keys import modern_name, stored_tensors
+from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, modern_name, stored_tensors
 from tencentpretrain.checkpoint.torch_file import check_version, read_tensors, shard_paths, write_torch_file
 from tencentpretrain.errors import Diverged, InputError
 from tencentpretrain.files.atomic import write_atomically
@@ -33,15 +33,17 @@ class Checkpoint:
 
     @property
     def is_adapter(self) -> bool:
-        return all(map(is_adapter_key, self.tensors))
+        return all(is_adapter_key(name) or name.startswith(HEAD_PREFIXES) for name in self.tensors) and any(
+            map(is_adapter_key, self.tensors)
+        )
 
 
 def save_checkpoint(
     path: str | Path, model: Model, about: Mapping[str, Any], values: Mapping[Tensor, Tensor] | None = None
 ) -> None:
-    """A LoRA model is saved as its adapters alone."""
-    tensors = host_tensors(model, values)
-    kept = {name: tensor for name, tensor in tensors.items() if is_adapter_key(name) or not model.config.use_lora}
+    """A LoRA model is saved as what it trains."""
+    own, is_whole = stored_tensors(model), not model.config.use_lora
+    kept = {name: tensor for name, tensor in host_tensors(model, values).items() if is_whole or own[name].requires_grad}
     write_checkpoint(path, kept, {**about, "config": model.config.to_dict()})
 
 

@@ -2,11 +2,10 @@
 
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from tencentpretrain import __version__
 from tencentpretrain.cli.commands import COMMANDS, Command
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.config import Settings
@@ -14,6 +13,7 @@ from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.errors import InputError, Interrupted, as_failure, suggest
 from tencentpretrain.process import import_plugins, launcher_place, logging_to
+from tencentpretrain.version import __version__
 
 
 def main(command: str | None = None) -> NoReturn:
@@ -29,19 +29,26 @@ def run(arguments: Sequence[str]) -> int:
         return 0
     try:
         name, command, flags = _find_command(arguments)
-        kinds = (*command.kinds, ProcessConfig)
-        typed = parse_flags(f"tencentpretrain {name}", command.summary, kinds, flags)
-        process = ProcessConfig(**{key: typed[key] for key in options_of(ProcessConfig) if key in typed})
-        place = launcher_place()
-        with logging_to(process, place.rank if place else 0):
-            import_plugins(process.plugins)
-            command.run(Settings(command.kinds, {**command.implied, **typed}))
+        execute(
+            command, parse_flags(f"tencentpretrain {name}", command.summary, (*command.kinds, ProcessConfig), flags)
+        )
     except (Exception, KeyboardInterrupt) as error:
         if "--debug" in arguments or (failure := as_failure(error)) is None:
             raise
         print("error:", " ".join(str(failure).splitlines()), file=sys.stderr)
         return failure.exit_code
     return 0
+
+
+def execute(command: Command, typed: Mapping[str, Any]) -> Settings:
+    process, place = (
+        ProcessConfig(**{key: typed[key] for key in options_of(ProcessConfig) if key in typed}),
+        launcher_place(),
+    )
+    with logging_to(process, place.rank if place else 0):
+        import_plugins(process.plugins)
+        command.run(settings := Settings(command.kinds, {**command.implied, **typed}))
+    return settings
 
 
 def _find_command(arguments: Sequence[str]) -> tuple[str, Command, Sequence[str]]:
@@ -53,7 +60,7 @@ def _find_command(arguments: Sequence[str]) -> tuple[str, Command, Sequence[str]
 
 
 def _overview() -> str:
-    lines = [f"  {name:30} {command.summary}" for name, command in COMMANDS.items()]
+    lines = [f"  {name:40} {command.summary}" for name, command in COMMANDS.items()]
     return "\n".join(["usage: tencentpretrain COMMAND [--help] [flags]", "", *lines])
 
 

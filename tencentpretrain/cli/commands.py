@@ -80,6 +80,7 @@ COMMANDS = {
     "convert_tencentpretrain_from_old_to_new": Command(
         "Rename UER-py's keys.", (tools.RenameConfig,), "tools.convert:copy_checkpoint"
     ),
+    "merge_lora": Command("Fold a LoRA adapter into its base.", (tools.MergeConfig,), "tools.convert:merge_lora"),
     "average_models": Command("Average checkpoints.", (tools.AverageConfig,), "tools.convert:average_models"),
     "extract_features": Command(
         "Turn each line into a vector.", (*_ON_LINES, tools.FeaturesConfig), "tools.features:extract_features"
@@ -120,19 +121,39 @@ def _add_task(name: str, what: str, training: Kinds | None, inference: Kinds | N
             COMMANDS[f"{verb} {name}"] = Command(summary, (*own, *kept), f"tasks.{work}:{name}")
 
 
-_SCORES, _ADVERSARY, _TARGET_SIDE = tasks.ScoresConfig, inactive.InactiveClassifierConfig, data.TargetTokenizerConfig
-_add_task("classifier", "a classifier of texts or pairs", (_ADVERSARY,), (_SCORES,))
-_add_task("image_classifier", "a classifier of images", (_ADVERSARY,), (_SCORES,))
-_add_task("zero_shot", "a clip model, which classifies images by name", None, (tasks.ZeroShotConfig,))
-_add_task("text2text", "an encoder-decoder", *[(tasks.TextToTextConfig, _TARGET_SIDE)] * 2)
-_add_task("speech2text", "a speech recogniser", (tasks.SpeechConfig,), (tasks.TranscribeConfig,))
+_SCORES, _SOFT = tasks.ScoresConfig, tasks.SoftTargetsConfig
+_add_task("classifier", "a classifier of texts or pairs", (_SOFT,), (_SCORES,))
+_add_task("classifier_cv", "a classifier per fold", (tasks.FoldsConfig, _SOFT), (tasks.PredictFoldsConfig, _SCORES))
+_add_task("classifier_grid", "classifiers over a grid of settings", (tasks.GridConfig, _SOFT), None)
+_add_task("classifier_mt", "a classifier of several tasks", (tasks.MultitaskConfig,), (_SCORES,))
+_add_task("classifier_multi_label", "a classifier that gives any number of labels", (), (_SCORES,))
+_add_task("classifier_siamese", "a classifier of pairs that are encoded apart", (), (_SCORES,))
+_add_task(
+    "classifier_prompt", "a classifier that fills in a prompt", (tasks.PromptConfig,), (tasks.PromptConfig, _SCORES)
+)
+_add_task("regression", "a scorer of texts or pairs", (), ())
+_add_task("dbqa", "a ranker of answers", (_SOFT,), None)
+_add_task("simcse", "sentence vectors", (tasks.SimcseConfig,), None)
+_add_task("ner", "a tagger", (tasks.TagsConfig,), (tasks.TagsConfig,))
+_add_task("cmrc", "a reader that points at answers", (tasks.WindowsConfig,), (tasks.WindowsConfig,))
+_add_task("c3", "a reader that picks answers", (tasks.ChoicesConfig,), (tasks.ChoicesConfig,))
+_add_task("chid", "a reader that picks idioms", (tasks.IdiomAnswersConfig,), (tasks.IdiomsConfig,))
+_add_task("text2text", "an encoder-decoder", *[(tasks.TextToTextConfig, data.TargetTokenizerConfig)] * 2)
 _add_task("retriever", "a retriever", (tasks.RetrieverConfig,), None)
+_add_task("image_classifier", "a classifier of images", (), (_SCORES,))
+_add_task("zero_shot", "a clip model, which classifies images by name", None, (tasks.ZeroShotConfig,))
+_add_task("speech2text", "a speech recogniser", (tasks.SpeechConfig,), (tasks.TranscribeConfig,))
+
+_SWEEPS = {"finetune classifier_cv": "cross_validate", "infer classifier_cv": "predict_with_folds"}
+for _name, _work in (_SWEEPS | {"finetune classifier_grid": "search_grid"}).items():
+    COMMANDS[_name] = COMMANDS[_name]._replace(work=f"tasks.sweeps:{_work}")
 
 # The original has twins of some scripts for DeepSpeed.
-COMMANDS["finetune classifier_deepspeed"] = COMMANDS["finetune classifier"]._replace(
-    summary="The same as finetune classifier --deepspeed.", implied={"deepspeed": True}
-)
-for _name in ("infer classifier", "generate_lm", "generate_seq2seq"):
+for _name in ("finetune classifier", "finetune classifier_mt"):
+    COMMANDS[f"{_name}_deepspeed"] = COMMANDS[_name]._replace(
+        summary=f"The same as {_name} --deepspeed.", implied={"deepspeed": True}
+    )
+for _name in ("infer classifier", "infer classifier_mt", "generate_lm", "generate_seq2seq"):
     COMMANDS[f"{_name}_deepspeed"] = COMMANDS[_name]._replace(
         summary=f"The same as {_name}.", kinds=(*COMMANDS[_name].kinds, inactive.InactiveEngineConfig)
     )

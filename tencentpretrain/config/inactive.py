@@ -5,25 +5,11 @@ from dataclasses import dataclass
 from tencentpretrain.config.options import Config, option
 
 _ONE_PREDICTOR = "prediction runs in one process, without DeepSpeed"
-_NO_SOFT_TARGETS = "this release has no soft targets"
-_NO_ADVERSARY = "this release has no adversarial training"
 
 
 @dataclass(frozen=True, kw_only=True)
 class InactiveModelConfig(Config):
     layer_number_scale: bool = option(False, needless="it divides scores by a number and multiplies them back")
-
-
-@dataclass(frozen=True, kw_only=True)
-class InactiveClassifierConfig(Config):
-    soft_targets: bool = option(False, refused=_NO_SOFT_TARGETS)
-    soft_alpha: float = option(0.5, needless=_NO_SOFT_TARGETS)
-    use_adv: bool = option(False, refused=_NO_ADVERSARY)
-    adv_type: str = option("fgm", choices=("fgm", "pgd"), needless=_NO_ADVERSARY)
-    fgm_epsilon: float = option(1e-6, needless=_NO_ADVERSARY)
-    pgd_k: int = option(3, needless=_NO_ADVERSARY)
-    pgd_epsilon: float = option(1.0, needless=_NO_ADVERSARY)
-    pgd_alpha: float = option(0.3, needless=_NO_ADVERSARY)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -170,6 +170,9 @@ class ModelConfig(Config):
     projection: bool = option(False, "project both sides before comparing them", when=_CLR)
     feature_size: int | None = option(None, "width of that projection", minimum=1, when={"projection": True})
 
+    labels_num_list: tuple[int, ...] = option((), "classes of each task", minimum=1, when={"target": "classifier_mt"})
+    crf_target: bool = option(False, "a conditional random field over the tags", when={"target": "ner"})
+
     # Retrievers.
     biencoder_shared_query_context_model: bool = option(False, "one tower for queries and passages", when=_DUAL)
     biencoder_projection_dim: int = option(
@@ -182,7 +185,13 @@ class ModelConfig(Config):
     retriever_report_topk_accuracies: tuple[int, ...] = option((), "report top<k>_acc for each k", minimum=1, when=_ICT)
 
     # LoRA.
-    use_lora: bool = option(False, "train only low-rank adapters on queries and values")
+    use_lora: bool = option(False, "train only low-rank adapters, and a task's head")
+    lora_targets: tuple[str, ...] = option(
+        ("query", "value"),
+        "projections to adapt",
+        choices=("query", "key", "value", "output", "gate", "up", "down"),
+        when=_LORA,
+    )
     lora_r: int = option(8, "rank of the adapters", minimum=1, when=_LORA)
     lora_alpha: int = option(16, "adapters are scaled by lora_alpha / lora_r", minimum=1, when=_LORA)
     lora_dropout: float = option(0.0, "dropout on the adapters' input", minimum=0, maximum=0.99, when=_LORA)

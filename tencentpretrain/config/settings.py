@@ -30,7 +30,7 @@ EXAMPLES = (data.DataConfig, *TOKENIZER, data.TargetTokenizerConfig)
 BUILD_VOCAB = (data.VocabularyConfig, *CORPUS)
 PREPROCESS = (data.PreprocessConfig, *CORPUS, data.FolderConfig, *EXAMPLES)
 PRETRAIN = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, data.FolderConfig, *EXAMPLES, *MODEL)
-TUNING = (run.OptimConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+TUNING = (run.OptimConfig, tasks.AdversaryConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 FINETUNE = (run.FinetuneConfig, *TUNING)
 PREDICT = (run.PredictConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 RUN_MODEL = (tools.LoadConfig, data.EncodingConfig, *TOKENIZER, *MODEL)
@@ -53,7 +53,6 @@ _EVERY_KIND = (
     *PRETRAIN,
     *FINETUNE,
     *PREDICT,
-    inactive.InactiveClassifierConfig,
     run.ProcessConfig,
 )
 _EVERY_KEY = frozenset(name for kind in _EVERY_KIND for name in options_of(kind))
@@ -92,9 +91,17 @@ class Settings:
             raise InputError(f"--{name} is required")
         return self._options[name].default
 
+    def get(self, name: str) -> Any:
+        """None if this command has no such setting."""
+        return self[name] if name in self._options else None
+
     def build(self, kind: type[Kind], **decided: Any) -> Kind:
         """`decided` holds what the command itself has worked out, which beats every source."""
         return kind(**{name: decided[name] if name in decided else self[name] for name in options_of(kind)})
+
+    def replace(self, **typed: Any) -> "Settings":
+        """Fresh settings of the same command line, with these flags typed last."""
+        return Settings(self._kinds[:-1], self._typed | typed)
 
     def kind_of(self, base: type[Kind]) -> type[Kind]:
         """The command's own variant of a group of settings."""
@@ -193,6 +200,8 @@ class Settings:
         return f"used only with {' or '.join(wanted)}"
 
     def _checked(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        names = {other: name for name, option in self._options.items() for other in option.also}
+        values = {names.get(name, name): value for name, value in values.items()}
         for name in values:
             if name not in self._options:
                 raise InputError(f"unknown key {name!r}{suggest(name, _EVERY_KEY - {name})}")

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 
 from tencentpretrain.config.options import REQUIRED, Config, option
-from tencentpretrain.config.run import FinetuneConfig
+from tencentpretrain.config.run import FinetuneConfig, PredictConfig
 
+_ADVERSARY = {"use_adv": True}
 _NEGATIVES = {"train_with_neg": True}
 
 
@@ -74,3 +75,120 @@ class TrainImageTokenizerConfig(FinetuneConfig):
     train_path: str = option(REQUIRED, "table with a path column, or a folder of images")
     dev_path: str | None = option(None, "the same, to pick the best; else the last is saved")  # type: ignore[assignment]
     image_vocab_size: int = option(256, "codes, a power of 2", minimum=4, maximum=1 << 16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdversaryConfig(Config):
+    """Adversarial training"""
+
+    use_adv: bool = option(False, "also train with the embedding's weights pushed the worst way")
+    adv_type: str = option("fgm", "one push, or several", choices=("fgm", "pgd"), when=_ADVERSARY)
+    fgm_epsilon: float = option(1e-6, "length of the push, per tensor", minimum=0, when=_ADVERSARY)
+    pgd_k: int = option(3, "pushes", minimum=1, when=_ADVERSARY)
+    pgd_epsilon: float = option(1.0, "most length of their sum", minimum=0, when=_ADVERSARY)
+    pgd_alpha: float = option(0.3, "length of each", minimum=0, when=_ADVERSARY)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftTargetsConfig(Config):
+    """Soft targets"""
+
+    soft_targets: bool = option(False, "also learn a teacher's scores, in the training table's column logits")
+    soft_alpha: float = option(0.5, "weight of their squared error", minimum=0, maximum=1, when={"soft_targets": True})
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldsConfig(FinetuneConfig):
+    """Cross-validation"""
+
+    output_model_path: str = option("models/classifier_model.bin", "fold i is saved with -fold_i before the suffix")
+    dev_path: str | None = option(None, refused="each fold is a dev set")  # type: ignore[assignment]
+    test_path: str | None = option(None, refused="run_classifier_cv_infer.py predicts with all folds")
+    train_features_path: str = option(
+        REQUIRED, ".npy file for each row's probabilities, from the model that held it out"
+    )
+    folds_num: int = option(5, "folds, of consecutive rows", minimum=2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PredictFoldsConfig(PredictConfig):
+    """Prediction with every fold's model"""
+
+    prediction_path: str | None = option(None, "also write a table of labels")  # type: ignore[assignment]
+    test_features_path: str = option(REQUIRED, ".npy file for the probabilities, averaged over the folds")
+    folds_num: int = option(5, "folds; checkpoints carry it", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GridConfig(Config):
+    """Grid search"""
+
+    batch_size_list: tuple[int, ...] = option((32, 64), "batch sizes to try", minimum=1)
+    learning_rate_list: tuple[float, ...] = option((3e-5, 1e-4, 3e-4), "rates to try", minimum=0)
+    epochs_num_list: tuple[int, ...] = option((3, 5, 8), "lengths to try", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultitaskConfig(FinetuneConfig):
+    """Fine-tuning on several tasks"""
+
+    dataset_path_list: tuple[str, ...] = option((), "a folder per task, with train.tsv and dev.tsv (required)")
+    output_model_path: str = option("models/multitask_classifier_model.bin", "where the model is saved")
+    train_path: str | None = option(None, refused="use --dataset_path_list")  # type: ignore[assignment]
+    dev_path: str | None = option(None, refused="use --dataset_path_list")  # type: ignore[assignment]
+    test_path: str | None = option(None, refused="use run_classifier_mt_infer.py")
+    soft_targets: bool = option(False, refused="the tasks' tables have no common classes to be scored")
+    soft_alpha: float = option(0.5, needless="there are no soft targets")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PromptConfig(Config):
+    """Prompt (checkpoints carry theirs)"""
+
+    prompt_path: str = option("models/prompts.json", "JSON object of prompts, each with a template and answer_words")
+    prompt_id: str = option("chnsenticorp_char", "which of them")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimcseConfig(FinetuneConfig):
+    """SimCSE"""
+
+    temperature: float = option(0.05, "divides the cosines", minimum=1e-4)
+    eval_steps: int | None = option(200, "steps between validations", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TagsConfig(Config):
+    """Tags"""
+
+    label2id_path: str | None = option(None, "JSON object from tag to id (default: the tags of the training file)")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowsConfig(Config):
+    """Long passages"""
+
+    doc_stride: int = option(128, "most tokens from one window's start to the next's", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChoicesConfig(Config):
+    """Choices"""
+
+    max_choices_num: int = option(4, "what the original filled a question's choices up to", minimum=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IdiomsConfig(Config):
+    """Idioms"""
+
+    max_choices_num: int = option(10, needless="every candidate is scored, and no others")
+
+
+@dataclass(frozen=True, kw_only=True)
+class IdiomAnswersConfig(IdiomsConfig):
+    """Answers"""
+
+    train_answer_path: str = option(REQUIRED, "JSON object from each blank to its candidate's number")
+    dev_answer_path: str = option(REQUIRED, "the same for --dev_path")
+    test_answer_path: str | None = option(None, "and for --test_path")

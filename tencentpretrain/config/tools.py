@@ -189,3 +189,16 @@ class LibriSpeechConfig(Config):
     sample_ratio: float = option(1.0, "share of the recordings to list", minimum=0, maximum=1)
     ext: str = option("flac", "suffix of the recordings")
     seed: int = option(7, "seed of that sample", minimum=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeConfig(Config):
+    """Merging"""
+
+    load_model_path: str = option(
+        REQUIRED, "the adapter, or else its base", also=("pretrained_model_path", "input_model_path")
+    )
+    lora_pretrained_model_path: str | None = option(None, "the adapter, if the former is its base")
+    output_model_path: str = option(REQUIRED, "file to write")
+    lora_alpha: int = option(16, "what the original trained it with; our adapters carry theirs", minimum=1)
+    lora_r: int = option(8, needless="an adapter's shapes show its rank")

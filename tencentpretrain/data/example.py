@@ -19,11 +19,12 @@ class Text(NamedTuple):
     first_segment: int | None = None  # Its length; the rest is the second segment. None if there is only one.
     media: np.ndarray | None = None  # An image [C, h, w] or speech [frames, bins]; its positions have ids too.
     positions: Ints | None = None  # If they do not count up from 0.
+    segment: int | None = None  # The one that all of it is in, if not the first.
 
     @property
     def segments(self) -> Ints:
         boundary = len(self.ids) if self.first_segment is None else self.first_segment
-        return 1 + (np.arange(len(self.ids)) >= boundary)
+        return (1 if self.segment is None else self.segment) + (np.arange(len(self.ids)) >= boundary)
 
 
 class Answers(NamedTuple):
@@ -36,6 +37,11 @@ class Answers(NamedTuple):
     def from_position(cls, start: int, values: npt.ArrayLike) -> "Answers":
         values = np.asarray(values, dtype=np.int64)
         return cls(np.arange(start, start + len(values)), values)
+
+    @classmethod
+    def of_numbers(cls, values: npt.ArrayLike) -> "Answers":
+        """A vector of real numbers, for the whole sequence."""
+        return cls(np.zeros(1, np.int64), np.array([values], np.float32))
 
     @classmethod
     def of_sequence(cls, value: int) -> "Answers":

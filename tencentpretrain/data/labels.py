@@ -1,5 +1,6 @@
 """Class labels as users spell them, and their ids."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
@@ -54,3 +55,11 @@ def read_label_ids(path: str) -> list[str]:
     if not ids or any(type(number) is not int for number in ids.values()) or {*ids.values()} != {*range(len(ids))}:
         raise InputError(f"{path}: must map each label to a different id, counting from 0")
     return sorted(ids, key=ids.__getitem__)
+
+
+def parse_number(cell: str) -> float:
+    """With a decimal point or comma."""
+    with contextlib.suppress(ValueError):
+        if abs(number := float(cell.replace(",", ".").replace("\u2212", "-"))) < 3e38:
+            return number
+    raise InputError(f"{cell[:40]!r} is not a number")

@@ -47,20 +47,23 @@ def read_table(
     lists: Collection[str] = (),
     headless: bool = False,
     implied: Sequence[str] = (),
+    leading: Sequence[str] = (),
 ) -> Iterator[TableRow]:
     """Stream the data rows. The caller counts those that it gets; `tally` hears of the unreadable ones.
 
     In JSON Lines the keys in `lists` may hold lists. A `headless` table may leave out its header; its columns are
-    then the required ones, and perhaps the `implied` ones.
+    then the required ones, and perhaps the `implied` ones. A lone required column may also follow the `leading` ones.
     """
     file, wanted = TextFile(path, encoding), [*required, *optional]
-    if not (head := _head(file)):
+    if not (head := first_lines(file)):
         raise InputError(f"{path}: is empty; expected a header row with the columns {', '.join(required)}")
     if head[0][1].lstrip().startswith("{"):
         return _json_rows(file, required, optional, tally, lists)
     # Below the first line, a lone word is more likely a row than a header.
     if headless and not any(has_header(line, required[0], least=1 + bool(at)) for at, (_, line) in enumerate(head)):
-        header = _implied_header(head, [*required], [*required, *implied])
+        is_led = len(required) == 1 and all(line.rstrip("\t").count("\t") == len(leading) for _, line in head)
+        names = [*leading, *required] if is_led else [*required]
+        header = _implied_header(head, names, [*names, *implied])
         logger.info("%s: has no header, so its columns are taken as: %s", path, ", ".join(filter(None, header.names)))
         return _delimited_rows(file, header, wanted, tally)
     return _delimited_rows(file, _find_header(path, head, required), wanted, tally)
@@ -68,11 +71,11 @@ def read_table(
 
 def is_table(file: TextFile, column: str) -> bool:
     """Whether a header with this column stands near the top. Prose may list the word too, but among longer phrases."""
-    readings = (one.names for number, line in _head(file) for one in _readings(number, line))
+    readings = (one.names for number, line in first_lines(file) for one in _readings(number, line))
     return any(column in names and len(names) > 1 and all(map(_COLUMN_NAME.fullmatch, names)) for names in readings)
 
 
-def _head(file: TextFile) -> list[tuple[int, str]]:
+def first_lines(file: TextFile) -> list[tuple[int, str]]:
     return list(islice((line for line in file.lines(lambda _: None) if line[1].strip()), _LINES_ABOVE_HEADER))
 
 

@@ -1,6 +1,7 @@
 """What the Trainer asks of an engine, and the arithmetic that all engines share."""
 
 import contextlib
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
 from tencentpretrain.checkpoint.weights import host_values
+from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import Diverged
 from tencentpretrain.model import Model
@@ -27,6 +29,7 @@ class Engine(ABC):
     """What a training step calls: the model inside whatever keeps the ranks together."""
 
     shards_weights = False
+    adversary: Adversary | None = None
 
     def __init__(self, model: Model, hardware: Hardware) -> None:
         self.model, self.hardware = model, hardware
@@ -38,15 +41,31 @@ class Engine(ABC):
         own_counts = [sum(len(batch.labels[name]) for batch in batches if not batch.is_filler) for name in names]
         counts = dict(zip(names, distributed.add_up(own_counts), strict=True))
         self.module.train()
-        sums: Terms = {}
-        for number, (batch, seed) in enumerate(zip(batches, seeds, strict=True), 1):
+        passes = list(zip(batches, seeds, strict=True))
+
+        def run(batch: Batch, seed: int, module: nn.Module) -> tuple[Terms, Tensor]:
             self._seed(seed)
-            with self._accumulating(is_last=number == len(batches)):
-                with self._autocast(training=True):
-                    terms = self._terms(batch, forward, self.module)
-                loss = torch.stack([term.total / max(1, counts[name]) for name, term in terms.items()]).sum()
-                self._backward(loss * distributed.size())  # Gradients are averaged over the ranks.
-            sums = add_terms(sums, terms)
+            with self._autocast(training=True):
+                terms = self._terms(batch, forward, module)
+            return terms, torch.stack([term.total / max(1, counts[name]) for name, term in terms.items()]).sum()
+
+        def accumulate(ends_update: bool) -> Terms:
+            sums: Terms = {}
+            for number, (batch, seed) in enumerate(passes, 1):
+                with self._accumulating(is_last=ends_update and number == len(passes)):
+                    terms, loss = run(batch, seed, self.module)
+                    self._backward(loss * distributed.size())  # Gradients are averaged over the ranks.
+                sums = add_terms(sums, terms)
+            return sums
+
+        def gradients(weights: Sequence[Tensor]) -> list[Tensor]:
+            each = (torch.autograd.grad(run(*one, self.model)[1], weights, materialize_grads=True) for one in passes)
+            return [distributed.add_tensors(functools.reduce(torch.add, own)) for own in zip(*each, strict=True)]
+
+        sums = accumulate(ends_update=self.adversary is None)
+        if self.adversary is not None:
+            with self.adversary.attacking(gradients):
+                accumulate(ends_update=True)
         sums = _over_ranks(sums)
         if not math.isfinite(sum(term.total.item() for term in sums.values())):
             raise Diverged("the loss is not finite")

@@ -9,6 +9,8 @@ import torch
 from tencentpretrain.config import OptimConfig, Settings
 from tencentpretrain.config.deepspeed import DeepSpeedFile
 from tencentpretrain.config.parallel import ParallelConfig
+from tencentpretrain.config.tasks import AdversaryConfig
+from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.deepspeed import DeepSpeedEngine, DeepSpeedSetup
 from tencentpretrain.engines.hardware import Hardware, tune_allocator
@@ -36,6 +38,12 @@ class EngineChoice:
                 f"ZeRO stage {self.zero_stage} flattens the weights, which only adamw is known to bear; "
                 f"with {settings.describe('optimizer')} use stage 0, or leave out --deepspeed"
             )
+        self._adversary = settings.build(AdversaryConfig) if settings.get("use_adv") else None
+        if self._adversary:
+            others = ["pgd_k", "pgd_epsilon", "pgd_alpha"] if settings["adv_type"] == "fgm" else ["fgm_epsilon"]
+            settings.mark_needless(others, f"adv_type is {settings['adv_type']}")
+        if self._adversary and self._file:
+            raise InputError("--use_adv moves weights within an update, which DeepSpeed does not allow; DDP does")
         if self.zero_stage == 3 and settings["compile"]:
             raise InputError("--compile does not work with ZeRO stage 3, which gathers weights between layers")
         if self.zero_stage == 3 and settings["contrastive_chunk_size"]:
@@ -56,5 +64,7 @@ class EngineChoice:
             # Attention's shapes change with every batch, and would be compiled over and over.
             if isinstance(module, FeedForward) and self._settings["compile"]:
                 module.compile(dynamic=True)
-        engine = functools.partial(DeepSpeedEngine, setup=setup) if setup else NativeEngine
-        return engine(model, self.hardware, config, pretraining)
+        kind = functools.partial(DeepSpeedEngine, setup=setup) if setup else NativeEngine
+        engine = kind(model, self.hardware, config, pretraining)
+        engine.adversary = Adversary(self._adversary, model) if self._adversary else None
+        return engine

@@ -14,7 +14,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention_plan import AttentionPlan, select_rows
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.linear import Linear
-from tencentpretrain.layers.lora import LoraLinear
+from tencentpretrain.layers.lora import projection
 from tencentpretrain.layers.rotary import rotate
 
 Scores = list[Tensor | None]
@@ -37,18 +37,12 @@ class Attention(nn.Module):
         self.heads_num: int = config.require("heads_num")
         self.kv_heads_num = config.local_kv_heads_num or self.heads_num
 
-        def projection(heads_num: int, adapted: bool) -> nn.Linear:
-            shape = hidden, heads_num * self.head_size, bias or config.has_qkv_bias
-            return LoraLinear(*shape, config) if adapted else Linear(*shape)
-
+        heads = {"query": self.heads_num, "key": self.kv_heads_num, "value": self.kv_heads_num}
         self.linear_layers = nn.ModuleList(
-            [
-                projection(self.heads_num, config.use_lora),
-                projection(self.kv_heads_num, False),
-                projection(self.kv_heads_num, config.use_lora),
-            ]
+            projection(role, hidden, count * self.head_size, bias or config.has_qkv_bias, config)
+            for role, count in heads.items()
         )
-        self.final_linear = Linear(self.heads_num * self.head_size, hidden, bias)
+        self.final_linear = projection("output", self.heads_num * self.head_size, hidden, bias, config)
         self.dropout = Dropout(config.dropout)
 
     def forward(

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tencentpretrain.config import ModelConfig
-from tencentpretrain.layers.linear import Linear
+from tencentpretrain.layers.lora import projection
 from tencentpretrain.registry import Registry
 
 str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
@@ -29,9 +29,9 @@ class FeedForward(nn.Module):
         outer, inner = config.require("hidden_size"), config.require("feedforward_size")
         bias = not config.remove_transformer_bias
         self.act = str2act[config.require("hidden_act")]
-        self.linear_gate = Linear(outer, inner, bias) if config.feed_forward == "gated" else None
-        self.linear_1 = Linear(outer, inner, bias)
-        self.linear_2 = Linear(inner, outer, bias)
+        self.linear_gate = projection("gate", outer, inner, bias, config) if config.feed_forward == "gated" else None
+        self.linear_1 = projection("up", outer, inner, bias, config)
+        self.linear_2 = projection("down", inner, outer, bias, config)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.linear_gate is None:

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.dropout import Dropout
+from tencentpretrain.layers.linear import Linear
 
-ADAPTER_SETTINGS = ("use_lora", "lora_r", "lora_alpha", "lora_dropout")
+ADAPTER_SETTINGS = ("use_lora", "lora_r", "lora_alpha", "lora_dropout", "lora_targets")
 
 
 class LoraLinear(nn.Linear):
@@ -23,6 +24,13 @@ class LoraLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x) + F.linear(F.linear(self.dropout(x), self.lora_A) * self.scale, self.lora_B)
+
+
+def projection(role: str, in_features: int, out_features: int, bias: bool, config: ModelConfig) -> nn.Linear:
+    """With an adapter, if the config asks for one in this role."""
+    if config.use_lora and role in config.lora_targets:
+        return LoraLinear(in_features, out_features, bias, config)
+    return Linear(in_features, out_features, bias)
 
 
 def is_adapter_key(name: str) -> bool:

@@ -38,6 +38,8 @@ class Plan:
 
         paths = {"train": self.config.dataset_path, "valid": self.config.valid_dataset_path}
         titles = {"train": self.config.titles_data_path}
+        if Path(self.config.dataset_path).is_dir():  # A folder does not say what it is for.
+            settings.inherit({"data_processor": self.start.about.get("data_processor", "vit")}, "", weakest=True)
         opened = {
             split: image_folder_dataset(settings, path)
             if Path(path).is_dir()
@@ -92,7 +94,7 @@ class Plan:
     def job(self) -> Job:
         config, recipe = self.config, self.recipe
         engine = self.engine.start(self.model, self.optim, pretraining=True)
-        about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
+        about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor} | self.start.base
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names
         # Such a model is used as it is, and its later positions are untrained.
@@ -121,6 +123,9 @@ class Plan:
         labels = None
         if "label" in self.objective.dataset.format.columns:
             is_stated = settings.is_given("labels_num") or self.files.state is not None
+            if settings["classes_fraction"] < 1 and Path(self.config.dataset_path).is_dir():
+                is_stated = False
+                settings.mark_needless(["labels_num"], "the head has the classes that --classes_fraction keeps")
             labels = find_labels(dataset, settings["labels_num"] if is_stated else None)
         elif targets == trainer.targets:
             unused = ["labels_num", *["pooling"] * (not trainer.needs_dual)]

@@ -4,6 +4,7 @@ from tencentpretrain.registry import Registry
 from tencentpretrain.targets.base import Read, Target
 from tencentpretrain.targets.contrastive import ContrastiveTarget
 from tencentpretrain.targets.language_model import BilmTarget, LmTarget, MlmTarget
+from tencentpretrain.targets.pooled import ChoiceTarget, MultitaskTarget, SiameseTarget, VectorTarget
 from tencentpretrain.targets.retrieval import IctTarget
 from tencentpretrain.targets.sequence import ClassifierTarget, ClsTarget, SpTarget
 from tencentpretrain.targets.tokens import SpanTarget, TagTarget
@@ -21,6 +22,10 @@ str2target: Registry[type[Target]] = Registry(
         "clr": ContrastiveTarget,
         "ict": IctTarget,
         "classifier": ClassifierTarget,
+        "classifier_mt": MultitaskTarget,
+        "siamese": SiameseTarget,
+        "vector": VectorTarget,
+        "choice": ChoiceTarget,
         "ner": TagTarget,
         "cmrc": SpanTarget,
     },

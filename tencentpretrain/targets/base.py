@@ -26,6 +26,9 @@ class Target(nn.Module, ABC):
     stored_as: ClassVar[Mapping[str, str]] = {}
     """Top-level checkpoint names of the submodules, for heads that the original keeps outside `target.<name>`."""
 
+    belongs_to_a_task: ClassVar[bool] = False
+    """Such a head starts anew unless a checkpoint has all of it. LoRA trains it, and saves it with the adapters."""
+
     compares_examples: ClassVar[bool] = False
     """Whether an example's loss depends on the others in its batch."""
 

@@ -25,6 +25,7 @@ def score_scale(config: ModelConfig) -> float:
 
 class IctTarget(Target):
     terms = ("ict",)
+    belongs_to_a_task = True
     compares_examples = True
 
     def __init__(self, config: ModelConfig) -> None:

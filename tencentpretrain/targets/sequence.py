@@ -56,6 +56,7 @@ class ClsTarget(SequenceTarget):
 class ClassifierTarget(ClsTarget):
     """The head of fine-tuned classifiers."""
 
+    belongs_to_a_task = True
     stored_as: ClassVar[Mapping[str, str]] = {
         "linear_1": "output_layer_1",
         "layer_norm": "output_layer_norm",

@@ -2,10 +2,20 @@
 
 from tencentpretrain.registry import Registry
 from tencentpretrain.tasks.base import Task
+from tencentpretrain.tasks.choice import C3Task, ChidTask
 from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.tasks.cmrc import CmrcTask
+from tencentpretrain.tasks.dbqa import DbqaTask
 from tencentpretrain.tasks.image_classifier import ImageClassifierTask, ZeroShotTask
 from tencentpretrain.tasks.image_tokenizer import ImageTokenizerTask
+from tencentpretrain.tasks.multi_label import MultiLabelTask
+from tencentpretrain.tasks.multitask import MultitaskTask
+from tencentpretrain.tasks.ner import NerTask
+from tencentpretrain.tasks.prompt import PromptTask
+from tencentpretrain.tasks.regression import RegressionTask
 from tencentpretrain.tasks.retriever import RetrieverTask
+from tencentpretrain.tasks.siamese import SiameseTask
+from tencentpretrain.tasks.simcse import SimcseTask
 from tencentpretrain.tasks.speech2text import SpeechToTextTask
 from tencentpretrain.tasks.text2text import TextToTextTask
 
@@ -13,11 +23,13 @@ __all__ = ["Task", "str2task"]
 
 _TASKS: list[type[Task]] = [
     ClassifierTask,
-    ImageClassifierTask,
-    ImageTokenizerTask,
-    RetrieverTask,
-    SpeechToTextTask,
-    TextToTextTask,
-    ZeroShotTask,
+    MultitaskTask,
+    MultiLabelTask,
+    SiameseTask,
+    PromptTask,
+    RegressionTask,
+    DbqaTask,
 ]
+_TASKS += [SimcseTask, NerTask, CmrcTask, C3Task, ChidTask, TextToTextTask, RetrieverTask]
+_TASKS += [ImageClassifierTask, ZeroShotTask, ImageTokenizerTask, SpeechToTextTask]
 str2task: Registry[type[Task]] = Registry("task", {task.name: task for task in _TASKS})

@@ -18,7 +18,7 @@ from tencentpretrain.data.example import Drawn, Example, Text, join
 from tencentpretrain.data.media.listing import media_rows
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.errors import Diverged, InputError
+from tencentpretrain.errors import Diverged, InputError, import_extra
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import choose_tokenizer
 from tencentpretrain.tokenizers.loading import no_text_tokenizer
@@ -56,6 +56,8 @@ class Task(ABC):
     """Its head, in str2target."""
     metric: str
     """Picks the best model."""
+    scorer: ClassVar[str | None] = None
+    """The library that computes it."""
     lower_is_better: ClassVar[bool] = False
     inputs: ClassVar[tuple[str, ...]] = ("text_a",)
     optional_inputs: ClassVar[tuple[str, ...]] = ()
@@ -64,7 +66,8 @@ class Task(ABC):
     reads: ClassVar[tuple[str, ...]] = ("text",)
     """The model's ModelConfig.input_kind, or that of each of its sides."""
     needs_dual: ClassVar[bool] = False
-    keeps_last: ClassVar[bool] = False
+    shares_towers: ClassVar[bool] = False
+    keeps_last = False
     """Whether the last model is saved rather than the best."""
     saves_epochs: ClassVar[bool] = False
     original_tokenizer: ClassVar[str] = "bert"
@@ -74,6 +77,10 @@ class Task(ABC):
         self.start, self.settings, self.training = start, start.settings, training
         self.is_original = not training and not start.about
         """Whether the original fine-tuned the model, whose way of encoding must then be kept."""
+        # A missing library must not show only after the first epoch.
+        self.library: Any = (
+            import_extra(self.scorer, "metrics", f"scoring {self.name}") if training and self.scorer else None
+        )
         self.towers = self.choose_towers()
         kind = self.original_tokenizer if self.is_original else "bert"
         has_text = self.reads != ("patch",)
@@ -92,18 +99,21 @@ class Task(ABC):
         paths = {split: self.settings[f"{split}_path"] for split in ("train", "dev", "test")}
         return {split: self.table(path, split) for split, path in paths.items() if path}
 
-    def table(self, path: str, split: str) -> Table:
-        tally = Tally(self.settings["skip_bad_rows"])
+    def table(self, path: str, split: str, tally: Tally | None = None) -> Table:
+        tally = tally or Tally(self.settings["skip_bad_rows"])
         if not (rows := list(self.labelled_rows(path, split, tally))):
             raise InputError(f"{path}: has no usable row")
         return Table(path, rows, tally)
 
     def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
-        for row in self.rows(path, tally, [self.label_column]):
+        for row in self.rows(path, tally, self.label_columns(split)):
             if row.cells[self.label_column].strip():
                 yield row
             else:
                 tally.bad_row(f"{row.place}: the {self.label_column} is empty")
+
+    def label_columns(self, split: str) -> list[str]:
+        return [self.label_column]
 
     def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         columns = self.columns or dict.fromkeys(self.inputs, True) | dict.fromkeys(self.optional_inputs, False)
@@ -144,7 +154,7 @@ class Task(ABC):
     def choose_towers(self) -> dict[str, Any]:
         if self.settings["encoder"] == "dual" and not self.needs_dual:
             raise InputError("this task has one input, but the dual encoder takes two")
-        return self.start.towers() if self.needs_dual and len(self.reads) == 1 else {}
+        return self.start.towers(self.shares_towers) if self.needs_dual and len(self.reads) == 1 else {}
 
     @functools.cached_property
     def config(self) -> ModelConfig:
@@ -157,6 +167,8 @@ class Task(ABC):
         unused = ("target", *(() if decided["decoder"] else (*_OF_DECODERS, *_OF_LANGUAGE_MODELS)))
         unused += ("tie_weights",) * (not self.needs_dual and self.target not in ("mlm", "lm"))
         self.settings.mark_needless(unused, "the task brings its own head")
+        if self.target != "ner":  # A checkpoint may come with one.
+            decided["crf_target"] = False
         config = self.start.model_config(self.tokenizer, **decided)
         check_inputs(config, self.reads, "this task")
         config.check_length(self.seq_length)
@@ -218,6 +230,11 @@ class Task(ABC):
         """One text or a pair between their special tokens, and whether seq_length cut them."""
         framed = self.tokenizer.frame([self.tokenize(text, tally) for text in texts], self.seq_length)
         return Text(join(framed.ids), framed.first_segment), framed.was_cut
+
+    def frame_row(self, cells: Cells, tally: Tally) -> Text:
+        text, was_cut = self.frame((cells[column] for column in ("text_a", "text_b") if column in cells), tally)
+        tally.truncated += was_cut
+        return text
 
     def logits(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         """On the host."""

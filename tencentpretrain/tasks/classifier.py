@@ -7,14 +7,16 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example
-from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.labels import LabelSet, parse_number
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.layers.cross_entropy import cross_entropy
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 from tencentpretrain.training.meter import Metrics
 
@@ -29,9 +31,17 @@ class ClassifierTask(Task):
     metric = "acc"
     optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
     class_layer = "output_layer_2.weight"
+    list_columns: ClassVar[tuple[str, ...]] = ("logits",)
     problem_type: ClassVar[str | None] = None
     """transformers' word for a head of this shape that does not pick one class."""
     labels: LabelSet
+
+    @property
+    def has_soft_targets(self) -> bool:
+        return "soft_targets" in self.settings and self.settings["soft_targets"]
+
+    def label_columns(self, split: str) -> list[str]:
+        return ["label", *["logits"] * (self.has_soft_targets and split == "train")]
 
     def learn(self, tables: dict[str, Table]) -> None:
         super().learn(tables)
@@ -67,12 +77,25 @@ class ClassifierTask(Task):
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         labels = self.answers(cells) if self.label_column in cells else {}
-        text, was_cut = self.frame((cells[column] for column in ("text_a", "text_b") if column in cells), tally)
-        tally.truncated += was_cut
-        return Item(cells, [Example({"src": text}, labels)])
+        return Item(cells, [Example({"src": self.frame_row(cells, tally)}, labels)])
 
     def answers(self, cells: Cells) -> dict[str, Answers]:
-        return {"cls": Answers.of_sequence(self.labels.number(cells["label"]))}
+        answers = {"cls": Answers.of_sequence(self.labels.number(cells["label"]))}
+        if "logits" in cells:
+            if len(scores := list(map(parse_number, cells["logits"].split()))) != len(self.labels):
+                raise InputError(f"has {len(scores)} logits, but there are {len(self.labels)} labels")
+            answers["soft"] = Answers.of_numbers(scores)
+        return answers
+
+    def forward(self, batch: Batch, model: nn.Module) -> Terms:
+        if "soft" not in batch.labels:
+            return model(batch)
+        logits, share = model(batch, predict=True)["cls"].float(), self.settings["soft_alpha"]
+        hard, soft = (
+            cross_entropy(logits, batch.labels["cls"].values),
+            (logits - batch.labels["soft"].values).square().mean(1),
+        )
+        return {"cls": hard._replace(total=share * soft.sum() + (1 - share) * hard.total)}
 
     def decode(self, result: Result) -> Any:
         return self.labels.names[result.outputs[0].argmax()]

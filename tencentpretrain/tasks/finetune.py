@@ -114,6 +114,8 @@ def run_task(new_task: Callable[[Start, bool], Task], device: torch.device, sett
         start = Start(settings, settings["pretrained_model_path"], files.state)
         engine = EngineChoice(settings, device)
         run = Identity(settings, files.state)
+        if settings["use_lora"] and start.checkpoint is None:
+            raise InputError("--use_lora needs a --pretrained_model_path to adapt")
         task = new_task(start, True)
         config, optim = settings.build(settings.kind_of(FinetuneConfig)), settings.build(OptimConfig)
         # Tuning a checkpoint in place is common with the original. An adapter would replace its own base, though.
@@ -121,7 +123,7 @@ def run_task(new_task: Callable[[Start, bool], Task], device: torch.device, sett
         check_output(files.output, set(settings.inputs_besides("output_model_path")) - in_place)
         items = _encode_tables(task)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
-        model_config, about = task.config, task.about()
+        model_config, about = task.config, task.about() | start.base
         global_batch = config.batch_size * config.accumulation_steps * distributed.size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         identity = {

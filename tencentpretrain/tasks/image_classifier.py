@@ -1,6 +1,7 @@
 """Classification of images: with a trained head, or by the captions that a CLIP model finds nearest."""
 
 import functools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, cast
 
@@ -22,6 +23,8 @@ from tencentpretrain.targets.contrastive import ContrastiveTarget
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
 from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
 
+logger = logging.getLogger(__name__)
+
 
 class ImageClassifierTask(ClassifierTask):
     name = "image_classifier"
@@ -40,6 +43,8 @@ class ImageClassifierTask(ClassifierTask):
             decided["image_preprocess"] = ()
         elif not (self.settings.is_given("image_preprocess") or self.settings.is_inherited("image_preprocess")):
             decided["image_preprocess"] = ("normalize",)  # The original's script does not crop either.
+        parts = self.settings["embedding"]
+        decided["embedding"] = tuple("patch" if part == "masked_patch" else part for part in parts)
         return super().model_config(**decided)
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
@@ -70,6 +75,13 @@ class ZeroShotTask(ClassifierTask):
             raise InputError(f"the template {lacking[0]!r} has no {{}} for the name of the class")
         self.labels = LabelSet(settings["class_names"] or read_label_ids(settings["label2id_path"]))
         self._captions: Tensor | None = None
+        spellings: dict[bytes, str] = {}
+        for name in self.labels.names:
+            ids = self._captions_of(name)[0].texts("src_0")[0].ids
+            if (twin := spellings.setdefault(ids.tobytes(), name)) != name:
+                raise InputError(f"the classes {twin!r} and {name!r} are the same to this model's vocabulary")
+            if self.tokenizer.find_special("unk") in self.tokenizer.encode(name):
+                logger.warning("The class %r has a word that this model's vocabulary lacks", name)
 
     def model_config(self, **decided: Any) -> ModelConfig:
         return Task.model_config(self, **decided)

@@ -15,6 +15,7 @@ from tencentpretrain.tasks.base import Cells, Item, Result
 from tencentpretrain.tasks.text2text import TextToTextTask
 from tencentpretrain.tokenizers.word_piece import IDEOGRAPHS
 from tencentpretrain.training.meter import Metrics
+from tencentpretrain.training.start import Start
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,14 @@ class SpeechToTextTask(TextToTextTask):
     reads = ("speech",)
     saves_epochs = True
     scorer = "jiwer"
+
+    def __init__(self, start: Start, training: bool) -> None:
+        super().__init__(start, training)
+        # The original cuts the transcripts that it trains on at seq_length.
+        if training and self.settings.is_given("seq_length") and not self.settings.is_given("tgt_seq_length"):
+            self.tgt_seq_length = self.seq_length
+        else:
+            self.settings.mark_needless(["seq_length"], "--tgt_seq_length limits the transcripts")
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         samples, rate = open_audio(cells["path"])
@@ -55,7 +64,6 @@ class SpeechToTextTask(TextToTextTask):
 
     def score(self, results: Sequence[Result]) -> Metrics:
         """Each Chinese character counts as a word."""
-        assert self.library is not None
         predictions, references = (
             [re.sub(f"[{IDEOGRAPHS}]", r" \g<0> ", text) for text in own] for own in self.pairs(results)
         )

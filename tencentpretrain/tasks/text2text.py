@@ -11,7 +11,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tools import SamplingConfig
 from tencentpretrain.data.example import Example, Text, join, seq2seq_example
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.errors import InputError
 from tencentpretrain.generation import Request, generate
 from tencentpretrain.model import Model
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
@@ -29,7 +29,7 @@ class TextToTextTask(Task):
     target = "lm"
     metric = "em"
     optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
-    scorer: ClassVar[str] = "sacrebleu"
+    scorer = "sacrebleu"
 
     def __init__(self, start: Start, training: bool) -> None:
         super().__init__(start, training)
@@ -37,7 +37,6 @@ class TextToTextTask(Task):
             raise InputError(f"{self.name} needs a model with a decoder")
         self.tgt_tokenizer = choose_target_tokenizer(self.settings, [start.stored], self.tokenizer)
         self.tgt_seq_length: int = self.settings["tgt_seq_length"]
-        self.library = import_extra(self.scorer, "metrics", f"scoring {self.name}") if training else None
 
     def restore(self) -> None:
         """A model that was only pre-trained writes too."""
@@ -103,7 +102,6 @@ class TextToTextTask(Task):
         return list(map(self.decode, results)), references
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        assert self.library is not None
         predictions, references = self.pairs(results)
         words = "zh" if any(map(has_ideographs, references)) else "13a"
         bleu = self.library.BLEU(tokenize=words, force=True).corpus_score(predictions, [references]).score / 100

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -44,6 +45,12 @@ class Framed(NamedTuple):
     was_cut: bool
 
 
+class Token(NamedTuple):
+    id: int
+    start: int
+    stop: int
+
+
 class Tokenizer(ABC):
     """Never adds special tokens, and never recognises them in text."""
 
@@ -73,6 +80,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Iterable[int]) -> str: ...
+
+    def encode_with_spans(self, text: str) -> list[Token]:
+        """Each id with the characters that it came from. Unless a subclass knows better, those are its whole word."""
+        return [Token(number, *word.span()) for word in re.finditer(r"\S+", text) for number in self.encode(word[0])]
 
     def encode_prompt(self, text: str) -> list[int]:
         """A prompt is the one place where a Hugging Face model's special tokens may be spelled out."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tencentpretrain.errors import InputError
-from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.base import Token, Tokenizer, TokenizerSpec
 
 
 class BpeTokenizer(Tokenizer):
@@ -25,6 +25,10 @@ class BpeTokenizer(Tokenizer):
 
     def _encode(self, text: str) -> list[int]:
         return list(map(self._own_ids.__getitem__, self._backend.encode(text).ids))
+
+    def encode_with_spans(self, text: str) -> list[Token]:
+        encoded = self._backend.encode(text)
+        return [Token(self._own_ids[number], *span) for number, span in zip(encoded.ids, encoded.offsets, strict=True)]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._decoder.decode([self.tokens[number] for number in ids])

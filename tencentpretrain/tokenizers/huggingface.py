@@ -10,7 +10,7 @@ from typing import Any
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.hub import fetch
 from tencentpretrain.files.json_text import read_object
-from tencentpretrain.tokenizers.base import Framed, Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.base import Framed, Token, Tokenizer, TokenizerSpec
 
 _FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 _NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -30,6 +30,10 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def _encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    def encode_with_spans(self, text: str) -> list[Token]:
+        encoded = self._backend.encode(text, add_special_tokens=False)
+        return [Token(number, *span) for number, span in zip(encoded.ids, encoded.offsets, strict=True)]
 
     def encode_prompt(self, text: str) -> list[int]:
         self._backend.encode_special_tokens = False

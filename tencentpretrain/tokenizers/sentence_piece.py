@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tencentpretrain.errors import InputError
-from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.base import Token, Tokenizer, TokenizerSpec
 
 _WORD_START = "▁"
 
@@ -34,6 +34,15 @@ class SentencePieceTokenizer(Tokenizer):
         if not self._replacements.keys().isdisjoint(ids):
             ids = [part for number in ids for part in self._replacements.get(number, (number,))]
         return list(map(self._own_ids.__getitem__, ids))
+
+    def encode_with_spans(self, text: str) -> list[Token]:
+        encoded = self._model.encode(text, out_type="offset_mapping")
+        pieces = zip(encoded["ids"], encoded["offsets"], strict=True)
+        return [
+            Token(self._own_ids[part], *span)
+            for number, span in pieces
+            for part in self._replacements.get(number, (number,))
+        ]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._model.decode_pieces([self.tokens[number] for number in ids])

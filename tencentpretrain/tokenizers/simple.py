@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tencentpretrain.errors import InputError
-from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.base import Token, Tokenizer, TokenizerSpec
 from tencentpretrain.tokenizers.sentence_piece import vocabulary_of
 
 
@@ -21,6 +21,11 @@ class CharTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         find, unknown = self.ids.get, self._unknown
         return [find(token, unknown) for token in self.split(text)]
+
+    def encode_with_spans(self, text: str) -> list[Token]:
+        if self.separator:
+            return super().encode_with_spans(text)
+        return [Token(self.ids.get(char, self._unknown), at, at + 1) for at, char in enumerate(text)]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.separator.join(self.tokens[number] for number in ids)

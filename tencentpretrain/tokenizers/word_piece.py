@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Callable, Iterable
 from itertools import chain, groupby
 
-from tencentpretrain.tokenizers.base import Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.base import Token, Tokenizer, TokenizerSpec
 
 IDEOGRAPHS = "\u4e00-\u9fff\u3400-\u4dbf\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f"
 CHUNK = re.compile(f"[{IDEOGRAPHS}]|[^{IDEOGRAPHS} \t\n\r]+")
@@ -64,6 +64,22 @@ class WordPieceTokenizer(Tokenizer):
     def _encode_chunk(self, chunk: str) -> tuple[int, ...]:
         words = split_chunk(chunk, self.spec.lower_case)
         return tuple(piece.id for word in words for piece in self._pieces.tokenize(word))
+
+    def encode_with_spans(self, text: str) -> list[Token]:
+        tokens, lower_case = [], self.spec.lower_case
+        for chunk in CHUNK.finditer(text):
+            words = split_chunk(chunk[0], lower_case)
+            # Cleaning may drop a character or make several of one. This is where each cleaned one came from.
+            origins = [
+                at for at, char in enumerate(chunk[0], chunk.start()) for _ in "".join(split_chunk(char, lower_case))
+            ]
+            origins, done = [*origins, *[chunk.end() - 1] * len(chunk[0])], 0
+            for word in words:
+                for number, piece in enumerate(pieces := self._pieces.tokenize(word)):
+                    length = len(word) if len(pieces) == 1 else len(piece.value) - 2 * bool(number)
+                    tokens.append(Token(piece.id, origins[done], origins[done + length - 1] + 1))
+                    done += length
+        return tokens
 
     def decode(self, ids: Iterable[int]) -> str:
         text = " ".join(self.tokens[number] for number in ids).replace(" ##", "")

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
+from tencentpretrain.checkpoint.adapters import read_with_adapter, with_adapter
 from tencentpretrain.checkpoint.huggingface.sentence import DENSE
 from tencentpretrain.checkpoint.huggingface.writing import write_model
 from tencentpretrain.checkpoint.keys import list_names
 from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
 from tencentpretrain.config import ModelConfig, Settings
-from tencentpretrain.config.tools import AverageConfig
+from tencentpretrain.config.tools import AverageConfig, MergeConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
@@ -65,6 +66,10 @@ def _whole_model(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
     decided: dict[str, Any] = (
         {} if start.about or settings.is_typed("target") else {"target": _stored_heads(settings, start)}
     )
+    if settings["target"] == ("vector",):  # SimCSE's head has no weights.
+        decided["target"] = ()
+    if settings["crf_target"]:
+        raise InputError(f"{checkpoint.path}: no Hugging Face family has a CRF")
     if (head := next((tensors[name] for name in _CLASS_LAYERS if name in tensors), None)) is not None:
         decided["labels_num"] = len(head)
     tokenizer: Tokenizer | None
@@ -126,6 +131,19 @@ def convert_model_into_blocks(settings: Settings) -> None:
     if folder.resolve() == checkpoint.path.resolve():
         raise InputError(f"{folder}: is also the input; name another folder to write")
     logger.info("Wrote %s: %d shards", folder, write_shards(folder, checkpoint, limit))
+
+
+def merge_lora(settings: Settings) -> None:
+    config = settings.build(MergeConfig)
+    base, adapter = read_with_adapter(config.load_model_path, config.lora_pretrained_model_path, finds_base=True)
+    if adapter is None:
+        raise InputError(f"{base.path}: is no LoRA adapter; name one here, or as --lora_pretrained_model_path")
+    check_output(config.output_model_path, [base.path, adapter.path])
+    settings.inherit(adapter.about.get("config", {}), adapter.path)
+    settings.log_needless()
+    merged = with_adapter(base, adapter, settings["lora_alpha"])
+    write_checkpoint(config.output_model_path, merged.tensors, merged.about)
+    logger.info("Wrote %s", config.output_model_path)
 
 
 def average_models(settings: Settings) -> None:

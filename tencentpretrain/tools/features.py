@@ -1,7 +1,7 @@
 """Tools that run an encoder over lines of text: sentence vectors, filled-in masks and words in context."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import cast
 
 import numpy as np
@@ -16,7 +16,6 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
-from tencentpretrain.layers.pooling import pool, pooled_rows
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tools.loading import Runner
 from tencentpretrain.tools.words import print_neighbours, read_tokens
@@ -24,17 +23,44 @@ from tencentpretrain.tools.words import print_neighbours, read_tokens
 logger = logging.getLogger(__name__)
 
 
+def load_embedder(runner: Runner) -> None:
+    runner.settings.inherit(runner.start.about.get("sentence", {}), runner.settings["load_model_path"])
+    cast(Encoder, runner.load([], decoder=None).encoder).check_pooling(
+        runner.settings["pooling"]
+    )  # It refuses dual models.
+
+
+def embed(runner: Runner, texts: Iterable[str], tally: Tally) -> Tensor:
+    framed = (_framed(runner, runner.tokenizer.encode(text), tally) for text in texts)
+    batches = runner.batches(Example({"src": Text(join(ids))}, {}) for ids in framed)
+    return torch.cat(
+        [
+            runner.model.pooled(batch.streams["src"], "src", runner.settings["pooling"]).float().cpu()
+            for batch in batches
+        ]
+    )
+
+
+def fill_mask(runner: Runner, text: str, count: int) -> list[tuple[str, float]]:
+    """The likeliest tokens for the one mask token that `text` spells, with their probabilities."""
+    tokenizer, mask = runner.tokenizer, runner.tokenizer.special("mask")
+    before, spelled, after = text.partition(tokenizer.tokens[mask])
+    ids = _framed(runner, [*tokenizer.encode(before.rstrip()), mask, *tokenizer.encode(after)], Tally())
+    if not spelled or spelled in after or mask not in ids:
+        raise InputError(f"{text[:40]!r} must spell {tokenizer.tokens[mask]} once, within seq_length")
+    example = Example({"src": Text(join(ids))}, {"mlm": Answers.from_position(ids.index(mask), [mask])})
+    (logits,) = (runner.model(batch, predict=True)["mlm"][0, : len(tokenizer)] for batch in runner.batches([example]))
+    chances, best = logits.float().softmax(0).topk(min(count, len(tokenizer)))
+    return [
+        (tokenizer.decode([number]).strip(), chance)
+        for number, chance in zip(best.tolist(), chances.tolist(), strict=True)
+    ]
+
+
 def extract_features(settings: Settings) -> None:
-    runner = Runner(settings)
-    settings.inherit(runner.start.about.get("sentence", {}), settings["load_model_path"])
-    model, pooling, tally = runner.load([], decoder=None), settings["pooling"], Tally()
-    cast(Encoder, model.encoder).check_pooling(pooling)  # Runner refuses dual models.
-    texts = (_framed(runner, runner.tokenizer.encode(line), tally) for _, line in runner.lines())
-    vectors = []
-    for batch in runner.batches(Example({"src": Text(join(ids))}, {}) for ids in texts):
-        stream = batch.streams["src"]
-        vectors.append(pool(model.states(batch, "src", pooled_rows(stream, pooling)), stream, pooling).float().cpu())
-    features = torch.cat(vectors)
+    runner, tally = Runner(settings), Tally()
+    load_embedder(runner)
+    features = embed(runner, (line for _, line in runner.lines()), tally)
     if size := settings["whitening_size"]:
         features = _whiten(features, size)
     write_torch_file(settings["prediction_path"], F.normalize(features) if size or settings["normalize"] else features)

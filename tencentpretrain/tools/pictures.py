@@ -54,6 +54,8 @@ class _Painter:
     def caption_ids(self, text: str, room: int) -> Ids:
         if len(ids := self.tokenizer.encode(text)) > room:
             logger.warning("The caption %r is cut to fit --seq_length", text[:40])
+        if self.tokenizer.find_special("unk") in ids:
+            logger.warning("The caption %r has a word that this model's vocabulary lacks", text[:40])
         return [*ids[: max(0, room)], self.tokenizer.special("sep")]
 
 

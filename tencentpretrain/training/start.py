@@ -9,8 +9,8 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from tencentpretrain.checkpoint import Checkpoint, load_weights, read_checkpoint
-from tencentpretrain.checkpoint.loading import load_adapter, merge_adapter
+from tencentpretrain.checkpoint import Checkpoint, load_weights
+from tencentpretrain.checkpoint.adapters import describe_base, read_with_adapter, with_adapter
 from tencentpretrain.config import ModelConfig, Settings
 from tencentpretrain.config.options import options_of
 from tencentpretrain.encoders import Encoder
@@ -19,6 +19,7 @@ from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.model import Model
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.targets import str2target
+from tencentpretrain.targets.pooled import PooledTarget
 from tencentpretrain.targets.sequence import SequenceTarget
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.loading import Stored
@@ -30,6 +31,7 @@ logger = logging.getLogger(__name__)
 FREE_TO_CHANGE = {"target", "dropout", "labels_num", "decoder", "pooling", *ADAPTER_SETTINGS}
 FREE_TO_CHANGE |= {"prefix_lm_loss", "label_smoothing", "ignore_index"}
 FREE_TO_CHANGE |= {"image_height", "image_width", "img_dim", "image_crop_scale", "specaugment", "max_audio_frames"}
+FREE_TO_CHANGE |= {"labels_num_list", "crf_target", "cls_head"}
 FREE_TO_CHANGE |= {"retriever_report_topk_accuracies", "retriever_score_scaling"}
 _OF_TOWERS = {"embedding", "encoder", "stream_0", "stream_1", "tie_weights", "remove_dual_layernorm"}
 _OF_TOWERS |= {"biencoder_shared_query_context_model", "biencoder_projection_dim", "retriever_temperature"}
@@ -41,33 +43,27 @@ class Start:
     """Creating one lets `settings` inherit from the stored file."""
 
     def __init__(
-        self, settings: Settings, path: str | None, state: State | None = None, trains_adapters: bool = False
+        self,
+        settings: Settings,
+        path: str | None,
+        state: State | None = None,
+        trains_adapters: bool = False,
+        finds_base: bool = False,
     ) -> None:
         self.settings = settings
         self.checkpoint: Checkpoint | None = None
+        self._base: dict[str, str] | None = None
         if state is not None:
             settings.inherit(state.settings, state.path)
             settings.mark_needless(_GIVE_WEIGHTS, "the weights come from the saved state")
             config = {name: value for name, value in state.settings.items() if name in options_of(ModelConfig)}
             self.checkpoint = Checkpoint(state.path, state.weights, {**state.about, "config": config})
+            self._base = state.about.get("base")
         elif path is not None:
-            self.checkpoint = read_checkpoint(path)
-            if self.checkpoint.is_adapter:
-                raise InputError(
-                    f"{path}: is a LoRA adapter without its base model; name the base here, "
-                    "and this file as --lora_pretrained_model_path"
-                )
-            settings.inherit(self.about.get("config", {}) | self.about.get("settings", {}), path)
+            self.checkpoint = self._read(path, trains_adapters, finds_base)
             settings.mark_needless(["deep_init"], "the weights come from a checkpoint")
-        self.adapter: Checkpoint | None = None
-        if state is None and (adapter_path := settings["lora_pretrained_model_path"]):
-            self.adapter = read_checkpoint(adapter_path)
-            if self.checkpoint is None:
-                raise InputError(f"{adapter_path}: is an adapter without its base; add --pretrained_model_path")
-            if not self.adapter.is_adapter:
-                raise InputError(f"{self.adapter.path}: is not a LoRA adapter")
-            stored = self.adapter.about.get("config", {}) | {"use_lora": trains_adapters}
-            settings.inherit({name: stored[name] for name in ADAPTER_SETTINGS if name in stored}, adapter_path)
+        elif adapter_path := settings["lora_pretrained_model_path"]:
+            raise InputError(f"{adapter_path}: is an adapter without its base; add --pretrained_model_path")
         if self.checkpoint is None:
             settings.mark_needless(["allow_partial_load"], "no checkpoint is loaded")
         if not self.about:
@@ -78,10 +74,32 @@ class Start:
         """For a command that only runs the model that `flag` names."""
         if settings[flag] is None:
             raise InputError(f"--{flag} is required")
-        start = cls(settings, settings[flag])
+        start = cls(settings, settings[flag], finds_base=True)
         if settings["use_lora"]:
             raise InputError("use_lora is for training; --lora_pretrained_model_path alone loads an adapter")
         return start
+
+    def _read(self, path: str, trains_adapters: bool, finds_base: bool) -> Checkpoint:
+        """A run that trains adapters goes on with a given one. Any other has it folded into the weights."""
+        settings = self.settings
+        checkpoint, adapter = read_with_adapter(path, settings["lora_pretrained_model_path"], finds_base)
+        stored = adapter.about.get("config", {}) if adapter else {}
+        adapting = {name: stored[name] for name in ADAPTER_SETTINGS if name in stored}
+        adapting |= {"use_lora": trains_adapters} if adapter else {}
+        settings.inherit(adapting, path)
+        if settings["use_lora"]:
+            self._base = describe_base(checkpoint)
+        elif adapter:
+            settings.mark_used(["lora_alpha"])
+        if adapter:
+            checkpoint = with_adapter(checkpoint, adapter, None if settings["use_lora"] else settings["lora_alpha"])
+        settings.inherit(checkpoint.about.get("config", {}) | checkpoint.about.get("settings", {}) | adapting, path)
+        return checkpoint
+
+    @property
+    def base(self) -> dict[str, Any]:
+        """What a run's checkpoints record, if they are adapters."""
+        return {"base": self._base} if self._base else {}
 
     @property
     def about(self) -> Mapping[str, Any]:
@@ -95,15 +113,18 @@ class Start:
     def stored(self) -> Stored:
         return self.checkpoint and self.checkpoint.path, self.about
 
-    def towers(self) -> dict[str, Any]:
-        """What `model_config` must decide to give two towers. Settings that describe one describe both."""
+    def towers(self, share: bool = False) -> dict[str, Any]:
+        """What `model_config` must decide to give two towers. Settings that describe one describe both.
+
+        With `share`, a model of one tower stays one unless the user says otherwise.
+        """
         settings, stored, sentence = self.settings, self.about.get("config", {}), self.about.get("sentence")
         if sentence:
             cosine = {"retriever_temperature": _SENTENCE_TEMPERATURE} if sentence["normalize"] else {}
             settings.inherit(sentence | cosine, self.stored[0])
         is_dual, megatron_name = settings["encoder"] == "dual", "biencoder_shared_query_context_model"
         # In a model of one tower, tie_weights is about the output layer.
-        is_shared = stored["tie_weights"] if stored.get("encoder") == "dual" else bool(sentence)
+        is_shared = stored["tie_weights"] if stored.get("encoder") == "dual" else share or bool(sentence)
         if settings.is_typed("tie_weights") or (is_dual and settings.is_given("tie_weights")):
             is_shared = settings["tie_weights"]
         if settings.is_given(megatron_name) and (
@@ -153,7 +174,11 @@ class Start:
         current, before = config.to_dict(), self.about.get("config", {})
         free = FREE_TO_CHANGE | (_OF_TOWERS if config.encoder == "dual" != before.get("encoder") else set())
         for name, stored in before.items():
-            if current.get(name) != stored and name not in free and self.settings.is_given(name):
+            if (
+                name not in free
+                and self.settings.is_given(name)
+                and stored not in (current.get(name), self.settings[name])
+            ):
                 logger.warning("%s overrides the checkpoint's %s", self.settings.describe(name), json.dumps(stored))
         return config
 
@@ -161,41 +186,43 @@ class Start:
         self, config: ModelConfig, seed: int, deep_init: bool = False, fresh_heads: Collection[str] = ()
     ) -> Model:
         torch.manual_seed(seed)
+        if self._has_other_head(config):
+            fresh_heads = [*fresh_heads, "cls", "classifier"]
         model = build_model(config, initialize=self.checkpoint is None, deep_init=deep_init)
         if self.checkpoint is not None:
             load_weights(model, self.checkpoint, True, self.settings["allow_partial_load"], fresh_heads)
             self.checkpoint = Checkpoint(self.checkpoint.path, {}, self.about)  # Unmaps the file.
-        self._apply_adapter(model)
         if isinstance(model.encoder, nn.ModuleDict):
             for side, encoder in enumerate(model.encoder.values()):
                 cast(Encoder, encoder).check_pooling(config.side(side).pooling)
         for head in model.targets.values():
-            if isinstance(head, SequenceTarget) and isinstance(model.encoder, Encoder):
-                model.encoder.check_pooling(head.pooling)
+            if isinstance(head, SequenceTarget | PooledTarget) and isinstance(model.encoder, Encoder):
+                model.encoder.check_pooling(head.pooling if isinstance(head, SequenceTarget) else config.pooling)
         return model
 
     def trained_model(self, config: ModelConfig) -> Model:
         """Every head must be in the file."""
         assert self.checkpoint is not None
+        if self._has_other_head(config) and {"cls", "classifier"} & {*config.target}:
+            raise InputError(
+                f"{self.checkpoint.path}: its head is not of the kind {self.settings.describe('cls_head')}"
+            )
         model = build_model(config, initialize=False)
         load_weights(model, self.checkpoint, allow_partial=self.settings["allow_partial_load"])
-        self._apply_adapter(model)
         return model.eval()
 
-    def _apply_adapter(self, model: Model) -> None:
-        """A model that trains adapters goes on with this one. Any other has it folded into its weights."""
-        if self.adapter is not None and model.config.use_lora:
-            load_adapter(model, self.adapter)
-        elif self.adapter is not None:
-            merge_adapter(model, self.adapter, self.settings["lora_alpha"])
-            self.settings.mark_used(["lora_alpha"])
+    def _has_other_head(self, config: ModelConfig) -> bool:
+        """The kinds share the name and shape of their last layer, but not its meaning."""
+        return (
+            self.about.get("config", {}).get("cls_head", "tanh" if self.about else config.cls_head) != config.cls_head
+        )
 
 
 def check_inputs(config: ModelConfig, given: Sequence[str], reader: str) -> None:
     """`given` is what `reader` feeds the model: a ModelConfig.input_kind, or one for each side."""
     own = [config.side(0).input_kind, config.side(1).input_kind] if config.encoder == "dual" else [config.input_kind]
     for kind, wanted in zip(own, itertools.cycle(given)):
-        if kind != wanted and (kind, wanted) != ("masked_patch", "patch"):  # BEiT's weights serve any image task.
+        if kind != wanted:
             part = {"text": "word"}
             raise InputError(
                 f"{reader} needs the embedding {part.get(wanted, wanted)}, but this model has {part.get(kind, kind)}"

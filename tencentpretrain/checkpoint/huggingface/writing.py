@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tencentpretrain import __version__
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, Family, Values, word_table
 from tencentpretrain.checkpoint.huggingface.media import PREPROCESSING, PREPROCESSOR_FILE, preprocessor_config
@@ -28,6 +27,7 @@ from tencentpretrain.layers.attention import head_size_of
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.export import tokenizer_files
+from tencentpretrain.version import __version__
 
 _MARK = "tencentpretrain_version"
 _OUR_FILES = (

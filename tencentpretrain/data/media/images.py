@@ -27,9 +27,13 @@ def open_image(path: str | Path, mode: str = "RGB") -> Any:
     try:
         with warnings.catch_warnings(action="ignore"), images.open(path, formats=_FORMATS) as image:
             operations.exif_transpose(image, in_place=True)
+            if image.mode == "F" or (image.mode == "I" and image.format == "TIFF"):
+                raise InputError(f"{path}: has 32 bits per sample, whose range is not known; save it with 8 or 16")
             if image.mode in ("I", "I;16", "I;16B"):  # Converting would clip 16 bits instead of scaling them.
                 return images.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8)).convert(mode)
             return image.convert(mode)
+    except InputError:
+        raise
     except images.DecompressionBombError as error:
         raise InputError(f"{path}: is over the limit of {MAX_PIXELS:,} pixels") from error
     except Exception as error:  # Damaged files raise almost anything.

@@ -24,9 +24,17 @@ def media_rows(
 ) -> Iterator[TableRow]:
     """Of a table, with each `path` as it can be opened; or of a folder of images, with a subfolder per label."""
     if Path(source).is_dir():
-        yield from folder_rows(Path(source), required, FolderConfig())
+        if "label" in required and len(splits := split_folders(Path(source))) > 1:
+            raise InputError(f"{source}: holds splits, not classes; name {' or '.join(map(str, splits.values()))}")
+        rows = folder_rows(Path(source), required, FolderConfig())
+        for place, cells in rows:
+            label, *rest = Path(cells["path"]).relative_to(source).parts
+            yield TableRow(place, cells | ({"label": label} if rest and "label" in optional else {}))
         return
-    for row in read_table(source, required, optional, tally, encoding, headless=True):
+    # Without a header, the path comes last; prediction may be given the table that training had.
+    for row in read_table(
+        source, required, optional, tally, encoding, headless=True, leading=optional[:1] or ["other"]
+    ):
         yield TableRow(
             row.place, row.cells | {"path": locate(row.cells["path"].strip(), [Path(), Path(source).parent])}
         )
@@ -39,11 +47,15 @@ def locate(name: str, folders: Sequence[Path]) -> str:
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """Megatron's train/ and val/, or else the folder itself."""
-    if not (root / "train").is_dir():
+    """Megatron's train/ and val/, or else the folder itself. Beside other names, `train` is a class."""
+    folders = {path.name.lower(): path for path in sorted(root.iterdir()) if path.is_dir() and path.name[0] not in "._"}
+    held_out = [folders[name] for name in _HELD_OUT_FOLDERS if name in folders]
+    if "train" not in folders or not (held_out or folders.keys() <= {"train", "test"}):
         return {"train": root}
-    held_out = [root / name for name in _HELD_OUT_FOLDERS if (root / name).is_dir()]
-    return {"train": root / "train"} | dict(zip(["valid"], held_out, strict=False))
+    splits = {"train": folders["train"]} | dict(zip(["valid"], held_out, strict=False))
+    if others := [path.name for path in folders.values() if path not in splits.values()]:
+        logger.info("%s: folders not used: %s", root, ", ".join(others))
+    return splits
 
 
 def folder_rows(folder: Path, columns: Sequence[str], config: FolderConfig) -> list[TableRow]:

@@ -1,0 +1,75 @@
+"""A LoRA adapter and the model that it adapts."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers
+from tencentpretrain.checkpoint.weights import Checkpoint, fingerprint_of, read_checkpoint
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.lora import is_adapter_key
+
+
+def describe_base(base: Checkpoint) -> dict[str, str]:
+    """What an adapter records of it."""
+    name = str(base.path) if str(base.path).startswith("hf:") else str(base.path.resolve())
+    body = {name: tensor for name, tensor in base.tensors.items() if not name.startswith(HEAD_PREFIXES)}
+    return {"path": name, "fingerprint": fingerprint_of(body)}
+
+
+def read_with_adapter(path: str, adapter_path: str | None, finds_base: bool) -> tuple[Checkpoint, Checkpoint | None]:
+    """A model and its adapter, if there is one. With `finds_base`, `path` may be an adapter that knows its base."""
+    base, adapter = read_checkpoint(path), read_checkpoint(adapter_path) if adapter_path else None
+    if base.is_adapter:
+        recorded, advice = (
+            base.about.get("base", {}).get("path"),
+            "name the base here, and this file as --lora_pretrained_model_path",
+        )
+        if not (finds_base and recorded) or adapter:
+            raise InputError(f"{path}: is a LoRA adapter without its base model; {advice}")
+        beside = Path(path).with_name(Path(recorded).name)  # The two may have moved together.
+        found = next(
+            (str(one) for one in (Path(recorded), beside) if one.exists()), recorded.startswith("hf:") and recorded
+        )
+        if not found:
+            raise InputError(f"{path}: is a LoRA adapter without its base model, which was {recorded}; {advice}")
+        base, adapter = read_checkpoint(found), base
+    if adapter is not None and not adapter.is_adapter:
+        raise InputError(f"{adapter.path}: is not a LoRA adapter")
+    if (
+        adapter is not None
+        and (known := adapter.about.get("base"))
+        and known["fingerprint"] != describe_base(base)["fingerprint"]
+    ):
+        raise InputError(
+            f"{adapter.path}: adapts other weights than those of {base.path}; it was trained on {known['path']}"
+        )
+    return base, adapter
+
+
+def with_adapter(base: Checkpoint, adapter: Checkpoint, alpha: int | None) -> Checkpoint:
+    """One whole model. Given `alpha`, the adapter's products are added to the weights that they adapt."""
+    tensors: dict[str, Tensor] = dict(base.tensors)
+    if any(name.startswith("encoder.encoder_") for name in adapter.tensors):
+        tensors = as_two_towers(tensors, base.path)
+    if "task" in adapter.about:  # Its head replaces any other task's.
+        tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(HEAD_PREFIXES[1:])}
+    tensors |= adapter.tensors
+    for layer in dict.fromkeys(name.rpartition(".")[0] for name in adapter.tensors if is_adapter_key(name)):
+        weight, down, up = (tensors.get(f"{layer}.{part}") for part in ("weight", "lora_A", "lora_B"))
+        if weight is None or down is None or up is None or weight.shape != (len(up), down.shape[-1]):
+            raise InputError(f"{adapter.path}: its adapter of {layer} does not fit the model")
+        if alpha is not None:
+            tensors[f"{layer}.weight"] = weight.float() + alpha / len(down) * up.float() @ down.float()
+            del tensors[f"{layer}.lora_A"], tensors[f"{layer}.lora_B"]
+    return Checkpoint(base.path, tensors, _about(base.about, adapter.about, is_merged=alpha is not None))
+
+
+def _about(base: Mapping[str, Any], adapter: Mapping[str, Any], is_merged: bool) -> dict[str, Any]:
+    own = "task" in adapter or not base or adapter.get("config", {}).get("encoder") == "dual"
+    about = dict(adapter if own else base)
+    if is_merged and "config" in about:
+        about["config"] = about["config"] | {"use_lora": False}
+    return {key: value for key, value in about.items() if key != "base"}

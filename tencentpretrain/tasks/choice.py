@@ -1,0 +1,171 @@
+"""Multiple choice: C3's questions on a passage, and ChID's idioms for blanks. Each choice is a sequence of its own."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+import torch
+from torch import nn
+
+from tencentpretrain.batch import Batch, Ints
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.records import Record, read_records
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_text import read_object
+from tencentpretrain.tasks.base import Cells, Item, Result, Task
+from tencentpretrain.tasks.classifier import accuracy
+from tencentpretrain.training.meter import Metrics
+
+_BLANK = re.compile(r"(#idiom\d+#)")
+
+
+class ChoiceTask(Task):
+    target = "choice"
+    metric = "acc"
+
+    def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
+        logits = self.logits(model, batch)["choice"]
+        return [own[: len(example.texts("src"))] for own, example in zip(logits, examples, strict=True)]
+
+    def picks(self, result: Result) -> list[int]:
+        """A choice for each of the item's examples."""
+        return [int(logits.argmax()) for logits in result.outputs]
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        answered = [
+            one for result in results for one in zip(result.outputs, self.picks(result), result.item.notes, strict=True)
+        ]
+        loss = sum(-logits.log_softmax(0)[gold].item() for logits, _, gold in answered) / len(answered)
+        return {"loss": loss, **accuracy([pick == gold for _, pick, gold in answered])}
+
+
+class C3Task(ChoiceTask):
+    name = "c3"
+    inputs = ("passage", "question", "choice")
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        return self.rows(path, tally, ["answer"])
+
+    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        for number, record in enumerate(read_records(path, self.settings["encoding"], tally)):
+            with tally.guard():
+                if len(parts := record.items()) < 2:
+                    raise InputError(f"{record.place}: expected a list of the passage's lines and its questions")
+                name, passage = parts[2].value if len(parts) > 2 else number, "\n".join(parts[0].texts())
+                for at, one in enumerate(parts[1].items()):
+                    cells: Cells = {
+                        "passage": passage,
+                        "question": one.key("question").text(),
+                        "choice": one.key("choice").texts(),
+                    }
+                    cells |= {label: one.key(label).text() for label in labels}
+                    yield TableRow(one.place, cells | {"id": one.value.get("id", f"{name}-{at}")})
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        choices = list(cells["choice"])
+        spelled = [choice.strip().lower() for choice in choices]
+        if not choices or ("answer" in cells and cells["answer"].strip().lower() not in spelled):
+            raise InputError("the answer is not among the choices")
+        gold = spelled.index(cells["answer"].strip().lower()) if "answer" in cells else 0
+        if self.is_original:
+            choices = [*spelled, *["No Answer"] * (self.settings["max_choices_num"] - len(choices))]
+        question, passage = (
+            self.tokenize(cells[name].lower() if self.is_original else cells[name], tally)
+            for name in ("question", "passage")
+        )
+        firsts = ([*self.tokenize(choice, tally), self.tokenizer.special("sep"), *question] for choice in choices)
+        framed = [self.tokenizer.frame([first, passage], self.seq_length) for first in firsts]
+        tally.truncated += any(one.was_cut for one in framed)
+        return Item(cells, [_example([Text(join(one.ids), one.first_segment) for one in framed], gold)], [gold])
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        self.settings.mark_needless(
+            ["max_choices_num"] * (not self.is_original), "every choice is scored, and no others"
+        )
+        return super().model_config(**decided)
+
+    def decode(self, result: Result) -> int:
+        return self.picks(result)[0]
+
+    def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
+        for result in filter(None, results):
+            file.write(json.dumps({"id": result.item.cells["id"], "label": self.decode(result)}).encode() + b"\n")
+
+
+class ChidTask(ChoiceTask):
+    name = "chid"
+    inputs = ("content", "candidates")
+    original_tokenizer = "char"
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        if (source := self.settings[f"{split}_answer_path"]) is None:
+            raise InputError(f"{path}: needs its answers in --{split}_answer_path")
+        answers = read_object(source)
+        for place, cells in self.rows(path, tally):
+            blanks = [blank for passage in cells["content"] for blank in _BLANK.findall(passage)]
+            if lacking := [
+                one
+                for one in blanks
+                if type(answers.get(one)) is not int or not 0 <= answers[one] < len(cells["candidates"])
+            ]:
+                tally.bad_row(f"{place}: {source} has no candidate's number for {lacking[0]}")
+            else:
+                yield TableRow(place, cells | {"answers": [answers[blank] for blank in blanks]})
+
+    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        for record in read_records(path, self.settings["encoding"], tally):
+            with tally.guard():
+                yield TableRow(record.place, {name: record.key(name).texts() for name in self.inputs})
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        candidates, mask = (
+            [self.tokenize(idiom, tally) for idiom in cells["candidates"]],
+            [self.tokenizer.special("mask")],
+        )
+        sides = []
+        for passage in Record("content", cells["content"]).texts():
+            parts = [mask if at % 2 else self.tokenize(part, tally) for at, part in enumerate(_BLANK.split(passage))]
+            sides += [(join([], *parts[:at]), join([], *parts[at + 1 :])) for at in range(1, len(parts), 2)]
+        if not (candidates and sides):
+            raise InputError("has no candidate, or no blank such as #idiom000123#")
+        # The original leaves no room for the candidate, and then cuts the end.
+        room = max(0, self.seq_length - 4 - (0 if self.is_original else max(map(len, candidates))))
+        tally.truncated += any(len(left) + len(right) > room for left, right in sides)
+        gold = cells.get("answers", [0] * len(sides))
+        texts = ([self._text(candidate, left, right, room) for candidate in candidates] for left, right in sides)
+        return Item(cells, list(map(_example, texts, gold)), gold)
+
+    def _text(self, candidate: list[int], left: Ints, right: Ints, room: int) -> Text:
+        kept, sep = min(len(left), max(room // 2, room - len(right))), self.tokenizer.special("sep")
+        ids = join(self.tokenizer.opening, candidate, sep, left[len(left) - kept :], sep, right[: room - kept], sep)[
+            : self.seq_length
+        ]
+        if self.is_original:  # It puts everything in the padding's segment, and so attends to the padding too.
+            return Text(join(ids, [self.tokenizer.pad_id] * (self.seq_length - len(ids))), segment=0)
+        return Text(ids, len(self.tokenizer.opening) + len(candidate) + 1)
+
+    def picks(self, result: Result) -> list[int]:
+        """The surest pairs first, and each candidate once for as long as any is left."""
+        logits, picks = torch.stack(result.outputs), super().picks(result)
+        for _ in range(min(logits.shape)):
+            blank, candidate = divmod(int(logits.argmax()), logits.shape[1])
+            picks[blank], logits[blank], logits[:, candidate] = candidate, -torch.inf, -torch.inf
+        return picks
+
+    def decode(self, result: Result) -> dict[str, int]:
+        blanks = _BLANK.findall(" ".join(Record("content", result.item.cells["content"]).texts()))
+        return dict(zip(blanks, self.picks(result), strict=True))
+
+    def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
+        picks = {blank: pick for result in results if result for blank, pick in self.decode(result).items()}
+        file.write(json.dumps(picks, indent=2).encode() + b"\n")
+
+
+def _example(choices: list[Text], gold: int) -> Example:
+    return Example(
+        {"src": choices}, {"choice": Answers.of_sequence(gold), "choices": Answers.of_sequence(len(choices))}
+    )

@@ -1,0 +1,187 @@
+"""Extractive question answering: point at the answer in a passage, which is read in windows."""
+
+import difflib
+import json
+import logging
+import re
+import string
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.records import read_records, squad_questions
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.tasks.base import Cells, Item, Result, Task
+from tencentpretrain.tokenizers.base import Token
+from tencentpretrain.tokenizers.word_piece import has_ideographs
+from tencentpretrain.training.meter import Metrics
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_ANSWER = 64  # In tokens.
+_UNSCORED = str.maketrans("", "", "-:_*^/\\~`+=，。：？！“”；’《》·、「」（）－～『』")
+
+
+class _Window(NamedTuple):
+    tokens: range  # Of the passage.
+    place: int  # Of the first of them in the example.
+
+
+class CmrcTask(Task):
+    name = target = "cmrc"
+    metric = "avg"
+    inputs = ("question", "context")
+    original_tokenizer = "char"
+    _latest: tuple[str, list[Token]] = ("", [])  # A passage's questions come together.
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        for row in self.rows(path, tally, ["answers"]):
+            with tally.guard(row.place):
+                if (answers := row.cells["answers"]) is None:
+                    raise InputError("has no answers")
+                span = _find(row.cells["context"], *answers[0]) if answers else None
+                if answers and span is None and split == "train":
+                    raise InputError(f"the answer {answers[0][0][:40]!r} is not in its passage")
+                yield TableRow(row.place, row.cells | {"span": span})
+
+    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        seen: set[str] = set()
+        for record in read_records(path, self.settings["encoding"], tally):
+            for one in squad_questions(record, tally):
+                if (name := one.id or str(len(seen))) in seen and not labels:
+                    tally.bad_row(f"{one.place}: the id {name!r} is used twice")
+                    continue
+                seen.add(name)
+                yield TableRow(
+                    one.place, {"id": name, "question": one.question, "context": one.context, "answers": one.answers}
+                )
+
+    def about(self) -> dict[str, Any]:
+        about = super().about()
+        about["settings"]["doc_stride"] = self.settings["doc_stride"]
+        return about
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        if cells["context"] != self._latest[0]:
+            self._latest = cells["context"], self.tokenizer.encode_with_spans(cells["context"])
+        question, tokens = self.tokenize(cells["question"], tally), self._latest[1]
+        tally.count_tokens(ids := [token.id for token in tokens], self.tokenizer.find_special("unk"))
+        longest = (
+            self.seq_length - 4 if self.is_original and len(question) < self.seq_length - 3 else self.seq_length // 2
+        )
+        tally.truncated += len(question) > longest
+        frame = self.tokenizer.frame([question := question[:longest], [-1]], 2 * self.seq_length + 8).ids
+        place, room = frame.index(-1), self.seq_length - len(frame) + 1
+        if not tokens or room < 1:
+            raise InputError("the passage is empty, or seq_length leaves it no room")
+        starts = range(0, max(1, len(ids) - room + (stride := min(room, self.settings["doc_stride"]))), stride)
+        windows = [_Window(range(start, min(start + room, len(ids))), place) for start in starts]
+        start, stop = cells.get("span") or (0, 0)
+        answer = [at for at, token in enumerate(tokens) if token.start < stop and token.stop > start] if stop else []
+        examples = []
+        for window in windows:
+            framed = self.tokenizer.frame([question, ids[window.tokens.start : window.tokens.stop]], self.seq_length)
+            inside = [place + at - window.tokens.start for at in answer if at in window.tokens] or [0]
+            labels = {"start": Answers.of_sequence(inside[0]), "end": Answers.of_sequence(inside[-1])}
+            examples.append(Example({"src": Text(join(framed.ids), framed.first_segment)}, labels))
+        return Item(cells, examples, (tokens, windows))
+
+    def forward(self, batch: Batch, model: nn.Module) -> Terms:
+        return {name: term._replace(total=term.total / 2) for name, term in model(batch).items()}
+
+    def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
+        """The log-probabilities [2, L] of the start and the end."""
+        both = torch.stack(list(self.logits(model, batch).values()), dim=1).log_softmax(2)
+        return [own[:, :length].clone() for own, length in zip(both, batch.streams["src"].layout.lengths, strict=True)]
+
+    def decode(self, result: Result) -> str:
+        (tokens, windows), pick = result.item.notes, _pick_as_the_original if self.is_original else _pick_best
+        found = [
+            (*pick(scores, window), window.tokens.start) for scores, window in zip(result.outputs, windows, strict=True)
+        ]
+        _, first, last, offset = max(found, key=lambda one: one[0])
+        chosen = tokens[offset + first : offset + last + 1]
+        text = result.item.cells["context"][chosen[0].start : chosen[-1].stop] if chosen else ""
+        return text if self.is_original else text.strip()
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        """CMRC's measures, by characters; and for texts with spaces SQuAD's too, by words."""
+        pairs = [
+            (self.decode(one), [text for text, _ in one.item.cells["answers"]])
+            for one in results
+            if one.item.cells["answers"]
+        ]
+        measures = {"f1": _substring_f1, "em": lambda one, other: _bare(one) == _bare(other)}
+        if not any(has_ideographs(result.item.cells["question"]) for result in results):
+            measures |= {"squad_f1": word_f1, "squad_em": lambda one, other: _words(one) == _words(other)}
+        scores = {
+            name: sum(max(measure(answer, gold) for gold in golds) for answer, golds in pairs) / max(1, len(pairs))
+            for name, measure in measures.items()
+        }
+        scores["avg"] = (scores["f1"] + scores["em"]) / 2
+        percentages = (100 * scores[name] for name in ("avg", "f1", "em"))
+        logger.info("Avg: %.4f,F1:%.4f,EM:%.4f,Total:%d,Skip:%d", *percentages, len(results), len(results) - len(pairs))
+        gold = (
+            example.labels for result in results for example in result.item.examples if isinstance(example, Example)
+        )
+        outputs = (output for result in results for output in result.outputs)
+        losses = [
+            -(own[0, labels["start"].values[0]] + own[1, labels["end"].values[0]]).item() / 2
+            for own, labels in zip(outputs, gold, strict=True)
+        ]
+        return {"loss": sum(losses) / len(losses), **scores}
+
+    def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
+        answers = {result.item.cells["id"]: self.decode(result) for result in results if result}
+        file.write(json.dumps(answers, indent=4, ensure_ascii=False).encode() + b"\n")
+
+
+def _find(context: str, answer: str, start: int | None) -> tuple[int, int] | None:
+    """Offsets are often a little off, so the occurrence that is nearest counts."""
+    starts = (match.start() for match in re.finditer(f"(?={re.escape(answer.strip())})", context) if answer.strip())
+    nearest = min(starts, key=lambda found: abs(found - (start or 0)), default=None)
+    return None if nearest is None else (nearest, nearest + len(answer.strip()))
+
+
+def _pick_best(scores: Tensor, window: _Window) -> tuple[float, int, int]:
+    starts, ends = scores[:, window.place : window.place + len(window.tokens)]
+    allowed = torch.ones(len(starts), len(ends), dtype=torch.bool).triu().tril(_LONGEST_ANSWER - 1)
+    best, place = (starts[:, None] + ends).where(allowed, -torch.inf).flatten().max(0)
+    return best.item(), *divmod(int(place), len(ends))
+
+
+def _pick_as_the_original(scores: Tensor, window: _Window) -> tuple[float, int, int]:
+    starts, ends = scores[:, window.place :].exp()
+    first = int(starts.argmax())
+    last = first + int(ends[first:].argmax())
+    return (starts[first] + ends[last]).item(), first, last
+
+
+def _bare(text: str) -> str:
+    return text.lower().strip().translate(_UNSCORED)
+
+
+def _substring_f1(answer: str, gold: str) -> float:
+    answer, gold = _bare(answer), _bare(gold)
+    common = difflib.SequenceMatcher(None, answer, gold, autojunk=False).find_longest_match().size
+    return 2 * common / max(1, len(answer) + len(gold))
+
+
+def _words(text: str) -> list[str]:
+    return [
+        word
+        for word in text.lower().translate(str.maketrans("", "", string.punctuation)).split()
+        if word not in ("a", "an", "the")
+    ]
+
+
+def word_f1(answer: str, gold: str) -> float:
+    ours, theirs = Counter(_words(answer)), Counter(_words(gold))
+    return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())

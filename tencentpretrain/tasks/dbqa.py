@@ -1,0 +1,41 @@
+"""Ranking the candidate answers to each question, with a classifier of pairs."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.errors import InputError
+from tencentpretrain.tasks.base import Result, Table
+from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.training.meter import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class DbqaTask(ClassifierTask):
+    name = "dbqa"
+    metric = "mrr"
+    inputs = ("text_a", "text_b")
+    optional_inputs = ()
+
+    def label_columns(self, split: str) -> list[str]:
+        return [*super().label_columns(split), "qid"]
+
+    def find_labels(self, table: Table) -> LabelSet:
+        labels = super().find_labels(table)
+        if (labels.find("0"), labels.find("1"), len(labels)) != (0, 1, 2):
+            raise InputError(
+                f"{table.name}: has the labels {labels}, but 1 must mark the right answers and 0 the others"
+            )
+        return labels
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        questions = defaultdict(list)
+        for result in sorted(results, key=lambda result: -result.outputs[0][1].item()):
+            questions[result.item.cells["qid"].strip()].append(self.labels.number(result.item.cells["label"]))
+        # A question with no right answer counts as if it came after all the others.
+        mrr = sum(1 / (1 + [*labels, 1].index(1)) for labels in questions.values()) / len(questions)
+        metrics = super().score(results)
+        logger.info("Mean Reciprocal Rank: %.4f", mrr)
+        return metrics | {"mrr": mrr}

@@ -1,0 +1,67 @@
+"""Classification in which a text has any number of the labels."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from tencentpretrain.batch import Batch, LossTerm, Terms
+from tencentpretrain.data.example import Answers
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.table import ListCell, TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.tasks.base import Cells, Result, Table
+from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
+from tencentpretrain.training.meter import Metrics
+
+_MOST_NUMBERED = 100_000
+
+
+class MultiLabelTask(ClassifierTask):
+    name = "classifier_multi_label"
+    problem_type = "multi_label_classification"
+    list_columns = ("label",)
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        return self.rows(path, tally, ["label"])  # A text may have none.
+
+    def find_labels(self, table: Table) -> LabelSet:
+        """Numbers keep their places, even if some never occur."""
+        labels = LabelSet.of(name for row in table.rows for name in _names(row.cells["label"]))
+        if not labels:
+            raise InputError(f"{table.name}: no row has a label")
+        if all(name.isdecimal() and int(name) < _MOST_NUMBERED for name in labels.names):
+            asked = self.settings["labels_num"] if self.settings.is_given("labels_num") else 0
+            return LabelSet.numbered(max(asked, int(labels.names[-1]) + 1))
+        return labels
+
+    def answers(self, cells: Cells) -> dict[str, Answers]:
+        present = set(map(self.labels.number, _names(cells["label"])))
+        return {"cls": Answers.of_numbers([number in present for number in range(len(self.labels))])}
+
+    def forward(self, batch: Batch, model: nn.Module) -> Terms:
+        logits, gold = model(batch, predict=True)["cls"].float(), batch.labels["cls"].values
+        total = F.binary_cross_entropy_with_logits(logits, gold, reduction="sum") / len(self.labels)
+        return {"cls": LossTerm(total, len(gold), ((logits > 0) == gold).all(1).sum())}
+
+    def decode(self, result: Result) -> list[str]:
+        return [name for name, logit in zip(self.labels.names, result.outputs[0].tolist(), strict=True) if logit > 0]
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        logits = torch.stack([result.outputs[0] for result in results])
+        gold = torch.cat([torch.from_numpy(self.answers(result.item.cells)["cls"].values) for result in results])
+        micro_f1 = 2 * ((logits > 0) * gold).sum() / ((logits > 0) + gold).sum().clamp(min=1)
+        exact = accuracy(((logits > 0) == gold).all(1).tolist())
+        return {"loss": F.binary_cross_entropy_with_logits(logits, gold).item(), **exact, "f1": micro_f1.item()}
+
+    def label_cell(self, result: Result) -> str:
+        return ",".join(self.decode(result))
+
+    def chances(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+
+def _names(cell: str) -> list[str]:
+    return [name.strip() for name in (cell.items if isinstance(cell, ListCell) else cell.split(",")) if name.strip()]

@@ -1,0 +1,98 @@
+"""Several classification tasks on one encoder. A batch mixes their rows, and each row trains its own task's head."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Answers, Example
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
+from tencentpretrain.tasks.classifier import classes_of, score_classes
+from tencentpretrain.training.meter import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class MultitaskTask(Task):
+    name = target = "classifier_mt"
+    metric = "acc"
+    optional_inputs = ("text_b",)
+    keeps_last = True
+    labels: list[LabelSet]
+
+    def tables(self) -> dict[str, Table]:
+        if not (folders := self.settings["dataset_path_list"]):
+            raise InputError("--dataset_path_list is required")
+        joined = {}
+        for split in ("train", "dev"):
+            tally = Tally(self.settings["skip_bad_rows"])
+            tables = [self.table(str(Path(folder, f"{split}.tsv")), split, tally) for folder in folders]
+            rows = [
+                TableRow(place, cells | {"task": at}) for at, table in enumerate(tables) for place, cells in table.rows
+            ]
+            joined[split] = Table(", ".join(table.name for table in tables), rows, tally)
+            if split == "train":
+                self.labels = [classes_of(table.name, table.rows) for table in tables]
+        return joined
+
+    def restore(self) -> None:
+        super().restore()
+        layers = [self.start.tensors.get(f"output_layers_2.{at}.weight") for at in range(len(self.start.tensors))]
+        if not (counts := [len(layer) for layer in layers if layer is not None]):
+            raise InputError(f"{self.start.stored[0]}: has no {self.name} head (output_layers_2); fine-tune it first")
+        self.labels = list(
+            map(LabelSet, self.start.about["labels"]) if self.start.about else map(LabelSet.numbered, counts)
+        )
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | {"labels": [labels.names for labels in self.labels]}
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        counts = tuple(map(len, self.labels))
+        if self.settings.is_given("labels_num_list") and self.settings["labels_num_list"] != counts:
+            raise InputError(f"the tasks have {[*counts]} labels, not {self.settings.describe('labels_num_list')}")
+        return super().model_config(labels_num_list=counts, **decided)
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        labels = {}
+        if "task" in cells:
+            earlier, own = self.labels[: cells["task"]], self.labels[cells["task"]]
+            labels["cls"] = Answers.of_sequence(sum(map(len, earlier)) + own.number(cells["label"]))
+        return Item(cells, [Example({"src": self.frame_row(cells, tally)}, labels)])
+
+    def decode(self, result: Result) -> list[str]:
+        return [
+            labels.names[logits.argmax()] for labels, logits in zip(self.labels, self._by_task(result), strict=True)
+        ]
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        """Each task's scores with its number, and their means."""
+        each = []
+        for at, (folder, labels) in enumerate(zip(self.settings["dataset_path_list"], self.labels, strict=True)):
+            logger.info("%s:", folder)
+            own = [result for result in results if result.item.cells["task"] == at]
+            gold = torch.tensor([labels.number(result.item.cells["label"]) for result in own])
+            each.append(score_classes(labels, torch.stack([self._by_task(result)[at] for result in own]), gold))
+        means = {name: sum(own[name] for own in each) / len(each) for name in each[0]}
+        return means | {f"{name}_{at}": value for at, own in enumerate(each) for name, value in own.items()}
+
+    def header(self) -> list[str]:
+        return ["label"] + ["logits"] * self.settings["output_logits"] + ["prob"] * self.settings["output_prob"]
+
+    def cells(self, result: Result) -> list[str]:
+        vectors = {"logits": self._by_task(result), "prob": [logits.softmax(0) for logits in self._by_task(result)]}
+        numbers = (
+            [" ".join(f"{value:.4f}" for value in one.tolist()) for one in vectors[name]] for name in self.header()[1:]
+        )
+        return list(map("|".join, [self.decode(result), *numbers]))
+
+    def _by_task(self, result: Result) -> Sequence[Tensor]:
+        return result.outputs[0].split(list(map(len, self.labels)))

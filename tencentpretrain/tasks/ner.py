@@ -1,0 +1,164 @@
+"""Tagging every word of a text. A word's tag is read at its first token; a long text is read in overlapping windows."""
+
+import bisect
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from tencentpretrain.batch import Batch
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.labels import read_label_ids
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tags import as_iobes, is_conll, is_strict_bio, read_conll, repair_bio, words_of
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.text import TextFile
+from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
+from tencentpretrain.training.meter import Metrics
+
+logger = logging.getLogger(__name__)
+
+_PAD_TAG = "[PAD]"  # The original's head has a class more than its label2id file.
+_OVERLAP = 4  # Windows share one part in this many.
+
+
+class NerTask(Task):
+    name = target = "ner"
+    metric = "f1"
+    scorer = "seqeval.metrics"
+    list_columns = ("text_a", "label")
+    original_tokenizer = "space"
+    tags: list[str]
+
+    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        file = TextFile(path, self.settings["encoding"])
+        if is_conll(file):
+            logger.info("%s: has no column text_a, so it is read as CoNLL columns", path)
+            return read_conll(file, tally, bool(labels))
+        return super().rows(path, tally, labels)
+
+    def learn(self, tables: dict[str, Table]) -> None:
+        rows = [words_of(row.cells["label"]) for row in tables["train"].rows]
+        seen, stored = {tag for row in rows for tag in row}, self.start.about.get("labels", [])
+        is_known = self.start.about.get("task") == self.name and seen <= set(stored)
+        self.tags = self._listed_tags() or (
+            stored if is_known else sorted(seen, key=lambda tag: (tag != "O", tag[1:], tag))
+        )
+        self._is_strict = all(map(is_strict_bio, rows)) and all(
+            f"B{tag[1:]}" in self.tags for tag in self.tags if tag[0] == "I"
+        )
+        if not any(as_iobes(tag)[0] in "BIS" for tag in seen):  # Parts of speech, say.
+            self.metric = "acc"
+
+    def restore(self) -> None:
+        super().restore()
+        path, about, listed = self.start.stored[0], self.start.about, self._listed_tags()
+        self.tags, self._is_strict = about.get("labels") or listed, about.get("is_strict_bio", False)
+        if not self.tags:
+            raise InputError(f"{path}: does not say its tags; name them with --label2id_path")
+        if listed and listed[:-1] != [tag for tag in self.tags if tag != _PAD_TAG]:
+            raise InputError(f"{path}: has other tags than {self.settings['label2id_path']}: {', '.join(self.tags)}")
+        has_crf = "crf.transitions" in self.start.tensors
+        if self.settings.is_given("crf_target") and self.settings["crf_target"] != has_crf:
+            raise InputError(
+                f"{path}: has {'a' if has_crf else 'no'} CRF, at odds with {self.settings.describe('crf_target')}"
+            )
+        self.settings.inherit({"crf_target": has_crf}, path)
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | {"labels": self.tags, "is_strict_bio": self._is_strict}
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        return super().model_config(labels_num=len(self.tags), **decided)
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        words = words_of(cells["text_a"])
+        if self.is_original and type(cells["text_a"]) is str:  # It reads an empty word between two spaces.
+            words = cells["text_a"].strip().split(" ")
+        gold = self._gold(cells["label"], len(words)) if "label" in cells else [0] * len(words)
+        opening, closing = ([], []) if self.is_original else (self.tokenizer.opening, [self.tokenizer.special("sep")])
+        room = max(1, self.seq_length - len(opening + closing))
+        pieces = [self.tokenize(f" {word}", tally)[:room] or [self.tokenizer.special("unk")] for word in words]
+        windows = list(_windows(list(map(len, pieces)), room))
+        if self.is_original:
+            tally.truncated += len(windows) > 1
+            del windows[1:]
+        examples = []
+        for window in windows:
+            firsts = np.cumsum([len(opening), *map(len, pieces[window])])[:-1]
+            labels = {"ner": Answers(firsts, join(gold[window])), "crf": Answers.of_sequence(len(firsts))}
+            examples.append(Example({"src": Text(join(opening, *pieces[window], closing))}, labels))
+        return Item(cells, examples, (windows, gold))
+
+    def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
+        outputs = self.logits(model, batch)
+        usable = len(self.tags) - (self.tags[-1] == _PAD_TAG and not self.is_original)
+        numbers = outputs["tags"].long() if "tags" in outputs else outputs["ner"][:, :usable].argmax(1)
+        numbers = numbers.where(numbers < usable, outputs["ner"][:, :usable].argmax(1))
+        return [own.tolist() for own in numbers.split([len(example.labels["ner"].positions) for example in examples])]
+
+    def decode(self, result: Result) -> list[str]:
+        """Where two windows overlap, each gives the half that is nearer its middle."""
+        windows, _ = result.item.notes
+        edges = [
+            0,
+            *((one.stop + other.start) // 2 for one, other in pairwise(windows)),
+            *(one.stop for one in windows[-1:]),
+        ]
+        parts = zip(result.outputs, windows, pairwise(edges), strict=True)
+        tags = [
+            self.tags[number]
+            for own, window, (start, stop) in parts
+            for number in own[start - window.start : stop - window.start]
+        ]
+        return repair_bio(tags) if self._is_strict else tags
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        gold, predicted = (
+            [[self.tags[number] for number in result.item.notes[1]] for result in results],
+            list(map(self.decode, results)),
+        )
+        hits = [one == other for own in zip(gold, predicted, strict=True) for one, other in zip(*own, strict=True)]
+        sides = [[list(map(as_iobes, row)) for row in side] for side in (gold, predicted)]
+        with warnings.catch_warnings(action="ignore"):
+            scores = {
+                name: float(getattr(self.library, f"{name}_score")(*sides)) for name in ("precision", "recall", "f1")
+            }
+        logger.info("Report precision, recall, and f1:")
+        logger.info("%.3f, %.3f, %.3f", *scores.values())
+        return scores | {"acc": sum(hits) / max(1, len(hits))}
+
+    def header(self) -> list[str]:
+        return ["pred_label"]
+
+    def cells(self, result: Result) -> list[str]:
+        return ["".join(f"{tag} " for tag in self.decode(result))]
+
+    def _listed_tags(self) -> list[str]:
+        path = self.settings["label2id_path"]
+        return [*(tag for tag in read_label_ids(path) if tag != _PAD_TAG), _PAD_TAG] if path else []
+
+    def _gold(self, cell: str, count: int) -> list[int]:
+        if len(tags := words_of(cell)) != count:
+            raise InputError(f"has {count} tokens, but {len(tags)} tags")
+        if unknown := [tag for tag in tags if tag not in self.tags]:
+            raise InputError(f"the tag {unknown[0]!r} is not among {', '.join(self.tags[:20])}")
+        return list(map(self.tags.index, tags))
+
+
+def _windows(lengths: list[int], room: int) -> Iterator[slice]:
+    """Runs of whole words, given each word's number of tokens."""
+    ends, start = list(accumulate(lengths, initial=0)), 0
+    while start < len(lengths):
+        stop = bisect.bisect_right(ends, ends[start] + room) - 1
+        yield slice(start, stop)
+        if stop == len(lengths):
+            return
+        # The next window must reach at least one word further.
+        start = bisect.bisect_left(ends, max(ends[stop] - room // _OVERLAP, ends[stop + 1] - room, ends[start] + 1))

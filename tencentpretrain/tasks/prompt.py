@@ -1,0 +1,120 @@
+"""Classification by filling in a blank: the masked language model's word for it names the class."""
+
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.bundled import MODELS_FOLDER
+from tencentpretrain.config.tasks import PromptConfig
+from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.records import Record
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError, suggest
+from tencentpretrain.files.json_text import read_object
+from tencentpretrain.layers.cross_entropy import cross_entropy
+from tencentpretrain.tasks.base import Cells, Item, Table, Task
+from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.training.start import Start
+
+_SLOTS = {"[TEXT_A]": "text_a", "[TEXT_B]": "text_b"}
+
+
+class PromptTask(ClassifierTask):
+    """The classes are in the order of their words' ids, as the original's columns are."""
+
+    name = "classifier_prompt"
+    target = "mlm"
+
+    def __init__(self, start: Start, training: bool) -> None:
+        super().__init__(start, training)
+        prompt = self._find_prompt()
+        self._prompt, template = prompt.value, prompt.key("template").text()
+        if template.count("[ANS]") != 1 or template.count("[TEXT_A]") != 1 or template.count("[TEXT_B]") > 1:
+            raise InputError(
+                f"{prompt.place}: the template needs [TEXT_A] and [ANS], once each, and may have one [TEXT_B]"
+            )
+        # In a vocabulary that marks the starts of words, the space belongs to the answer.
+        self._parts = re.split(r"(\[TEXT_[AB]\]|\[ANS\])", re.sub(r" +\[ANS\]", "[ANS]", template))
+        self.columns = {column: True for slot, column in _SLOTS.items() if slot in template}
+        words = prompt.key("answer_words")
+        ids = {
+            label: self._word_id(words.key(label)) for label in (words.value if isinstance(words.value, dict) else ())
+        }
+        if len(set(ids.values())) < max(2, len(ids)):
+            raise InputError(f"{words.place}: must map two labels or more, each to a different word")
+        self.labels, self._word_ids = LabelSet(sorted(ids, key=ids.__getitem__)), sorted(ids.values())
+
+    def learn(self, tables: dict[str, Table]) -> None:
+        """The prompt has said it all."""
+
+    def restore(self) -> None:
+        """A model that was only pre-trained answers too."""
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | {"prompt": self._prompt}
+
+    def model_config(self, **decided: Any) -> ModelConfig:
+        return Task.model_config(self, **decided)
+
+    def keeps_stored_head(self) -> bool:
+        return True
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        mask, sep = self.tokenizer.special("mask"), self.tokenizer.special("sep")
+        texts = {slot: self.tokenize(cells[_SLOTS[slot]], tally) for slot in self._parts if slot in _SLOTS}
+        fixed = {
+            part: [mask] if part == "[ANS]" else self.tokenizer.encode(part)
+            for part in self._parts
+            if part not in _SLOTS
+        }
+        frame = len(self.tokenizer.opening) + len(texts) + sum(len(fixed.get(part, ())) for part in self._parts)
+        if (room := self.seq_length - frame) < 1:
+            raise InputError(f"the template leaves no room within seq_length {self.seq_length}")
+        tally.truncated += sum(map(len, texts.values())) > room
+        for slot in sorted(texts):  # The last text gives way first.
+            texts[slot] = texts[slot][:room]
+            room -= len(texts[slot])
+        texts["[TEXT_A]"] += [sep] * (len(texts) > 1)
+        parts = [self.tokenizer.opening, *((texts | fixed)[part] for part in self._parts), [sep]]
+        place = sum(map(len, parts[: 1 + self._parts.index("[ANS]")]))
+        label = self.labels.number(cells["label"]) if "label" in cells else 0
+        return Item(cells, [Example({"src": Text(join(*parts))}, {"mlm": Answers.from_position(place, [label])})])
+
+    def forward(self, batch: Batch, model: nn.Module) -> Terms:
+        logits = model(batch, predict=True)["mlm"].float()
+        # As in the original, every other word's logit counts as 0. One column stands for them all.
+        others = logits.new_full((len(logits), 1), math.log(logits.shape[1] - len(self._word_ids)))
+        answers, gold = logits[:, self._word_ids], batch.labels["mlm"].values
+        return {
+            "mlm": cross_entropy(torch.cat([answers, others], dim=1), gold)._replace(
+                correct=(answers.argmax(1) == gold).sum()
+            )
+        }
+
+    def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
+        return self.logits(model, batch)["mlm"][:, self._word_ids].unbind()
+
+    def _find_prompt(self) -> Record:
+        settings = self.settings
+        if "prompt" in self.start.about and not (settings.is_given("prompt_path") or settings.is_given("prompt_id")):
+            return Record(f"{self.start.stored[0]}: prompt", self.start.about["prompt"])
+        path, name = Path(settings["prompt_path"]), settings["prompt_id"]
+        prompts = read_object(
+            MODELS_FOLDER / path.name if str(path) == PromptConfig.prompt_path and not path.exists() else path
+        )
+        if name not in prompts:
+            raise InputError(f"{path}: has no prompt {name!r}{suggest(name, prompts)}")
+        return Record(f"{path}: {name}", prompts[name])
+
+    def _word_id(self, word: Record) -> int:
+        if (number := self.tokenizer.find_word(word.text())) is None:
+            raise InputError(f"{word.place}: {word.text()!r} is not one token of the vocabulary")
+        return number

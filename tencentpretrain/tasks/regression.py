@@ -1,0 +1,62 @@
+"""Scoring a text or a pair with a real number."""
+
+import logging
+import math
+import warnings
+from collections.abc import Sequence
+
+from torch import nn
+
+from tencentpretrain.batch import Batch, LossTerm, Terms
+from tencentpretrain.data.example import Answers
+from tencentpretrain.data.labels import LabelSet, parse_number
+from tencentpretrain.errors import import_extra
+from tencentpretrain.tasks.base import Cells, Result, Table
+from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.training.meter import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class RegressionTask(ClassifierTask):
+    name = "regression"
+    metric = "spearman"
+    problem_type = "regression"
+    scorer = "scipy.stats"
+
+    def find_labels(self, table: Table) -> LabelSet:
+        return LabelSet(["score"])
+
+    def answers(self, cells: Cells) -> dict[str, Answers]:
+        return {"cls": Answers.of_numbers([parse_number(cells["label"])])}
+
+    def forward(self, batch: Batch, model: nn.Module) -> Terms:
+        errors = model(batch, predict=True)["cls"].float() - batch.labels["cls"].values
+        return {"cls": LossTerm(errors.square().sum(), len(errors), (errors.abs() < 0.5).sum())}
+
+    def decode(self, result: Result) -> float:
+        return result.outputs[0][0].item()
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        predicted, gold = (
+            list(map(self.decode, results)),
+            [parse_number(result.item.cells["label"]) for result in results],
+        )
+        loss = sum((one - other) ** 2 for one, other in zip(predicted, gold, strict=True)) / len(gold)
+        return {"loss": loss, **correlations(predicted, gold)}
+
+    def header(self) -> list[str]:
+        return ["label"]
+
+    def cells(self, result: Result) -> list[str]:
+        return [str(self.decode(result))]
+
+
+def correlations(predicted: Sequence[float], gold: Sequence[float]) -> Metrics:
+    """0 where one side is constant."""
+    stats = import_extra("scipy.stats", "metrics", "Spearman's correlation")
+    with warnings.catch_warnings(action="ignore"):
+        found = [kind(predicted, gold)[0] if len(gold) > 1 else 0 for kind in (stats.spearmanr, stats.pearsonr)]
+    spearman, pearson = (0.0 if math.isnan(value) else float(value) for value in found)
+    logger.info("Spearman corr: %.4f", spearman)
+    return {"spearman": spearman, "pearson": pearson}

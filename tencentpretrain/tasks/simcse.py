@@ -1,0 +1,75 @@
+"""Sentence vectors by contrast (Gao et al. 2021): a text must find itself under other dropout, or its partner."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tencentpretrain import distributed
+from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.data.example import Answers, Example
+from tencentpretrain.data.labels import parse_number
+from tencentpretrain.data.table import TableRow, read_table
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.cross_entropy import cross_entropy
+from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
+from tencentpretrain.tasks.regression import correlations
+from tencentpretrain.training.meter import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class SimcseTask(Task):
+    name = "simcse"
+    target = "vector"
+    metric = "spearman"
+    scorer = "scipy.stats"
+    inputs = ("text_a", "text_b")
+
+    def choose_towers(self) -> dict[str, Any]:
+        if sentence := self.start.about.get("sentence"):
+            self.settings.inherit({"pooling": sentence["pooling"]}, self.start.stored[0])
+        return super().choose_towers()
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        if split != "train":
+            return super().labelled_rows(path, split, tally)
+        return read_table(path, ["text_a"], ["text_b"], tally, self.settings["encoding"])
+
+    def learn(self, tables: dict[str, Table]) -> None:
+        if any("text_b" in row.cells for row in tables["train"].rows):
+            logger.info("%s: every pair counts as a match, whatever its label", tables["train"].name)
+        elif not self.settings["dropout"]:
+            raise InputError(f"{tables['train'].name}: has no text_b, and without dropout a text equals itself")
+
+    def about(self) -> dict[str, Any]:
+        sentence = {"pooling": self.config.pooling, "normalize": False, "seq_length": self.seq_length}
+        return super().about() | {"sentence": sentence}
+
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        framed = [self.frame([cells[column]], tally) for column in self.inputs if column in cells]
+        tally.truncated += any(was_cut for _, was_cut in framed)
+        gold = parse_number(cells["label"]) if "label" in cells else None
+        return Item(cells, [Example({"src": [framed[0][0], framed[-1][0]]}, {"vector": Answers.of_sequence(0)})], gold)
+
+    def forward(self, batch: Batch, model: nn.Module) -> Terms:
+        """Each first text is scored against the second texts of all ranks."""
+        vectors = F.normalize(model(batch, predict=True)["vector"].float())[: 0 if batch.is_filler else None]
+        firsts, (seconds, start) = vectors[0::2], distributed.gather_rows(vectors[1::2])
+        with torch.autocast(vectors.device.type, enabled=False):
+            logits = firsts @ seconds.T / self.settings["temperature"]
+        return {"vector": cross_entropy(logits, start + torch.arange(len(firsts), device=firsts.device))}
+
+    def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
+        vectors = self.logits(model, batch)["vector"]
+        return F.cosine_similarity(vectors[0::2], vectors[1::2]).tolist()
+
+    def decode(self, result: Result) -> float:
+        return result.outputs[0]
+
+    def score(self, results: Sequence[Result]) -> Metrics:
+        return correlations(list(map(self.decode, results)), [result.item.notes for result in results])

@@ -1,0 +1,48 @@
+"""Every task gives the same model and scores in one process, under DDP and under ZeRO 3."""
+
+import json
+
+import pytest
+
+from tests.support import Result, Workspace, torchrun, untimed
+from tests.task_cases import CASES, prepare
+
+pytest.importorskip("deepspeed")
+pytestmark = pytest.mark.xdist_group("task engines")
+
+ENGINES = {"ddp": "", "zero3": "--deepspeed --deepspeed_config ../zero3.json"}
+VARIANTS = {name: (name, "") for name in CASES} | {"crf": ("ner", "--crf_target")}
+VARIANTS |= {"adversary": ("classifier", "--use_adv --adv_type pgd"), "lora": ("classifier", "--use_lora")}
+RUNS = [(variant, engine) for variant in VARIANTS for engine in ENGINES if (variant, engine) != ("adversary", "zero3")]
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root, lines = Workspace(tmp_path_factory.mktemp("tasks")), {}
+    root.write("zero3.json", json.dumps({"zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0}}))
+    for variant, (name, flags) in VARIANTS.items():
+        space = Workspace(root.write(f"{variant}/data", "").parent)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(space.folder)
+            tune = f"{prepare(space, name)} --dropout 0 --learning_rate 1e-4 --warmup 0 --precision fp32"
+            space.run(f"{tune} --epochs_num 0 --output_model_path start")
+            # The last batch of most has no example for rank 1.
+            tune += f" --pretrained_model_path start --epochs_num 1 {flags}"
+            space.run(f"{tune} --batch_size 22 --output_model_path alone")
+        for engine in (engine for own, engine in RUNS if own == variant):
+            lines[f"{variant}/{engine}"] = f"{tune} {ENGINES[engine]} --batch_size 11 --output_model_path {engine}"
+    root.write("lines.json", json.dumps(lines))
+    process = root.start("-m tests.rank_driver lines.json", torchrun(2))
+    output = process.communicate(timeout=600)[0]
+    assert process.returncode == 0, output[-6000:]
+    return root.folder, json.loads((root.folder / "results0.json").read_text())
+
+
+@pytest.mark.parametrize(("variant", "engine"), RUNS)
+def test_two_ranks_equal_one_process(runs, variant, engine):
+    space, result = Workspace(runs[0] / variant), Result(**runs[1][f"{variant}/{engine}"])
+    assert result.code == 0, result.log
+    space.assert_same_weights(engine, "alone", atol=5e-5)
+    for row, expected in zip(untimed(space.metrics(engine)), untimed(space.metrics("alone")), strict=True):
+        assert row.pop("split") == expected.pop("split")
+        assert row == pytest.approx(expected, rel=1e-3, abs=1e-3)
