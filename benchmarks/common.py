@@ -66,6 +66,18 @@ def watch(words: list[str], **environment: str) -> Row:
     return {"seconds": time.perf_counter() - started, "heaps": [peaks[pid] for pid in sorted(peaks)]}
 
 
+def padded_inputs(batch: Any) -> dict[str, Any]:
+    """One of our batches as transformers takes it: padded to the longest row. Labels stand where they are predicted."""
+    stream, output, (labels,) = batch.streams["src"], batch.streams[batch.output], batch.labels.values()
+    if stream.media is not None:
+        return {"pixel_values": stream.media / 127.5 - 1, "labels": labels.values}
+    inputs = {"input_ids": stream.layout.pad(stream.ids)}
+    if inputs["input_ids"].numel() > stream.layout.tokens:
+        inputs["attention_mask"] = stream.layout.pad(stream.ids.new_ones(stream.layout.tokens))
+    targets = output.ids.new_full(output.ids.shape, -100).index_copy(0, labels.rows, labels.values)
+    return inputs | {"labels": output.layout.pad(targets, -100)}
+
+
 def training_rate(output: Path, warm_up_steps: int) -> float:
     """Tokens per second of a run that reported every step."""
     rows = list(map(json.loads, Path(f"{output}.metrics.jsonl").read_text().splitlines()))

@@ -18,6 +18,15 @@ from tencentpretrain.cache import Cache
 Ints = npt.NDArray[np.int64]
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from ordinary memory to a GPU would first wait for all its queued work."""
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu
+        else tensor.to(device)
+    )
+
+
 @dataclass(frozen=True)
 class Layout:
     """Where each sequence lies in the flat stream. Lengths stay on the host, so no shape waits for the device."""
@@ -46,7 +55,7 @@ class Layout:
         return int(self.lengths.max(initial=0))
 
     def tensor(self, host: npt.NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(host).to(self.positions.device)
+        return send(torch.from_numpy(host), self.positions.device)
 
     def slots(self, width: int) -> Tensor:
         """[T]: where each token lies in a flattened [B, width] rectangle."""
@@ -63,7 +72,7 @@ class Layout:
         return padded.flatten(0, 1).index_select(0, self.slots(padded.shape[1]))
 
     def to(self, device: torch.device) -> "Layout":
-        return Layout(self.lengths, self.positions.to(device), self.width)
+        return Layout(self.lengths, send(self.positions, device), self.width)
 
 
 @dataclass(frozen=True)
@@ -99,8 +108,10 @@ class Stream:
             yield Stream(self.ids[rows], self.segments[rows], own, None, media, frames)
 
     def to(self, device: torch.device) -> "Stream":
-        media, frames = (None if tensor is None else tensor.to(device) for tensor in (self.media, self.frames))
-        return Stream(self.ids.to(device), self.segments.to(device), self.layout.to(device), self.cache, media, frames)
+        media, frames = (None if tensor is None else send(tensor, device) for tensor in (self.media, self.frames))
+        return Stream(
+            send(self.ids, device), send(self.segments, device), self.layout.to(device), self.cache, media, frames
+        )
 
 
 @dataclass(frozen=True)
@@ -114,7 +125,7 @@ class Labels:
         return len(self.rows)
 
     def to(self, device: torch.device) -> "Labels":
-        return Labels(self.rows.to(device), self.values.to(device))
+        return Labels(send(self.rows, device), send(self.values, device))
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,9 @@ def _initialize(model: Model, deep_init: bool) -> None:
         if parameter in untouched or is_adapter_key(name) or name.endswith("logit_scale"):
             continue
         with whole(parameter):
-            if deep_init and name.endswith(("linear_2.bias", "final_linear.bias")):
+            if (model.config.zero_init_outputs and (".feed_forward.linear_2." in name or ".final_linear." in name)) or (
+                deep_init and name.endswith(("linear_2.bias", "final_linear.bias"))
+            ):
                 parameter.zero_()
             elif deep_init and name.endswith(("linear_2.weight", "final_linear.weight")):
                 parameter.normal_(0, deviation / math.sqrt(2 * model.config.require("layers_num")))

@@ -15,9 +15,10 @@ class PairTrainer(PretrainTrainer):
 
 
 class LeaderOnlyLoader(mlm.MlmDataLoader):
-    def own_batches(self, draws, batch_size, seed):
+    def dealt_batches(self, deal, seed):
+        draws = [draw for batch in deal for draw in batch]
         self.unlabelled = {draw.example for draw in draws[4:]}  # Rank 1's half of a batch of 8.
-        return super().own_batches(draws, batch_size, seed)
+        return super().dealt_batches(deal, seed)
 
     def example(self, index, rng):
         example = super().example(index, rng)

@@ -190,7 +190,9 @@ def plain(example):
 
 
 def untimed(rows):
-    return [{key: value for key, value in row.items() if key not in ("seconds", "tokens_per_second")} for row in rows]
+    return [
+        {key: value for key, value in row.items() if key not in ("seconds", "tokens_per_second", "mfu")} for row in rows
+    ]
 
 
 def wait_until(condition, process, seconds=120):
@@ -201,12 +203,12 @@ def wait_until(condition, process, seconds=120):
         time.sleep(0.005)
 
 
-def plan_for(flags):
+def plan_for(flags, device="cpu"):
     """What pretrain.py makes of these flags, short of training."""
     given = Settings(
         settings.PRETRAIN, parse_flags("", "", settings.PRETRAIN, shlex.split(f"--output_model_path unused {flags}"))
     )
-    return Plan(given, RunFiles(given), torch.device("cpu"))
+    return Plan(given, RunFiles(given), torch.device(device))
 
 
 def free_port():

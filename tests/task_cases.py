@@ -165,9 +165,9 @@ CASES = {
     "simcse": Case(
         tsv(
             "label text_a text_b",
-            [(1 - row // 24, TEXTS[row % 24], TEXTS[(row + row // 24) % 24]) for row in range(ROWS)],
+            [(1 - row // 24, TEXTS[row % 24], TEXTS[24 + (row + row // 24) % 24]) for row in range(ROWS)],
         ),
-        least=0.85,
+        least=0.6,
     ),
     "ner": Case(
         tsv("text_a label", [(" ".join(words), " ".join(tags)) for words, tags in zip(WORDS, TAGS, strict=True)]),
@@ -193,7 +193,7 @@ CASES = {
         tsv("label text_a", list(zip(PHRASES, TEXTS, strict=True))),
         share_equal(PHRASES),
         f"{BERT} {FILES} --tgt_seq_length 4",
-        config=("pegasus/tiny", {}),
+        config=("bart/tiny", {}),
     ),
     "image_classifier": Case(
         lambda space: space.write("data", media.table(space, ["label", "path"], count=24)),

@@ -85,6 +85,10 @@ def lines_for_two_ranks():
     lines["lora_zero3"] = pretrain("lm", 4, f"{STAGES['zero3']} --use_lora --pretrained_model_path lm-5")
     for engine in ("ddp", "zero2"):
         lines[f"chunked_{engine}"] = pretrain("ict", 4, f"{ENGINES[engine]} --contrastive_chunk_size 3 --total_steps 1")
+    for engine in ENGINES:
+        lines[f"muon_{engine}"] = pretrain("lm", 4, f"{ENGINES[engine]} --optimizer muon")
+        lines[f"corrected_{engine}"] = pretrain("lm", 4, f"{ENGINES[engine]} --adam_bias_correction --head_lr_mult 2")
+    lines["budget_ddp"] = pretrain("lm", 4, "--batch_tokens 40")
     lines["prescaled"] = pretrain("bert", 4, "--deepspeed --deepspeed_config prescaled.json")
     still = "--precision bf16 --learning_rate 0 --pretrained_model_path bert-5"
     lines |= {f"still_{stage}": pretrain("bert", 4, f"{STAGES[stage]} {still}") for stage in ("zero0", "zero2")}
@@ -105,6 +109,9 @@ def runs(tmp_path_factory):
         alone = {objective: pretrain(objective, 8) for objective in MODELS | OTHER_MODELS}
         alone |= {f"{objective}_gradient": pretrain(objective, 8, "--total_steps 1") for objective in MODELS}
         alone["clipped"] = pretrain("bert", 8, "--max_grad_norm 0.1 --total_steps 1")
+        alone["muon"] = pretrain("lm", 8, "--optimizer muon")
+        alone["corrected"] = pretrain("lm", 8, "--adam_bias_correction --head_lr_mult 2")
+        alone["budget"] = pretrain("lm", 4, "--batch_tokens 40 --accumulation_steps 2 --total_steps 10")
         alone["half"] = pretrain("bert", 8, "--stop_at_step 2")
         alone["lora"] = pretrain("lm", 8, "--use_lora --pretrained_model_path lm-5")
         alone["tuned"] = f"{TUNE} --batch_size 8 --pretrained_model_path bert-5"
@@ -216,3 +223,16 @@ def test_what_deepspeed_itself_refuses_is_one_line(runs):
 @pytest.mark.parametrize("engine", ["ddp", "zero2"])
 def test_cached_gradients_on_two_ranks(runs, engine):
     torch.testing.assert_close(gradients(runs, f"chunked_{engine}"), gradients(runs, "ict_gradient"), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_muon_is_right_or_refused_and_corrected_adamw_is_right(runs, engine):
+    assert_same_run(runs, f"corrected_{engine}", "corrected")
+    if engine in ("ddp", "zero0"):
+        assert_same_run(runs, f"muon_{engine}", "muon")
+    else:
+        assert "flattens the weights" in runs.results[f"muon_{engine}"].log.splitlines()[-1]
+
+
+def test_a_token_budget_on_two_ranks_equals_accumulation(runs):
+    runs.assert_same_weights("budget_ddp-5", "budget-10", atol=1e-5)

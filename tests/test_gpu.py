@@ -5,8 +5,14 @@ import json
 import pytest
 import torch
 
+from tencentpretrain.batch import Batch
+from tencentpretrain.config import read_model_config
+from tencentpretrain.layers.attention import Attention
+from tencentpretrain.model_builder import build_model
 from tencentpretrain.trainer import str2trainer
-from tests.support import table, torchrun, untimed
+from tests.support import plan_for, table, torchrun, untimed
+from tests.task_cases import CASES, prepare
+from tests.test_fast_paths import random_stream
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and TEST_GPU=1")
 
@@ -30,9 +36,9 @@ def test_fp32_equals_the_cpu_and_bf16_is_near(space, processor):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("family", ["bert", "llama2", "t5", "bloom", "rnn", "cnn"])
+@pytest.mark.parametrize("family", ["bert/", "llama2/", "t5/", "bloom/", "rnn/", "cnn/", "fast/bert_"])
 def test_it_learns_and_resumes_exactly(space, family, precision):
-    space.dataset(json.loads(space.config(f"{family}/tiny").read_text())["data_processor"])
+    space.dataset(json.loads(space.config(f"{family}tiny").read_text())["data_processor"])
     train = f"{TRAIN} --total_steps 40 --report_steps 7 --gpu_ranks 0 --precision {precision}"
     space.run(f"{train} --output_model_path whole")
     first, *_, last = space.metrics("whole", "valid")
@@ -92,3 +98,55 @@ def test_generation_equals_the_cpu(space, family, command, search, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     space.run(f"{line} --prediction_path cpu.txt")
     assert (space.folder / "gpu.txt").read_text() == (space.folder / "cpu.txt").read_text()
+
+
+@pytest.mark.parametrize("name", ["bert/tiny", "llama2/tiny", "bart/tiny", "fast/gpt_tiny"])
+def test_flash_attention_equals_the_rectangles(name, monkeypatch):
+    torch.manual_seed(0)
+    model = build_model(read_model_config(name, vocab_size=30, dropout=0), initialize=False).cuda()
+    names = ["src", "tgt"] if model.decoder else ["src"]
+    batch = Batch(dict(zip(names, map(random_stream, ([9, 1, 200, 3], [2, 150, 1, 5])), strict=False)), {}).to(
+        torch.device("cuda")
+    )
+    results, calls, attend = [], [], Attention._attend_flat
+    monkeypatch.setattr(Attention, "_attend_flat", lambda *arguments: calls.append(1) or attend(*arguments))
+    for is_narrow in (False, True):
+        with torch.autocast("cuda", torch.float16, enabled=is_narrow):
+            states = model.states(batch, names[-1]).float()
+        assert bool(calls) == is_narrow
+        results.append([states, *torch.autograd.grad(states.sin().sum(), model.embedding.word_table.weight)])
+    for plain, fast in zip(*results, strict=True):
+        assert (fast - plain).norm() / plain.norm() < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"), [("bert/tiny", ""), ("fast/gpt_tiny", "--max_grad_norm 1"), ("t5/tiny", "")]
+)
+def test_a_step_never_waits_for_the_device(space, family, flags):
+    space.dataset(json.loads(space.config(family).read_text())["data_processor"])
+    plan = plan_for(f"--config_path config.json --no_deterministic {flags}", "cuda:0")
+    engine, batch = plan.job().engine, plan.loaders["train"].batch(plan.order.draws(0), 0)
+    try:
+        for mode in ("default", "error"):
+            torch.cuda.set_sync_debug_mode(mode)
+            outcome = engine.update([batch], [0], lambda one, model: model(one), 1e-3, 1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert outcome.terms()
+
+
+@pytest.mark.parametrize("family", ["bert/tiny", "fast/gpt_tiny"])
+def test_compiling_changes_only_the_rounding(space, family):
+    space.dataset(json.loads(space.config(family, dropout=0).read_text())["data_processor"])
+    for name, flag in (("eager", ""), ("compiled", "--compile")):
+        space.run(f"{TRAIN} --total_steps 12 --report_steps 4 --gpu_ranks 0 --output_model_path {name} {flag}")
+    assert losses(space, "compiled") == pytest.approx(losses(space, "eager"), rel=1e-2)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_task_equals_the_cpu(space, name, monkeypatch):
+    tune = f"{prepare(space, name)} --epochs_num 1 --dropout 0 --learning_rate 1e-4{' --crf_target' * (name == 'ner')}"
+    assert "cuda:0 in bf16" in space.run(f"{tune} --output_model_path gpu").log
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    space.run(f"{tune} --output_model_path cpu")
+    assert losses(space, "gpu") == pytest.approx(losses(space, "cpu"), rel=3e-2)

@@ -54,7 +54,7 @@ def test_accumulation_equals_one_large_batch(space, processor):
     space.assert_same_weights("one-6", "two-12", atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in bundled_configs() if name.endswith("/tiny")])
+@pytest.mark.parametrize("name", [name for name in bundled_configs() if name.endswith("tiny")])
 def test_tiny_configs_train_as_they_are(space, name):
     values = json.loads(bundled_configs()[name].read_text())
     if "data_processor" not in values:

@@ -80,7 +80,8 @@ def test_every_config_builds_on_the_meta_device(name):
 
 
 def test_every_family_has_a_tiny_config():
-    assert {f"{name.partition('/')[0]}/tiny" for name in bundled_configs()} <= bundled_configs().keys()
+    families = {name.partition("/")[0] for name in bundled_configs()}
+    assert families == {name.partition("/")[0] for name in bundled_configs() if name.endswith("tiny")}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import spearmanr
 
 import tencentpretrain
 from tencentpretrain.checkpoint import load_weights, read_checkpoint
@@ -58,7 +59,7 @@ def test_it_fits_and_the_inference_script_gives_the_dev_score(space, name):
         rows = [line.split("\t") for line in (space.folder / "data").read_text().splitlines()[1:]]
         vectors = [tencentpretrain.load("out").embed([row[at] for row in rows]) for at in (1, 2)]
         cosines = torch.cosine_similarity(*vectors)
-        assert cosines[:24].min() > cosines[24:].max()
+        assert spearmanr(cosines, [row[0] == "1" for row in rows])[0] == pytest.approx(saved, abs=1e-3)
 
 
 @pytest.mark.parametrize("name", CASES)

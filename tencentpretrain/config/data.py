@@ -70,6 +70,12 @@ class DataConfig(Config):
     full_sentences: bool = option(False, "join lines, so that every row is full")
     sentence_selection_strategy: str = option("lead", "which sentences gsg hides", choices=("lead", "random"))
     short_seq_prob: float = option(0.1, "share of sentence pairs that aim at a shorter length", minimum=0, maximum=1)
+    isolate_documents: bool = option(
+        False, "in a full row, no token sees another document", when={"full_sentences": True}
+    )
+    mask_prob: float = option(
+        0.15, "share of the tokens to mask in training; validation keeps 0.15", minimum=0.001, maximum=1
+    )
     whole_word_masking: bool = option(False, "mask whole words")
     span_masking: bool = option(False, "mask spans of tokens")
     span_geo_prob: float = option(0.2, "chance that a span ends at each token", minimum=1e-6, maximum=1, when=_SPAN)

@@ -52,6 +52,7 @@ class ModelConfig(Config):
     pad_id: int = option(0, "taken from the tokenizer", minimum=0)
     dropout: float = option(0.1, "rate of every dropout site", minimum=0, maximum=0.99, also=("hidden_dropout",))
     init_method_std: float = option(0.02, "deviation of the initial weights", minimum=0)
+    zero_init_outputs: bool = option(False, "the last layer of each attention and feed-forward block starts at zero")
     init_method_xavier_uniform: bool = option(False, "start linear layers from Xavier's uniform distribution instead")
 
     # Embeddings.
@@ -115,7 +116,7 @@ class ModelConfig(Config):
         aliases={"prefix": "causal_with_prefix"},
         when=_TRANSFORMER,
     )
-    hidden_act: str | None = option(None, "activation: gelu, gelu_fast, quick_gelu, relu, silu or linear")
+    hidden_act: str | None = option(None, "activation: gelu, gelu_fast, quick_gelu, relu, relu_squared, silu or linear")
     feed_forward: str = option("dense", "kind of feed-forward block", choices=("dense", "gated"), when=_ATTENTION)
     layernorm: str = option("normal", "norm: normal, standard, standard_no_bias, t5 or rms", when=_ATTENTION)
     layernorm_eps: float = option(1e-6, "epsilon of that norm", minimum=0, when=_ATTENTION)
@@ -137,6 +138,7 @@ class ModelConfig(Config):
     alibi_position_embedding: bool = option(False, "ALiBi's linear attention bias", when=_TRANSFORMER)
     has_residual_attention: bool = option(False, "attention scores accumulate over depth", when=_TRANSFORMER)
     remove_attention_scale: bool = option(False, "do not divide scores by sqrt(head size)", when=_ATTENTION)
+    qk_norm: bool = option(False, "scale each query and key to a root mean square of 1", when=_ATTENTION)
     remove_transformer_bias: bool = option(False, "no biases in attention and feed-forward", when=_ATTENTION)
     has_qkv_bias: bool = option(
         False, "keep the biases of queries, keys and values", when={"remove_transformer_bias": True}
@@ -163,6 +165,9 @@ class ModelConfig(Config):
         choices=("tanh", "norm", "linear", "affine"),
     )
     scale_output: bool = option(False, "divide states by sqrt(hidden_size) before the output layer", when=_LM)
+    logit_softcap: float | None = option(
+        None, "squash logits to within this by tanh", minimum=1e-3, when={"target": ("mlm", "lm", "bilm")}
+    )
     has_lmtarget_bias: bool = option(False, "a bias in the language model's output layer", when=_LM)
     prefix_lm_loss: bool = option(False, "learn to predict the second segment only", when=_LM)
     label_smoothing: float | None = option(None, "share spread over other tokens", minimum=0, maximum=1, when=_LM)

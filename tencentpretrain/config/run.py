@@ -8,6 +8,7 @@ from tencentpretrain.config.options import REQUIRED, Config, option
 from tencentpretrain.errors import InputError
 
 DEFAULT_CONFIG = "models/bert/base_config.json"
+_ADAM, _MUON = {"optimizer": ("adamw", "muon")}, {"optimizer": "muon"}
 _LOG_LEVELS = ("ERROR", "INFO", "DEBUG", "NOTSET")
 
 
@@ -16,12 +17,20 @@ class OptimConfig(Config):
     """Optimisation"""
 
     learning_rate: float = option(2e-5, "peak rate", minimum=0)
-    optimizer: str = option("adamw", "adamw (without bias correction) or adafactor")
-    scheduler: str = option("linear", "rate schedule, such as linear, cosine or constant")
+    optimizer: str = option("adamw", "adamw (without bias correction), adafactor or muon")
+    scheduler: str = option("linear", "rate schedule, such as linear, cosine, constant or wsd")
     warmup: float = option(0.1, "share of the updates spent warming up", minimum=0, maximum=1)
-    lr_decay: float = option(0.5, "share spent decaying", minimum=0, maximum=1, when={"scheduler": "tri_stage"})
+    lr_decay: float = option(
+        0.5, "share spent decaying", minimum=0, maximum=1, when={"scheduler": ("tri_stage", "wsd")}
+    )
     weight_decay: float = option(0.01, "decay of all weights but biases and norms", minimum=0)
     max_grad_norm: float = option(0.0, "clip gradients to this norm; 0 is off", minimum=0)
+    adam_bias_correction: bool = option(False, "make adamw torch's; under muon it always is", when=_ADAM)
+    adam_beta1: float = option(0.9, "decay of adamw's mean", minimum=0, maximum=0.999999, when=_ADAM)
+    adam_beta2: float = option(0.999, "and of its variance", minimum=0, maximum=0.999999, when=_ADAM)
+    adam_eps: float = option(1e-6, "its epsilon", minimum=1e-30, when=_ADAM)
+    muon_lr_mult: float = option(1.0, "muon's matrices learn this many times as fast", minimum=0, when=_MUON)
+    muon_momentum: float = option(0.95, "its momentum", minimum=0, maximum=0.999999, when=_MUON)
     head_lr_mult: float = option(1.0, "the heads' own weights learn this many times as fast", minimum=0)
 
 
@@ -58,13 +67,21 @@ class RunConfig(ModelRunConfig):
         "encode this many texts at a time and cache their gradients, for many negatives in little memory",
         minimum=1,
     )
+    deterministic: bool = option(
+        True, "on a GPU, use only kernels that repeat bit for bit; --no_deterministic is faster"
+    )
+    peak_tflops: float | None = option(
+        None, "a device's peak rate, for the metric mfu; known for A100, H100 and H200", minimum=1e-6
+    )
     loader_workers: int | None = option(
         None,
         "processes that prepare batches ahead (default: some for media or a GPU, if cores are spare)",
         minimum=0,
         also=("num_workers",),
     )
-    compile: bool = option(False, "compile feed-forward blocks with torch.compile")
+    compile: bool = option(
+        False, "torch.compile the transformer layers on a GPU, or their feed-forward blocks on a CPU"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -85,6 +102,9 @@ class PretrainConfig(RunConfig):
     split: str | None = option(None, "shares of the documents for training, validation and test, such as 98,2,0")
     valid_dataset_path: str | None = option(None, "a separate dataset for validation")
     total_steps: int = option(100000, "batches to train on, per process", minimum=1)
+    batch_tokens: int | None = option(
+        None, "fill each batch with up to this many tokens, in place of --batch_size", minimum=2
+    )
     keep_checkpoints: int = option(0, "keep only this many numbered checkpoints; 0 keeps all", minimum=0)
     deep_init: bool = option(False, "scale the initial output projections down by depth")
     dry_run: bool = option(False, "check everything and print the plan, without allocating weights")

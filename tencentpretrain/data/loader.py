@@ -9,7 +9,7 @@ import numpy as np
 
 from tencentpretrain import distributed
 from tencentpretrain.batch import Batch
-from tencentpretrain.data.example import Drawn, Example, collate, draw
+from tencentpretrain.data.example import Drawn, Example, collate, draw, in_groups
 from tencentpretrain.data.order import Draw, Order
 
 # The same for every run, so that validation losses compare across steps and seeds.
@@ -43,12 +43,20 @@ class DataLoader(ABC):
         """Whatever is better done once the batch is on its device."""
         return batch
 
+    def tokens_of(self, one: Draw, seed: int) -> int:
+        example = self.example(one.example, np.random.default_rng((seed, *one)))
+        return sum(len(text.ids) for name in example.streams for text in example.texts(name))
+
     def own_batches(self, draws: Sequence[Draw], batch_size: int, seed: int) -> Iterator[Batch]:
-        """Deal the draws out to the ranks, a batch each in turn. All ranks get the same number of batches."""
-        for start in range(0, len(draws), batch_size * distributed.size()):
-            start += batch_size * distributed.rank()
-            own = draws[start : start + batch_size]
-            yield self.batch(own, seed) if own else dataclasses.replace(self.batch(draws[:1], seed), is_filler=True)
+        return self.dealt_batches(list(in_groups(draws, batch_size)), seed)
+
+    def dealt_batches(self, deal: Sequence[Sequence[Draw]], seed: int) -> Iterator[Batch]:
+        """The ranks take a batch each in turn. All get the same number."""
+        for turn in in_groups(deal, distributed.size()):
+            if distributed.rank() < len(turn):
+                yield self.batch(turn[distributed.rank()], seed)
+            else:
+                yield dataclasses.replace(self.batch(deal[0][:1], seed), is_filler=True)
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         """This rank's share of every example once, for validation."""

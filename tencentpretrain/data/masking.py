@@ -1,4 +1,4 @@
-"""BERT's masking: choose 15% of the tokens, by token, span or word, and corrupt them."""
+"""BERT's masking: choose a share of the tokens, by token, span or word, and corrupt them."""
 
 from collections.abc import Iterator
 
@@ -10,13 +10,12 @@ from tencentpretrain.data.example import Answers
 from tencentpretrain.data.words import WordFinder
 from tencentpretrain.tokenizers import Tokenizer
 
-MASKED_SHARE = 0.15
-MASKING_SETTINGS = ("whole_word_masking", "span_masking", "span_geo_prob", "span_max_length")
+MASKING_SETTINGS = ("mask_prob", "whole_word_masking", "span_masking", "span_geo_prob", "span_max_length")
 
 
 class Masker:
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._share = tokenizer, config.mask_prob
         self._is_maskable = ~np.isin(np.arange(len(tokenizer)), _ids(tokenizer, "cls", "sep", "pad"))
         self._replacements = np.setdiff1d(np.arange(1, len(tokenizer)), _ids(tokenizer, "cls", "sep", "pad", "mask"))
         self._words = WordFinder(tokenizer) if config.whole_word_masking else None
@@ -36,7 +35,7 @@ class Masker:
 
     def choose(self, ids: Ints, rng: np.random.Generator) -> tuple[Ints, np.ndarray]:
         """Sorted positions, and for each the uniform draw that decides how it is corrupted."""
-        budget = max(1, round(MASKED_SHARE * len(ids)))
+        budget = max(1, round(self._share * len(ids)))
         is_maskable = self._is_maskable[ids]
         fates = rng.random(len(ids))
         if self._words is not None:

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Stream
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
-from tencentpretrain.layers.attention import scale_of
+from tencentpretrain.layers.attention import can_attend_flat, scale_of
 from tencentpretrain.layers.attention_plan import plan_attention
 from tencentpretrain.layers.norms import RMSNorm, build_outer_norm
 from tencentpretrain.layers.positions import RelativePositionBias
@@ -15,6 +15,7 @@ from tencentpretrain.layers.transformer import TransformerLayer
 class TransformerDecoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        self.config = config
         emb_size, hidden_size, depth = map(config.require, ("emb_size", "hidden_size", "decoder_layers_num"))
         if emb_size != hidden_size:
             raise InputError(f"a decoder needs emb_size {emb_size} to equal hidden_size {hidden_size}")
@@ -33,8 +34,9 @@ class TransformerDecoder(nn.Module):
 
     def forward(self, x: Tensor, stream: Stream, encoded: Tensor, source: Stream, rows: Tensor | None = None) -> Tensor:
         """[T, H] -> [rows, H], reading `encoded`, the states of `source`."""
-        plan = plan_attention(stream, stream, "causal", [] if self.self_pos_emb is None else [self.self_pos_emb])
-        memory = encoded, plan_attention(stream, source, "fully_visible")
+        biases, is_flat = [] if self.self_pos_emb is None else [self.self_pos_emb], can_attend_flat(self.config, x)
+        plan = plan_attention(stream, stream, "causal", biases, may_be_flat=is_flat)
+        memory = encoded, plan_attention(stream, source, "fully_visible", may_be_flat=is_flat)
         for number, layer in enumerate(self.transformer_decoder, 1):
             x, _ = layer(x, plan, rows if number == len(self.transformer_decoder) else None, memory=memory)
         return x if self.layer_norm is None else self.layer_norm(x)

@@ -18,8 +18,35 @@ from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import Diverged
 from tencentpretrain.model import Model
+from tencentpretrain.optim import set_rate
 
 Forward = Callable[[Batch, nn.Module], Terms]
+
+
+class Outcome:
+    """How an update went. Its numbers travel to the host while the device goes on, and `terms` waits only for them."""
+
+    def __init__(self, terms: Terms, is_finite: Tensor) -> None:
+        def fetch(tensor: Tensor) -> Tensor:
+            return tensor.to("cpu", non_blocking=True)
+
+        self._terms = {
+            name: LossTerm(fetch(total), count, fetch(correct)) for name, (total, count, correct) in terms.items()
+        }
+        self._is_finite, self._arrival = fetch(is_finite), None
+        if any(term.total.is_cuda for term in terms.values()):
+            self._arrival = torch.cuda.current_stream().record_event()
+
+    def terms(self) -> Terms:
+        """Those of all ranks. If this raises, the weights are spoilt and must not be saved."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        sums = _over_ranks(self._terms)
+        if not math.isfinite(sum(term.total.item() for term in sums.values())):
+            raise Diverged("the loss is not finite")
+        if not self._is_finite:
+            raise Diverged("the gradient is not finite")
+        return sums
 
 
 class Engine(ABC):
@@ -28,14 +55,17 @@ class Engine(ABC):
     module: nn.Module
     """What a training step calls: the model inside whatever keeps the ranks together."""
 
+    optimizer: torch.optim.Optimizer
     shards_weights = False
     adversary: Adversary | None = None
 
     def __init__(self, model: Model, hardware: Hardware) -> None:
         self.model, self.hardware = model, hardware
 
-    def update(self, batches: Sequence[Batch], seeds: Sequence[int], forward: Forward, rate: float) -> Terms:
-        """One optimizer step on `batches`, each with its own dropout seed. Returns the terms of all ranks."""
+    def update(
+        self, batches: Sequence[Batch], seeds: Sequence[int], forward: Forward, rate: float, number: int
+    ) -> Outcome:
+        """The optimizer step `number`, from 1, on `batches`, each with its own dropout seed. It waits for no GPU."""
         # Each term is divided by its count over the whole update, so how the update is cut up does not matter.
         names = list(batches[0].labels)
         own_counts = [sum(len(batch.labels[name]) for batch in batches if not batch.is_filler) for name in names]
@@ -51,8 +81,8 @@ class Engine(ABC):
 
         def accumulate(ends_update: bool) -> Terms:
             sums: Terms = {}
-            for number, (batch, seed) in enumerate(passes, 1):
-                with self._accumulating(is_last=ends_update and number == len(passes)):
+            for done, (batch, seed) in enumerate(passes, 1):
+                with self._accumulating(is_last=ends_update and done == len(passes)):
                     terms, loss = run(batch, seed, self.module)
                     self._backward(loss * distributed.size())  # Gradients are averaged over the ranks.
                 sums = add_terms(sums, terms)
@@ -66,12 +96,8 @@ class Engine(ABC):
         if self.adversary is not None:
             with self.adversary.attacking(gradients):
                 accumulate(ends_update=True)
-        sums = _over_ranks(sums)
-        if not math.isfinite(sum(term.total.item() for term in sums.values())):
-            raise Diverged("the loss is not finite")
-        if not self._step(rate):
-            raise Diverged("the gradient is not finite")
-        return sums
+        set_rate(self.optimizer, rate, number)
+        return Outcome(sums, torch.as_tensor(self._step()))
 
     def measure(self, batches: Iterable[Batch], forward: Forward) -> Terms:
         """The terms of all ranks' batches, without training."""
@@ -109,7 +135,7 @@ class Engine(ABC):
     def _backward(self, loss: Tensor) -> None: ...
 
     @abstractmethod
-    def _step(self, rate: float) -> bool:
+    def _step(self) -> Tensor | bool:
         """Apply the gradients and clear them. False if they are not finite, beyond fp16's routine overflows."""
 
     def _terms(self, batch: Batch, forward: Forward, model: nn.Module) -> Terms:

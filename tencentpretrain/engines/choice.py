@@ -13,10 +13,9 @@ from tencentpretrain.config.tasks import AdversaryConfig
 from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.deepspeed import DeepSpeedEngine, DeepSpeedSetup
-from tencentpretrain.engines.hardware import Hardware, tune_allocator
+from tencentpretrain.engines.hardware import Hardware, tune_allocator, tune_gpu
 from tencentpretrain.engines.native import NativeEngine
 from tencentpretrain.errors import InputError
-from tencentpretrain.layers.feed_forward import FeedForward
 from tencentpretrain.layers.transformer import TransformerLayer
 from tencentpretrain.model import Model
 from tencentpretrain.optim import str2optimizer, str2scheduler
@@ -33,6 +32,7 @@ class EngineChoice:
         self.recomputes: bool = settings["checkpoint_activations"] or settings["deepspeed_checkpoint_activations"]
         _ = str2optimizer[settings["optimizer"]], str2scheduler[settings["scheduler"]]  # A wrong name fails now.
         settings.mark_needless(["warmup"] * (settings["scheduler"] == "constant"), "the constant schedule has none")
+        settings.mark_needless(["deterministic"] * (device.type == "cpu"), "a CPU's kernels always repeat")
         if self.zero_stage and settings["optimizer"] != "adamw":
             raise InputError(
                 f"ZeRO stage {self.zero_stage} flattens the weights, which only adamw is known to bear; "
@@ -55,15 +55,16 @@ class EngineChoice:
         setup = DeepSpeedSetup(self._file, self.hardware) if self._file else None
         if self.hardware.device.type == "cpu":
             tune_allocator(keep_freed=setup is None)  # Whoever asks for ZeRO is short of memory.
+        else:
+            tune_gpu(self._settings["deterministic"])
         with setup.sharding() if setup else contextlib.nullcontext():
             model = build_model()
         model.chunk_size = self._settings["contrastive_chunk_size"]
         for module in model.modules():
             if isinstance(module, TransformerLayer):
                 module.recompute = self.recomputes
-            # Attention's shapes change with every batch, and would be compiled over and over.
-            if isinstance(module, FeedForward) and self._settings["compile"]:
-                module.compile(dynamic=True)
+                if self._settings["compile"]:
+                    module.compile_for(self.hardware.device)
         kind = functools.partial(DeepSpeedEngine, setup=setup) if setup else NativeEngine
         engine = kind(model, self.hardware, config, pretraining)
         engine.adversary = Adversary(self._adversary, model) if self._adversary else None

@@ -20,7 +20,7 @@ from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.model import Model
-from tencentpretrain.optim import build_optimizer, set_rate
+from tencentpretrain.optim import build_optimizer
 from tencentpretrain.optim.adamw import MOMENTS
 
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
@@ -136,12 +136,11 @@ class DeepSpeedEngine(Engine):
     def _backward(self, loss: Tensor) -> None:
         self.module.backward(loss, scale_wrt_gas=False)
 
-    def _step(self, rate: float) -> bool:
+    def _step(self) -> bool:
         if self._wrapper is self.optimizer:  # In fp32 at stage 0, DeepSpeed does not look.
             gradients = [parameter.grad for parameter in self._masters if parameter.grad is not None]
             if not torch.nn.utils.get_total_norm(gradients).isfinite():
                 return False
-        set_rate(self.optimizer, rate)
         was_routine = self.module.fp16_enabled() and self._loss_scaler.cur_scale > 1
         self.module.step()
         is_finite = self.module.was_step_applied() and 0 <= (self.module.get_global_grad_norm() or 0) < math.inf

@@ -3,6 +3,8 @@
 import contextlib
 import ctypes
 import logging
+import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from tencentpretrain.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_PEAK_TFLOPS = {"A100": 312.0, "H[12]00(?!.*(PCIe|NVL))": 989.0}
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -46,6 +49,16 @@ class Hardware:
         """What `auto` comes to in training."""
         return next(name for name, dtype in _DTYPES.items() if dtype == self.dtype(training=True))
 
+    @property
+    def peak_tflops(self) -> float | None:
+        """The maker's figure for dense products in 16 bits."""
+        name = (
+            torch.cuda.get_device_name(self.device)
+            if self.device.type == "cuda" and self.precision_name != "fp32"
+            else ""
+        )
+        return next((peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(pattern, name)), None)
+
     def __str__(self) -> str:
         return f"{self.device} in {self.precision_name}"
 
@@ -66,6 +79,13 @@ def requested_device(gpu: int | None) -> torch.device:
         raise InputError(f"this run asks for GPU {gpu}, but torch sees only {torch.cuda.device_count()}")
     torch.cuda.set_device(gpu)
     return torch.device("cuda", gpu)
+
+
+def tune_gpu(deterministic: bool) -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats only with a fixed workspace.
+    torch.use_deterministic_algorithms(deterministic)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, which takes longer than a step.
 
 
 def tune_allocator(keep_freed: bool) -> None:

@@ -13,7 +13,7 @@ from tencentpretrain.config import OptimConfig
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.model import Model
-from tencentpretrain.optim import build_optimizer, set_rate
+from tencentpretrain.optim import build_optimizer
 
 
 class _WithSpare(nn.Module):
@@ -66,17 +66,15 @@ class NativeEngine(Engine):
     def _backward(self, loss: Tensor) -> None:
         self.scaler.scale(loss).backward()
 
-    def _step(self, rate: float) -> bool:
+    def _step(self) -> Tensor | bool:
         self.scaler.unscale_(self.optimizer)
         parameters = list(self.model.parameters())
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
         # Under fp16 an overflow is routine: the scaler skips the step and lowers its scale.
-        if not (norm.isfinite() or (self.scaler.is_enabled() and self.scaler.get_scale() > 1)):
-            return False
+        is_routine = self.scaler.is_enabled() and self.scaler.get_scale() > 1
         if self.max_grad_norm:
             nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
-        set_rate(self.optimizer, rate)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return True
+        return is_routine or norm.isfinite()

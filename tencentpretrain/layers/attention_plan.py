@@ -62,10 +62,34 @@ class AttentionPlan:
     cache: Cache | None
 
 
+@dataclass(frozen=True)
+class FlatPlan:
+    """For a kernel that needs no rectangles."""
+
+    query_offsets: Tensor  # [B + 1]
+    key_offsets: Tensor
+    longest_query: int
+    longest_key: int
+    is_causal: bool
+    turns: Tensor | None
+
+
+Plan = AttentionPlan | FlatPlan
+
+
 def plan_attention(
-    queries: Stream, keys: Stream, mask: str, by_distance: Sequence[PositionBias] = (), turns: Tensor | None = None
-) -> AttentionPlan:
+    queries: Stream,
+    keys: Stream,
+    mask: str,
+    by_distance: Sequence[PositionBias] = (),
+    turns: Tensor | None = None,
+    may_be_flat: bool = False,
+) -> Plan:
     device, cache = keys.ids.device, queries.cache
+    if may_be_flat and cache is None and not by_distance and mask != "causal_with_prefix":
+        layouts = queries.layout, keys.layout
+        offsets = [layout.tensor(layout.offsets.astype(np.int32)) for layout in layouts]
+        return FlatPlan(offsets[0], offsets[1], layouts[0].longest, layouts[1].longest, mask == "causal", turns)
     if cache is not None and cache.is_continuing and queries is keys:
         return _plan_next_token(queries, cache, by_distance, turns)
     groups = [np.arange(len(keys.layout.lengths))]  # The cache holds the encoder's output as one rectangle.

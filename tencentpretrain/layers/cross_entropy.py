@@ -14,6 +14,7 @@ from tencentpretrain.batch import LossTerm
 
 _CHUNK_LOGITS = {"cpu": 1 << 23}
 _ACCELERATOR_CHUNK_LOGITS = 1 << 27
+_ALIGNMENT = 64
 _LEAST_CHUNK_ROWS = 128  # Below this, the products wait for the weights to arrive from memory.
 
 
@@ -29,13 +30,14 @@ def linear_cross_entropy(
     targets: Tensor,
     smoothing: float = 0.0,
     free_id: int | None = None,
+    cap: float | None = None,
 ) -> LossTerm:
     """The loss of `hidden @ weight.T + bias`. Targets equal to `free_id` cost nothing, yet are counted."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     with torch.autocast(device, enabled=False):
         total, correct = _Fused.apply(
-            hidden.to(dtype), weight, bias, targets, smoothing, free_id, torch.is_grad_enabled()
+            hidden.to(dtype), weight, bias, targets, smoothing, free_id, cap, torch.is_grad_enabled()
         )
     return LossTerm(total, len(targets), correct)
 
@@ -52,32 +54,42 @@ class _Fused(torch.autograd.Function):
         targets: Tensor,
         smoothing: float,
         free_id: int | None,
+        cap: float | None,
         with_grads: bool,
     ) -> tuple[Tensor, Tensor]:
         grad_hidden, grad_weight, grad_bias = ctx.grads = [
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed and with_grads else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ]
-        weight, bias = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype)
+        weight, bias, size = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype), len(weight)
+        if hidden.is_cuda and hidden.dtype != torch.float32:  # The fast products need rows of whole cache lines.
+            weight = F.pad(weight, (0, 0, 0, -size % _ALIGNMENT))
         total, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
-        chunk_rows = _chunk_rows(len(hidden), len(weight), hidden.device)
+        chunk_rows = _chunk_rows(len(hidden), size, hidden.device)
         buffer = hidden.new_empty(chunk_rows, len(weight))
         for start in range(0, len(hidden), chunk_rows):
             chunk = slice(start, start + chunk_rows)
             rows = hidden[chunk]
-            logits = torch.mm(rows, weight.T, out=buffer[: len(rows)]).float()
+            grad_logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
+            logits = grad_logits[:, :size].float()  # In fp32 this is the buffer itself.
             if bias is not None:
                 logits += bias
+            if cap:
+                slopes = 1 - logits.div_(cap).tanh_().square()
+                logits *= cap
             loss, hits = _loss_leaving_gradient(logits, targets[chunk, None], smoothing, free_id)
             total += loss
             correct += hits
-            grad_logits = logits.to(hidden.dtype)
+            if cap:
+                logits *= slopes
+            if hidden.dtype != torch.float32:
+                grad_logits[:, :size] = logits
             if grad_hidden is not None:
                 grad_hidden[chunk] = grad_logits @ weight
             if grad_weight is not None and hidden.dtype == torch.float32:
                 grad_weight.addmm_(grad_logits.T, rows)
             elif grad_weight is not None:
-                grad_weight += grad_logits.T @ rows
+                grad_weight += (grad_logits.T @ rows)[:size]
             if grad_bias is not None:
                 grad_bias += logits.sum(0)
         ctx.mark_non_differentiable(correct)
@@ -87,7 +99,7 @@ class _Fused(torch.autograd.Function):
     def backward(ctx: Any, grad_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         grads = [None if grad is None else grad.mul_(grad_total) for grad in ctx.grads]
         del ctx.grads  # Scaled in place, so a second backward pass must fail rather than scale them twice.
-        return *grads, None, None, None, None
+        return *grads, None, None, None, None, None
 
 
 def _chunk_rows(rows: int, vocab_size: int, device: torch.device) -> int:

@@ -17,6 +17,7 @@ str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
         "gelu_fast": functools.partial(F.gelu, approximate="tanh"),
         "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
         "relu": F.relu,
+        "relu_squared": lambda x: (positive := F.relu(x)) * positive,
         "silu": F.silu,
         "linear": nn.Identity().forward,
     },

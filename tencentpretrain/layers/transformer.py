@@ -1,16 +1,19 @@
 """One transformer layer, for encoders and decoders alike."""
 
+from collections.abc import Callable
+
+import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention import Attention, Scores
-from tencentpretrain.layers.attention_plan import AttentionPlan, select_rows
+from tencentpretrain.layers.attention_plan import FlatPlan, Plan, select_rows
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.feed_forward import FeedForward
 from tencentpretrain.layers.norms import build_norm
 
-Memory = tuple[Tensor, AttentionPlan]
+Memory = tuple[Tensor, Plan]
 """The encoder's output, and the plan for attending to it."""
 
 
@@ -19,6 +22,7 @@ class TransformerLayer(nn.Module):
         super().__init__()
         self.is_pre_norm = config.layernorm_positioning == "pre"
         self.recompute = False  # Set by the engine, for --checkpoint_activations.
+        self._compiled: Callable[..., tuple[Tensor, Scores]] | None = None
         self.self_attn = Attention(config, is_residual=config.has_residual_attention and not is_decoder)
         self.context_attn = Attention(config) if is_decoder else None
         self.feed_forward = FeedForward(config)
@@ -30,18 +34,27 @@ class TransformerLayer(nn.Module):
     def forward(
         self,
         x: Tensor,
-        plan: AttentionPlan,
+        plan: Plan,
         rows: Tensor | None = None,
         previous: Scores | None = None,
         memory: Memory | None = None,
     ) -> tuple[Tensor, Scores]:
         """[T, H] -> [rows, H]. After the last attention, rows do not interact, so the others are dropped there."""
+        # Rectangles change their shapes with every batch, and would be compiled over and over.
+        is_steady = self.training and isinstance(plan, FlatPlan) and rows is None
+        forward = self._compiled if self._compiled and is_steady else self._forward
         if self.recompute and self.training:
-            return checkpoint(self._forward, x, plan, rows, previous, memory, use_reentrant=False)
-        return self._forward(x, plan, rows, previous, memory)
+            return checkpoint(forward, x, plan, rows, previous, memory, use_reentrant=False)
+        return forward(x, plan, rows, previous, memory)
+
+    def compile_for(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            self._compiled = torch.compile(self._forward, dynamic=True)
+        else:
+            self.feed_forward.compile(dynamic=True)
 
     def _forward(
-        self, x: Tensor, plan: AttentionPlan, rows: Tensor | None, previous: Scores | None, memory: Memory | None
+        self, x: Tensor, plan: Plan, rows: Tensor | None, previous: Scores | None, memory: Memory | None
     ) -> tuple[Tensor, Scores]:
         norm, early_rows = self.layer_norm_1, rows if memory is None else None
         change, scores = self.self_attn(self._enter(x, norm), plan, rows=early_rows, previous=previous)

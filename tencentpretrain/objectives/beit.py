@@ -10,7 +10,6 @@ from tencentpretrain.batch import Batch, Ints, Labels
 from tencentpretrain.data.corpus import CorpusFormat
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.legacy import Record
-from tencentpretrain.data.masking import MASKED_SHARE
 from tencentpretrain.data.media.images import image_text
 from tencentpretrain.errors import InputError
 from tencentpretrain.objectives.base import Items, Line
@@ -21,6 +20,7 @@ from tencentpretrain.objectives.mlm import MlmTrainer
 class BeitDataset(MediaDataset):
     format = CorpusFormat("a path per line, a table with a path column, or a folder", ("path",), has_media=True)
     special_tokens = ()
+    settings = ("mask_prob",)
     has_text = False
     has_image_codes = True
 
@@ -38,7 +38,7 @@ class BeitDataLoader(MediaLoader):
                 f"{coder.path}: has a code per {coder.stride} pixels, but patch_size is {model.patch_size}"
             )
         image, count = image_text(path, model, self.augmenting(rng)), model.patches_num
-        hidden = 1 + np.sort(rng.permutation(count - 1)[: max(1, int(MASKED_SHARE * count))])
+        hidden = 1 + np.sort(rng.permutation(count - 1)[: max(1, int(self.config.mask_prob * count))])
         image.ids[hidden] = 1
         return Example({"src": image}, {"mlm": Answers(hidden, np.zeros_like(hidden))})
 

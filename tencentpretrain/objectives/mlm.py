@@ -15,7 +15,7 @@ from tencentpretrain.objectives.pieces import PieceDataset, PieceLoader
 
 class MlmDataset(PieceDataset):
     special_tokens: ClassVar[tuple[str, ...]] = ("cls", "sep", "mask")
-    settings = ("full_sentences", *MASKING_SETTINGS)
+    settings: ClassVar[tuple[str, ...]] = (*PieceDataset.settings, *MASKING_SETTINGS)
 
 
 class MlmDataLoader(PieceLoader, MaskingLoader):

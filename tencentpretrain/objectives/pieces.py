@@ -1,12 +1,13 @@
 """Shared by the objectives that frame each line as CLS text SEP and cut it into pieces."""
 
+import bisect
 from collections.abc import Iterable, Iterator
 from typing import ClassVar
 
 import numpy as np
 
 from tencentpretrain.batch import Layout
-from tencentpretrain.data.example import Example
+from tencentpretrain.data.example import Example, Text
 from tencentpretrain.data.legacy import LegacyDataset
 from tencentpretrain.data.megatron import Arrangement, MegatronFiles
 from tencentpretrain.data.store import Dataset
@@ -14,7 +15,7 @@ from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items,
 
 
 class PieceDataset(DatasetBuilder):
-    settings: ClassVar[tuple[str, ...]] = ("full_sentences",)
+    settings: ClassVar[tuple[str, ...]] = ("full_sentences", "isolate_documents")
     surplus: ClassVar[int] = 0
     """Ids in a piece that are only labels, not input."""
 
@@ -59,4 +60,15 @@ class PieceLoader(CorpusLoader):
         if self._starts is None:
             return super().from_store(dataset, index, rng)
         start = self._starts[index]
-        return self.from_items([dataset.tokens.read(start, min(start + self._starts.step, self._stop))], rng)
+        example = self.from_items([dataset.tokens.read(start, min(start + self._starts.step, self._stop))], rng)
+        if not self.config.isolate_documents or "tgt" in example.streams:
+            return example
+        # Each document's part becomes a sequence of its own; the labels' positions count on through them.
+        ids = example.texts("src")[0].ids
+
+        def start_of(document: int) -> int:
+            return dataset.items[dataset.examples[dataset.documents[document]]]
+
+        first, end = (bisect.bisect_right(self.documents, at, key=start_of) for at in (start, start + len(ids) - 1))
+        cuts = [start_of(document) - start for document in self.documents[first:end]]
+        return Example({"src": list(map(Text, np.split(ids, cuts)))}, example.labels)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tencentpretrain.batch import Ints
 from tencentpretrain.data.example import Answers, Example, join, seq2seq_example
-from tencentpretrain.data.masking import MASKED_SHARE
+from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.errors import InputError
 from tencentpretrain.objectives.base import Recipe
 from tencentpretrain.objectives.mlm import MlmDataLoader, MlmDataset
@@ -16,6 +16,7 @@ logger = logging.getLogger(__name__)
 
 class T5Dataset(MlmDataset):
     special_tokens = ("cls", "sep", "sentinel")
+    settings = ("full_sentences", *MASKING_SETTINGS)
 
     @classmethod
     def check(cls, recipe: Recipe) -> None:
@@ -26,7 +27,7 @@ class T5Dataset(MlmDataset):
                 "that t5 needs; see build_vocab.py --sentinels_num, or sentinel_token in --special_tokens_map"
             )
         super().check(recipe)
-        if (count := len(tokenizer.sentinels)) <= (most := round(MASKED_SHARE * recipe.config.seq_length)):
+        if (count := len(tokenizer.sentinels)) <= (most := round(recipe.config.mask_prob * recipe.config.seq_length)):
             logger.warning(
                 "%s: has %d sentinels, so the last is repeated in rows of up to %d spans", tokenizer.source, count, most
             )

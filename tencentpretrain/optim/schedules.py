@@ -71,6 +71,10 @@ def _tri_stage(schedule: Schedule, done: int) -> float:
     return schedule.peak * 0.05 ** (max(0, decayed) if done <= schedule.total else 1)
 
 
+def _hold_then_decay(schedule: Schedule, done: int) -> float:
+    return schedule.peak * min(1, max(0, schedule.total - done) / max(1, schedule.decay))
+
+
 str2scheduler: Registry[Rate] = Registry(
     "scheduler",
     {
@@ -82,5 +86,6 @@ str2scheduler: Registry[Rate] = Registry(
         "constant_with_warmup": _after_warmup(_constant),
         "inverse_sqrt": _inverse_sqrt,
         "tri_stage": _tri_stage,
+        "wsd": _after_warmup(_hold_then_decay),
     },
 )

@@ -70,6 +70,7 @@ def settle_data_config(settings: Settings, dataset: AnyDataset | MegatronFiles) 
             )
         if settings[name] != value:
             settings.mark_needless([name], f"{dataset.path} was made with {name} {value}")
+    settings.note_decided(fixed)
     return settings.build(DataConfig, **fixed)
 
 
@@ -86,7 +87,7 @@ def _deduce_settings(settings: Settings, dataset: LegacyDataset) -> dict[str, ob
     fixed: dict[str, object] = {"seq_length": lengths[0] - loader.record_surplus} if lengths else {}
     if len(lengths) > 1 and not settings.is_given("tgt_seq_length"):
         fixed["tgt_seq_length"] = lengths[1] - 1
-    settled = ["full_sentences", "sentence_selection_strategy", "short_seq_prob", "tgt_seq_length"]
+    settled = ["full_sentences", "isolate_documents", "sentence_selection_strategy", "short_seq_prob", "tgt_seq_length"]
     settled += MASKING_SETTINGS if "Y" in dataset.shape else ()
     settings.mark_needless(settled, f"the original settled that when it wrote {dataset.path}")
     return fixed
@@ -135,6 +136,8 @@ def build_loader(
     if isinstance(source, LegacyDataset) and source.shape not in objective.dataloader.record_shapes:
         raise InputError(f"{source.path}: its records do not fit data_processor {recipe.config.data_processor}")
     own = {name: value for name, value in source.about.get("settings", {}).items() if name in _FIXED}
+    if split != "train":  # So that losses compare across runs.
+        own["mask_prob"] = DataConfig.mask_prob
     own_recipe = dataclasses.replace(
         recipe, config=dataclasses.replace(recipe.config, **own), training=split == "train"
     )

@@ -16,12 +16,18 @@ def describe_plan(plan: Plan) -> str:
     config, loader, global_batch = plan.config, plan.loaders["train"], plan.order.global_batch
     draws = Order(len(loader), min(len(loader), _SAMPLED_EXAMPLES), config.seed).draws(0)
     sample = loader.batch(draws, config.seed)
+    batch_size = config.batch_size
+    if config.batch_tokens:
+        batch_size = max(1, config.batch_tokens * len(draws) // sample.tokens)
+        global_batch = global_batch // config.batch_size * batch_size
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    longest_batch = config.batch_size * sum(stream.layout.longest for stream in sample.streams.values())
+    longest_batch = config.batch_tokens or batch_size * sum(stream.layout.longest for stream in sample.streams.values())
     stage = plan.engine.zero_stage
     width = 4 if stage is None else plan.engine.hardware.dtype(training=True).itemsize
-    optimizer = 8 * (plan.optim.optimizer == "adamw") + 4 * bool(stage or width < 4)  # Moments and master weights.
+    optimizer = {"adamw": 8, "muon": 6}.get(plan.optim.optimizer, 0) + 4 * bool(
+        stage or width < 4
+    )  # Moments and master weights.
     memory = {
         "weights": width * parameters / (plan.ranks if stage == 3 else 1),
         "gradients": width * trained / (plan.ranks if stage in (2, 3) else 1),

@@ -13,6 +13,7 @@ from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.data.order import Order
 from tencentpretrain.engines.choice import EngineChoice
+from tencentpretrain.errors import InputError
 from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.pretraining.datasets import arranged, build_loaders, find_labels, open_dataset, settle_data_config
@@ -59,6 +60,8 @@ class Plan:
         global_batch = self.config.batch_size * self.config.accumulation_steps * self.ranks
         self.order = Order(len(self.loaders["train"]), global_batch, self.config.seed)
         self._check_lengths()
+        if self.config.batch_tokens and "valid" not in self.loaders:
+            settings.mark_needless(["batch_size"], "--batch_tokens fills the batches")
         self._run.check(self.identity)
         if "valid" not in self.loaders:
             settings.mark_needless(["eval_steps", "patience"], "there is no validation split")
@@ -77,6 +80,8 @@ class Plan:
             "data_processor": self.recipe.config.data_processor,
             "seq_length": self.recipe.config.seq_length,
             **data,
+            "batch_tokens and batches per update": self.config.batch_tokens
+            and [self.config.batch_tokens, self.config.accumulation_steps * self.ranks],
             **self._run.of(self.order, self.optim, self.model_config),
         }
 
@@ -112,6 +117,7 @@ class Plan:
             settings=self.resolved,
             identity=self.identity,
             keep_checkpoints=config.keep_checkpoints,
+            batch_tokens=config.batch_tokens,
         )
 
     def _settle_model(self) -> ModelConfig:
@@ -145,5 +151,7 @@ class Plan:
     def _check_lengths(self) -> None:
         for loader in self.loaders.values():
             self.model_config.check_length(loader.longest)
+            if (self.config.batch_tokens or loader.longest) < loader.longest and self.objective.dataset.has_text:
+                raise InputError(f"--batch_tokens {self.config.batch_tokens} is below a row's {loader.longest} tokens")
             if "tgt_seq_length" in self.objective.dataset.settings:
                 self.model_config.check_length(loader.config.tgt_seq_length, "tgt_seq_length")

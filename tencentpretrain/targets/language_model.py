@@ -32,12 +32,21 @@ class TokenTarget(Target):
         return [Read(batch.output, batch.labels[term].rows) for term in self.terms]
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        return dict(zip(self.terms, map(self.vocabulary_layer, self.features(states)), strict=True))
+        logits, cap = map(self.vocabulary_layer, self.features(states)), self.config.logit_softcap
+        return {term: cap * (own / cap).tanh() if cap else own for term, own in zip(self.terms, logits, strict=True)}
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
         weight, bias = self.vocabulary_layer.weight, self.vocabulary_layer.bias
         return {
-            term: linear_cross_entropy(features, weight, bias, batch.labels[term].values, self.smoothing, self.free_id)
+            term: linear_cross_entropy(
+                features,
+                weight,
+                bias,
+                batch.labels[term].values,
+                self.smoothing,
+                self.free_id,
+                self.config.logit_softcap,
+            )
             for term, features in zip(self.terms, self.features(states), strict=True)
         }
 

@@ -24,9 +24,19 @@ _OF_THE_MOMENT: tuple[str, ...] = (
     "stop_at_step",
     "dry_run",
 )
-_OF_THE_MOMENT += ("loader_workers",)
+_OF_THE_MOMENT += ("loader_workers", "peak_tflops")
 # A resumed run may change these, with a warning.
-_SHAPE_THE_RUN = ("learning_rate", "scheduler", "warmup", "lr_decay", "weight_decay", "max_grad_norm", "precision")
+_SHAPE_THE_RUN: tuple[str, ...] = (
+    "learning_rate",
+    "scheduler",
+    "warmup",
+    "lr_decay",
+    "weight_decay",
+    "max_grad_norm",
+    "precision",
+)
+_SHAPE_THE_RUN += ("adam_bias_correction", "adam_beta1", "adam_beta2", "adam_eps", "muon_lr_mult", "muon_momentum")
+_SHAPE_THE_RUN += ("head_lr_mult",)
 _SET_THE_LENGTH = ("total_steps", "epochs_num")
 _COUNT_BATCHES = ("total_steps", "report_steps", "save_checkpoint_steps", "eval_steps")
 _SHARED_BY_RANKS = (*_SHAPE_THE_RUN, *_COUNT_BATCHES, "epochs_num", "stop_at_step", "batch_size", "deepspeed")

@@ -12,6 +12,7 @@ import signal
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -26,9 +27,11 @@ from tencentpretrain.checkpoint.weights import host_tensors
 from tencentpretrain.config import ModelConfig, OptimConfig, RunConfig
 from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.order import Order
-from tencentpretrain.engines.base import Engine
+from tencentpretrain.engines.base import Engine, Outcome
 from tencentpretrain.errors import Diverged, Interrupted
 from tencentpretrain.optim import Schedule
+from tencentpretrain.training.feed import Deal, deal_examples, deal_tokens
+from tencentpretrain.training.flops import FlopCounter
 from tencentpretrain.training.meter import Metrics, metrics_of
 from tencentpretrain.training.prefetch import prefetch, workers_for
 from tencentpretrain.training.run_files import Progress, RunFiles, State
@@ -54,6 +57,7 @@ class Job:
     settings: Mapping[str, Any]  # Ride in the state.
     identity: Mapping[str, Any]
     keep_checkpoints: int = 0
+    batch_tokens: int | None = None
 
 
 class Trainer:
@@ -73,6 +77,8 @@ class Trainer:
         self.schedule = Schedule(job.optim, self.total_updates)
         self.progress = Progress()
         self.window: Terms = {}  # Since the last report.
+        self._outcome: Outcome | None = None
+        self._flops = FlopCounter(job.engine.model)
         if (state := job.files.state) is not None:
             self.progress = state.progress
             self.window = {name: LossTerm.of(*numbers) for name, numbers in state.window.items()}
@@ -99,7 +105,7 @@ class Trainer:
         is_hidden = None if distributed.is_leader() else True  # None shows it on a terminal only.
         bar = tqdm(total=self.job.total_steps, initial=self.step, unit="step", disable=is_hidden, leave=False)
         workers = workers_for(self.config.loader_workers, self.job.loaders["train"], self.engine.hardware.device)
-        feed = prefetch(self._batches_of, range(self.progress.updates, self.total_updates), workers)
+        feed = prefetch(self._batches_of, self._deals(), workers)
         with StopRequest() as stop, bar, self._naming_the_step(), contextlib.closing(feed):
             if self.validates_at_start and self.progress.updates == 0:
                 self._validate()
@@ -178,31 +184,60 @@ class Trainer:
 
     # The parts of the loop.
 
-    def _batches_of(self, update: int) -> list[Batch]:
-        steps, config = self._step_after(update + 1) - self._step_after(update), self.config
-        draws = self.job.order.draws(update)[: steps * config.batch_size * distributed.size()]
-        return list(self.job.loaders["train"].own_batches(draws, config.batch_size, config.seed))
+    def _deals(self) -> Iterator[Deal]:
+        job, budget = self.job, self.job.batch_tokens
+        filled = deal_tokens(job.order, job.loaders["train"], budget or 0, self.progress.examples)
+        for update in range(self.progress.updates, self.total_updates):
+            count = (self._step_after(update + 1) - self._step_after(update)) * distributed.size()
+            yield (
+                list(islice(filled, count))
+                if budget
+                else deal_examples(job.order, self.config.batch_size, update, count)
+            )
+
+    def _batches_of(self, deal: Deal) -> list[Batch]:
+        return list(self.job.loaders["train"].dealt_batches(deal, self.config.seed))
 
     def _forward(self, batch: Batch, model: nn.Module) -> Terms:
         return self.forward_propagation(self.job.loaders["train"].finish(batch), model)
 
-    def _update(self, feed: Iterator[list[Batch]]) -> None:
-        started, config, update = time.perf_counter(), self.config, self.progress.updates
-        steps, batches = self._step_after(update + 1) - self.step, next(feed)
+    def _update(self, feed: Iterator[tuple[Deal, list[Batch]]]) -> None:
+        started, progress, update = time.perf_counter(), self.progress, self.progress.updates
+        steps, (deal, batches) = self._step_after(update + 1) - self.step, next(feed)
         rank, ranks = distributed.rank(), distributed.size()
-        seeds = np.random.SeedSequence(config.seed, spawn_key=(_DROPOUT_STREAM, update)).generate_state(steps * ranks)
+        seeds = np.random.SeedSequence(self.config.seed, spawn_key=(_DROPOUT_STREAM, update)).generate_state(
+            steps * ranks
+        )
         own_seeds = seeds[rank::ranks][: len(batches)].tolist()
-        self.progress.updates += 1
-        terms = self.engine.update(batches, own_seeds, self._forward, self.schedule(update))
-        self.window = add_terms(self.window, terms)
-        self.progress.tokens += int(distributed.add_up([sum(batch.tokens for batch in batches)])[0])
-        self.progress.seconds += time.perf_counter() - started
+        outcome = self.engine.update(batches, own_seeds, self._forward, self.schedule(update), update + 1)
+        work = distributed.add_up([sum(batch.tokens for batch in batches), sum(map(self._flops, batches))])
+        progress.seconds += time.perf_counter() - started
+        self._settle()  # The update before, so that a GPU always has work queued.
+        self._outcome, progress.updates = outcome, update + 1
+        progress.examples += sum(map(len, deal))
+        progress.tokens += int(work[0])
+        progress.flops += work[1]
+        if self.engine.hardware.device.type == "cpu":
+            self._settle()
+
+    def _settle(self) -> None:
+        """Wait for the latest update, and stop if it diverged. Whatever reads its results calls this first."""
+        if self._outcome is not None:
+            started = time.perf_counter()
+            self.window, self._outcome = add_terms(self.window, self._outcome.terms()), None
+            self.progress.seconds += time.perf_counter() - started
 
     def _report(self) -> None:
-        progress = self.progress
-        speed = (progress.tokens - progress.reported_tokens) / (progress.seconds - progress.reported_seconds)
+        self._settle()
+        progress, seconds = self.progress, self.progress.seconds - self.progress.reported_seconds
         metrics = self.metrics(self.window, self.engine.model.config)
-        metrics |= {"lr": self.schedule(progress.updates - 1), "tokens_per_second": speed}
+        metrics |= {
+            "lr": self.schedule(progress.updates - 1),
+            "tokens_per_second": (progress.tokens - progress.reported_tokens) / seconds,
+        }
+        if peak := self.config.peak_tflops or self.engine.hardware.peak_tflops:
+            metrics["mfu"] = progress.flops / seconds / (1e12 * peak * distributed.size())
+        progress.flops = 0
         logger.info(self.report_line(metrics))
         self._record("train", metrics)
         progress.reported_tokens, progress.reported_seconds, self.window = progress.tokens, progress.seconds, {}
@@ -210,6 +245,7 @@ class Trainer:
     def _validate(self) -> None:
         if self.validation_split not in self.job.loaders:
             return
+        self._settle()
         metrics = self.evaluate(self.validation_split)
         self._record(self.validation_split, metrics)
         if self.progress.best_score is None or self.score(metrics) > self.progress.best_score:
@@ -237,6 +273,7 @@ class Trainer:
             steps.add(self.step)
         if not steps and not self.is_save_due():
             return
+        self._settle()
         weights = self.engine.weights()
         for step in sorted(steps):
             if path := self.numbered_path(step):

@@ -1,10 +1,11 @@
 """Prepare the batches of coming updates in other processes. They are the same batches, whoever makes them."""
 
+import itertools
 import logging
 import os
 import pickle
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures.process import BrokenProcessPool
 
 import torch
@@ -13,6 +14,7 @@ from tencentpretrain import distributed
 from tencentpretrain.batch import Batch
 from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.workers import map_in_order
+from tencentpretrain.training.feed import Deal
 
 logger = logging.getLogger(__name__)
 
@@ -32,16 +34,19 @@ def workers_for(asked: int | None, loader: DataLoader, device: torch.device) -> 
     return max(0, min(cores - 2, _MOST_WORKERS[loader.reads_media]))
 
 
-def prefetch(make: Callable[[int], list[Batch]], updates: range, workers: int) -> Generator[list[Batch], None, None]:
-    def make_in_worker(update: int) -> bytes:
+def prefetch(
+    make: Callable[[Deal], list[Batch]], deals: Iterator[Deal], workers: int
+) -> Generator[tuple[Deal, list[Batch]], None, None]:
+    def make_in_worker(deal: Deal) -> bytes:
         torch.set_num_threads(1)  # The parent's threads do not survive the fork.
-        return pickle.dumps(make(update))  # As tensors they would go through /dev/shm, which containers keep small.
+        return pickle.dumps(make(deal))  # As tensors they would go through /dev/shm, which containers keep small.
 
-    done = 0
-    try:
-        for _, batches in map_in_order(make_in_worker, updates, workers) if workers else ():
-            yield pickle.loads(batches)
-            done += 1
-    except BrokenProcessPool:  # A scheduler's SIGTERM reaches the workers too, and the run must still save.
-        logger.warning("A loader worker ended, so this process now prepares its own batches")
-    yield from map(make, updates[done:])
+    if workers:
+        deals, ahead = itertools.tee(deals)
+        try:
+            for _, batches in map_in_order(make_in_worker, ahead, workers):
+                yield next(deals), pickle.loads(batches)
+        except BrokenProcessPool:  # A scheduler's SIGTERM reaches the workers too, and the run must still save.
+            logger.warning("A loader worker ended, so this process now prepares its own batches")
+        del ahead  # It would keep every later deal.
+    yield from ((deal, make(deal)) for deal in deals)

@@ -25,6 +25,8 @@ _STATE_FILE = "state.pt"  # All of the state is one file, so that one rename rep
 class Progress:
     updates: int = 0
     tokens: int = 0
+    examples: int = 0
+    flops: float = 0.0  # Since the last report.
     seconds: float = 0.0
     reported_tokens: int = 0
     reported_seconds: float = 0.0

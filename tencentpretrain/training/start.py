@@ -36,7 +36,8 @@ FREE_TO_CHANGE |= {"retriever_report_topk_accuracies", "retriever_score_scaling"
 _OF_TOWERS = {"embedding", "encoder", "stream_0", "stream_1", "tie_weights", "remove_dual_layernorm"}
 _OF_TOWERS |= {"biencoder_shared_query_context_model", "biencoder_projection_dim", "retriever_temperature"}
 _SENTENCE_TEMPERATURE = 0.05  # What sentence-transformers trains with.
-_GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", "deep_init")
+_DRAW_WEIGHTS = ("deep_init", "init_method_std", "init_method_xavier_uniform", "zero_init_outputs")
+_GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", *_DRAW_WEIGHTS)
 
 
 class Start:
@@ -61,7 +62,7 @@ class Start:
             self._base = state.about.get("base")
         elif path is not None:
             self.checkpoint = self._read(path, trains_adapters, finds_base)
-            settings.mark_needless(["deep_init"], "the weights come from a checkpoint")
+            settings.mark_needless(_DRAW_WEIGHTS, "the weights come from a checkpoint")
         elif adapter_path := settings["lora_pretrained_model_path"]:
             raise InputError(f"{adapter_path}: is an adapter without its base; add --pretrained_model_path")
         if self.checkpoint is None:

@@ -15,7 +15,7 @@ from tencentpretrain.errors import InputError
 Values = dict[str, Any]
 
 _ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_fast", "relu": "relu", "silu": "silu", "linear": "linear"}
-_ACTIVATIONS |= {"quick_gelu": "quick_gelu"}
+_ACTIVATIONS |= {"quick_gelu": "quick_gelu", "relu2": "relu_squared"}
 _OTHER_SPELLINGS = {"gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "gelu_python": "gelu", "swish": "silu"}
 _ENDINGS = {"gamma": "weight", "beta": "bias"}
 

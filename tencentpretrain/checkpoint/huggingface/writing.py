@@ -44,7 +44,14 @@ _MODEL_FILES = (*_OUR_FILES, "*.index.json", "generation_config.json", "*_tokens
 # These do not change what the model computes for given ids, or are settled from the tensors.
 _IMMATERIAL = {"dropout", "pad_id", "labels_num", "target", "tie_weights", "huggingface_type", "tgt_vocab_size"}
 _IMMATERIAL |= {"prefix_lm_loss", "label_smoothing", "ignore_index", "plugin_options"}
-_IMMATERIAL |= {"init_method_std", "init_method_xavier_uniform", "image_crop_scale", "specaugment", *PREPROCESSING}
+_IMMATERIAL |= {
+    "init_method_std",
+    "init_method_xavier_uniform",
+    "zero_init_outputs",
+    "image_crop_scale",
+    "specaugment",
+    *PREPROCESSING,
+}
 _OF_CLASSIFIERS = {"pooling", "cls_head", "unweighted_pooling"}
 
 

@@ -1,0 +1,46 @@
+"""Muon (Jordan et al. 2024): a hidden matrix moves along its momentum made orthogonal. Other weights get AdamW.
+
+torch.optim.Muon works in bf16, which most CPUs emulate slowly, and takes one matrix at a time.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tencentpretrain.optim.adamw import AdamW
+
+_POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
+
+
+class Muon(AdamW):
+    def step_group(self, group: dict[str, Any]) -> None:
+        if not group.get("hidden_matrices"):
+            super().step_group(group)
+            return
+        by_shape = defaultdict(list)
+        for parameter in (one for one in group["params"] if one.grad is not None):
+            if not self.state[parameter]:
+                self.state[parameter] = {"momentum": torch.zeros_like(parameter)}
+            by_shape[parameter.shape].append(parameter)
+        for (rows, columns), parameters in by_shape.items():
+            grads, momenta = [one.grad for one in parameters], [self.state[one]["momentum"] for one in parameters]
+            torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
+            ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"]))  # Nesterov's.
+            torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+            directions = orthogonalize(ahead).to(ahead.dtype).contiguous().unbind()
+            torch._foreach_add_(parameters, directions, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+
+
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """[n, rows, columns]. A Newton-Schulz iteration that takes each singular value near 1."""
+    is_tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _POLYNOMIAL
+    x = matrices.mT if is_tall else matrices
+    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for _ in range(_ITERATIONS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x

@@ -1,0 +1,30 @@
+"""Which examples make up each batch of the coming updates."""
+
+import itertools
+from collections.abc import Iterator
+
+from tencentpretrain.data.example import in_groups
+from tencentpretrain.data.loader import DataLoader
+from tencentpretrain.data.order import Draw, Order
+
+Deal = list[list[Draw]]
+"""The batches of one update, for all ranks in turn."""
+
+
+def deal_examples(order: Order, batch_size: int, update: int, batches_num: int) -> Deal:
+    return list(in_groups(order.draws(update), batch_size))[:batches_num]
+
+
+def deal_tokens(order: Order, loader: DataLoader, budget: int, drawn: int) -> Iterator[list[Draw]]:
+    """Batch after batch, from `drawn` examples into the order. Each takes examples until the next would not fit."""
+    first, skipped = divmod(drawn, order.global_batch)
+    draws = itertools.chain.from_iterable(map(order.draws, itertools.count(first)))
+    batch: list[Draw] = []
+    tokens = 0
+    for draw in itertools.islice(draws, skipped, None):
+        length = loader.tokens_of(draw, order.seed)
+        if batch and tokens + length > budget:
+            yield batch
+            batch, tokens = [], 0
+        batch.append(draw)
+        tokens += length
