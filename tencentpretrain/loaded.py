@@ -34,6 +34,7 @@ _EMBEDDING = (FeaturesConfig, *settings.RUN_MODEL)
 _PREDICTING = {name.split()[1]: command.kinds for name, command in COMMANDS.items() if name.startswith("infer ")}
 _PREDICTING |= {"simcse": settings.PREDICT, "dbqa": _PREDICTING["classifier"]}
 _PROBLEMS = {"regression": "regression", "multi_label_classification": "classifier_multi_label"}
+_LISTS, _TEXTS_OR_LISTS = ("choice", "candidates"), ("content",)
 _BY_INPUT = {"patch": "image_classifier", "masked_patch": "image_classifier", "speech": "speech2text"}
 
 
@@ -62,10 +63,17 @@ class LoadedModel:
                 raise InputError(
                     f"input {number}: {task.name} takes {', '.join(columns)}, and needs {', '.join(needed)}"
                 )
+            if unseen := cells.keys() - {*(task.columns or columns)}:
+                raise InputError(f"input {number}: this model was trained without {', '.join(unseen)}")
             for name, cell in cells.items():
-                cells[name] = os.fspath(cell) if isinstance(cell, os.PathLike) else cell
                 if isinstance(cell, list) and name in task.list_columns:
-                    cells[name] = ListCell.of(cell)
+                    cells[name] = ListCell.of([_text(item, number) for item in cell])
+                elif name in _LISTS:
+                    if not isinstance(cell, list | tuple):
+                        raise InputError(f"input {number}: {name} must be a list of texts")
+                    cells[name] = [_text(item, number) for item in cell]
+                elif not isinstance(cell, list) or name not in _TEXTS_OR_LISTS:
+                    cells[name] = _text(cell, number)
             rows.append(TableRow(f"input {number}", cells))
         predictions = list(map(task.decode, self._predictor.results(task.items(rows, tally))))
         _warn_of_cuts(tally)
@@ -76,7 +84,8 @@ class LoadedModel:
         texts, tally = _several(texts), Tally()
         if not texts:
             raise InputError("there is no text to embed")
-        pairs = [("", text) if isinstance(text, str) else text for text in texts]
+        both = [text if isinstance(text, tuple | list) and len(text) == 2 else ("", text) for text in texts]
+        pairs = [(_text(title, at), _text(text, at)) for at, (title, text) in enumerate(both)]
         if self._is_dual or passages:
             vectors = torch.cat(list(self._towers.encode(pairs, PASSAGE if passages else QUERY, tally)))
         else:
@@ -88,12 +97,12 @@ class LoadedModel:
     def generate(self, prompts: Iterable[str], **sampling: Any) -> list[str]:
         """A language model's text begins with its prompt. The keywords are generate_lm.py's flags for sampling."""
         config = Settings((SamplingConfig,), self._own_flags((SamplingConfig,)) | sampling).build(SamplingConfig)
-        requests = [self._writer.request(text, f"prompt {at}", at, config) for at, text in enumerate(_several(prompts))]
+        requests = [self._writer.request(_text(text, at), f"prompt {at}", at, config) for at, text in enumerate(_several(prompts))]
         return list(self._writer.write(requests, config))
 
     def fill_mask(self, text: str, topn: int = 5) -> list[tuple[str, float]]:
         """The likeliest tokens for the mask token that `text` spells, with their probabilities."""
-        return features.fill_mask(self._masked_model, text, topn)
+        return features.fill_mask(self._masked_model, _text(text, 0), topn)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
@@ -141,6 +150,12 @@ def _several(inputs: Iterable[Any]) -> list[Any]:
     if isinstance(inputs, str | Mapping):
         raise InputError("expected a list of inputs; put a single one in a list")
     return list(inputs)
+
+
+def _text(value: Any, number: int) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"input {number}: expected a text, not {type(value).__name__}")
+    return os.fspath(value)
 
 
 def _warn_of_cuts(tally: Tally) -> None:

@@ -40,6 +40,13 @@ def share_equal(gold):
     return lambda text: np.mean([one == str(other) for one, other in zip(column(text), gold, strict=True)])
 
 
+def _colours_and_animals(space):
+    """Each colour matches one animal, which only the training pairs tell."""
+    colours, animals = TOPICS
+    tsv("text_a text_b", [(colours[row % 8], animals[row % 8]) for row in range(ROWS)])(space, "pairs")
+    tsv("label text_a text_b", [(1 - row // 8, colours[row % 8], animals[(row + row // 8) % 8]) for row in range(16)])(space)
+
+
 KINDS = [row % 2 for row in range(ROWS)]
 CLASSES = tsv("label text_a", list(zip(KINDS, TEXTS, strict=True)))
 PAIRS = [(row % 2, TEXTS[row // 4], TEXTS[row]) for row in range(ROWS)]
@@ -162,13 +169,7 @@ CASES = {
         mrr,
         infer="classifier --output_logits",
     ),
-    "simcse": Case(
-        tsv(
-            "label text_a text_b",
-            [(1 - row // 24, TEXTS[row % 24], TEXTS[24 + (row + row // 24) % 24]) for row in range(ROWS)],
-        ),
-        least=0.6,
-    ),
+    "simcse": Case(_colours_and_animals, flags=f"{BERT} --train_path pairs --dev_path data", least=0.8),
     "ner": Case(
         tsv("text_a label", [(" ".join(words), " ".join(tags)) for words, tags in zip(WORDS, TAGS, strict=True)]),
         entity_f1,

@@ -35,6 +35,7 @@ def test_it_learns_and_resumes_exactly(space, processor):
     space.dataset(processor)
     space.config_for(processor)
     train = f"{TRAIN} --total_steps 60 --report_steps 7 --eval_steps 20 --accumulation_steps 2"
+    train += " --adam_bias_correction" * (processor == "clip")  # Large first steps collapse its towers at this rate.
     space.run(f"{train} --output_model_path whole")
     first, *_, last = space.metrics("whole", "valid")
     assert last["loss"] < 0.97 * first["loss"]

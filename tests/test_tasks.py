@@ -16,6 +16,7 @@ import tencentpretrain
 from tencentpretrain.checkpoint import load_weights, read_checkpoint
 from tencentpretrain.config import ModelConfig, TokenizerConfig
 from tencentpretrain.data.example import Answers, Example, Text, collate, join
+from tencentpretrain.errors import InputError
 from tencentpretrain.layers.crf import Crf
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.tasks import str2task
@@ -448,3 +449,73 @@ def test_f34_features_do_not_depend_on_padding_whatever_its_id(space):
             f"--batch_size {size} --prediction_path {size}.pt"
         )
     torch.testing.assert_close(space.weights("1.pt"), space.weights("9.pt"))
+
+
+@pytest.mark.parametrize("layout", ["word\ttag\n{rows}", "{numbered}", "id token label\n\n{numbered}"])
+def test_conll_with_a_header_or_numbered_words(space, layout):
+    tune = f"{prepare(space, 'ner')} --epochs_num 1"
+    space.run(f"{tune} --output_model_path table")
+    sentences = [list(zip(*own, strict=True)) for own in zip(cases.WORDS, cases.TAGS, strict=True)]
+    rows, numbered = (
+        "\n".join("".join(line.format(at, *pair) for at, pair in enumerate(own, 1)) for own in sentences)
+        for line in ("{1}\t{2}\n", "{0}\t{1}\t{2}\n")
+    )
+    space.write("data", layout.format(rows=rows, numbered=numbered))
+    space.run(f"{tune} --output_model_path out")
+    space.assert_same_weights("table", "out")
+    assert [line.count(" ") for line in column(predicted(space, "ner"))] == list(map(len, cases.WORDS))
+
+
+def test_what_only_looks_like_conll_is_refused(space):
+    tune = f"{prepare(space, 'ner')} --epochs_num 1 --output_model_path out"
+    space.run(tune)
+    for text in ("red cat dog\nblue owl fox\n", "text\nred\n", "tokens\ttags\nred cat\tO O\n"):
+        space.write("data", text)
+        assert "data:1: has no header with text_a" in space.error(f"infer ner {INFER}")
+    for text, message in (("1\tred" + "\t_" * 8, "is CoNLL-U"), ("red _\ncat _", "only the tag _")):
+        space.write("data", text)
+        assert message in space.error(f"{tune}2")
+
+
+def test_a_tagger_keeps_its_head_when_its_tags_are_listed_and_the_originals_is_warned_of(space):
+    space.run(f"{prepare(space, 'ner')} --epochs_num 3 --output_model_path out")
+    space.write("labels.json", '{"O": 0, "B-C": 1, "I-C": 2}')
+    again = f"finetune ner {cases.FILES} --pretrained_model_path out --epochs_num 0 --output_model_path"
+    space.run(f"{again} same --label2id_path labels.json")
+    assert space.metrics("same", "dev")[0]["f1"] == max(row["f1"] for row in space.metrics("out", "dev"))
+    as_the_originals(space)
+    assert "encoded otherwise" in space.run(f"{again} other {BERT}").log
+    export = f"convert_to_huggingface --input_model_path out {BERT} --target ner --output_model_path folder"
+    assert "add_special_tokens=False" in space.run(export).log
+
+
+def test_labels_that_could_be_misread(space):
+    tune = f"{prepare(space, 'classifier_multi_label')} --epochs_num 1 --output_model_path"
+    cases.tsv("label text_a", [("0;2", "red"), ("0 1", "cat"), ("[1, 3]", "dog")])(space)
+    space.run(f"{tune} out")
+    assert read_checkpoint("out").about["labels"] == list("0123")
+    space.write("data", '{"text_a": "red", "label": [1, 0, 1]}')
+    assert "data:1: has a 0 or 1 for every label" in space.error(f"{tune} hot")
+    tune = f"{prepare(space, 'regression')} --output_model_path score"
+    cases.tsv("label text_a", [("800.5", "red"), ("1,200", "cat")])(space)
+    assert "data:3: '1,200' has a comma" in space.error(tune)
+
+
+def test_cross_validation_keeps_the_place_of_a_skipped_row(space):
+    space.vocabulary()
+    space.config()
+    cases.tsv("label text_a", [("" if row in (2, 11) else row % 2, cases.TEXTS[row]) for row in range(12)])(space)
+    flags = "--folds_num 2 --epochs_num 1 --skip_bad_rows --train_features_path features.npy"
+    space.run(f"finetune classifier_cv {BERT} --train_path data --output_model_path out {flags}")
+    assert np.isnan(np.load("features.npy")[:, 0]).tolist() == [row in (2, 11) for row in range(12)]
+
+
+@pytest.mark.parametrize("bad", [None, float("nan"), ["a", "b", "c"], ("red", "cat", "dog")])
+def test_the_api_refuses_what_is_no_text(space, bad):
+    space.run(f"{prepare(space, 'classifier')} --epochs_num 1 --output_model_path out")
+    model = tencentpretrain.load("out")
+    for ability in (model.predict, model.embed):
+        with pytest.raises(InputError, match="input 1"):
+            ability(["red", bad])
+    with pytest.raises(InputError, match="trained without text_b"):
+        model.predict([("red", "cat")])

@@ -64,7 +64,7 @@ def with_adapter(base: Checkpoint, adapter: Checkpoint, alpha: int | None) -> Ch
         if alpha is not None:
             tensors[f"{layer}.weight"] = weight.float() + alpha / len(down) * up.float() @ down.float()
             del tensors[f"{layer}.lora_A"], tensors[f"{layer}.lora_B"]
-    return Checkpoint(base.path, tensors, _about(base.about, adapter.about, is_merged=alpha is not None))
+    return Checkpoint(adapter.path, tensors, _about(base.about, adapter.about, is_merged=alpha is not None))
 
 
 def _about(base: Mapping[str, Any], adapter: Mapping[str, Any], is_merged: bool) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Sequences of tags: CoNLL's columns, and the schemes that spell entities with them."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, pairwise
 
 from tencentpretrain.data.table import ListCell, TableRow, first_lines, has_header
@@ -8,7 +9,11 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import TextFile
 
-_MOST_COLUMNS = 10
+_CONLLU_COLUMNS = 10
+_COLUMN_NAMES = {"id", "word", "words", "token", "tokens", "text", "sentence", "pos", "chunk"}
+_COLUMN_NAMES |= {"tag", "tags", "label", "labels", "ner", "ner_tags"}
+_TWO_LISTS = re.compile(r"\S+( \S+)+\t\S+( \S+)+ ?")
+_NEITHER = "has no header with text_a, and is not in CoNLL's columns either"
 
 
 def words_of(cell: str) -> list[str]:
@@ -26,28 +31,50 @@ def is_conll(file: TextFile) -> bool:
     )
 
 
-def read_conll(file: TextFile, tally: Tally, labelled: bool) -> Iterator[TableRow]:
-    """A word per line with its tag in the last column, and a blank line between sentences."""
-    for is_text, group in groupby(file.lines(tally.bad_row), lambda line: bool(line[1].strip(" \t"))):
-        lines = [(number, words_of(line.replace("\t", " "))) for number, line in group if is_text]
-        lines = [line for line in lines if line[1][0] != "-DOCSTART-"]
-        while lines and lines[0][1][0] == "#" and len(lines[0][1]) != len(lines[-1][1]):  # A comment above.
-            del lines[0]
-        if not lines:
-            continue
-        if max(len(columns) for _, columns in lines) > _MOST_COLUMNS:
-            raise InputError(
-                f"{file.path}:{lines[0][0]}: has no header with text_a, and is not in CoNLL's columns either"
-            )
-        width = max(2, *(len(columns) for _, columns in lines))
-        if labelled and (short := [number for number, columns in lines if len(columns) < width]):
+def read_conll(file: TextFile, tally: Tally, known_tags: Collection[str] | None) -> Iterator[TableRow]:
+    """A word per line with its tag in the last column, and a blank line between sentences.
+
+    With `known_tags` the tags are not read. They only tell columns from a sentence per line.
+    """
+    word_column = None
+    for lines in _sentences(file, tally):
+        place, rows = f"{file.path}:{lines[0][0]}", [columns for _, columns in lines]
+        width = max(2 if known_tags is None else 1, *map(len, rows))
+        if width == _CONLLU_COLUMNS and rows[0][0][0] == "1":
+            raise InputError(f"{place}: is CoNLL-U; keep only the columns of the word and of its tag")
+        is_prose = known_tags is not None and width > 1 and not any(row[-1] in known_tags for row in rows if row[1:])
+        if width > _CONLLU_COLUMNS or is_prose:
+            raise InputError(f"{place}: {_NEITHER}")
+        if known_tags is None and (short := [number for number, columns in lines if len(columns) < width]):
             tally.bad_row(
                 f"{file.path}:{short[0]}: expected a word and its tag in {width} columns, or a header text_a and label"
             )
             continue
-        cells = {"text_a": ListCell.of([columns[0] for _, columns in lines])}
-        cells |= {"label": ListCell.of([columns[-1] for _, columns in lines])} if labelled else {}
-        yield TableRow(f"{file.path}:{lines[0][0]}", cells)
+        if word_column is None:  # The first column may count the words.
+            counts = (list(map(str, range(first, first + len(rows)))) for first in (0, 1))
+            word_column = int(min(map(len, rows)) > 2 and [row[0] for row in rows] in counts)
+        cells = {"text_a": ListCell.of([row[min(word_column, len(row) - 1)] for row in rows])}
+        cells |= {"label": ListCell.of([row[-1] for row in rows])} if known_tags is None else {}
+        yield TableRow(place, cells)
+
+
+def _sentences(file: TextFile, tally: Tally) -> Iterator[list[tuple[int, list[str]]]]:
+    """Each line's number and columns, without the header, comments and document marks."""
+    is_first = True
+    for is_text, group in groupby(file.lines(tally.bad_row), lambda line: bool(line[1].strip(" \t"))):
+        texts = list(group) if is_text else []
+        lines = [(number, words_of(line.replace("\t", " "))) for number, line in texts]
+        if lines and is_first:
+            is_first, names = False, [name.lower() for name in lines[0][1]]
+            if len(names) > 1 and {*names} <= _COLUMN_NAMES:
+                del lines[0]
+            if names in (["text"], ["sentence"]) or any(_TWO_LISTS.fullmatch(line) for _, line in texts):
+                raise InputError(f"{file.path}:{texts[0][0]}: {_NEITHER}")
+        lines = [line for line in lines if line[1][0] != "-DOCSTART-"]
+        while lines and lines[0][1][0] == "#" and len(lines[0][1]) != len(lines[-1][1]):  # A comment above.
+            del lines[0]
+        if lines:
+            yield lines
 
 
 def is_strict_bio(tags: Sequence[str]) -> bool:

@@ -4,6 +4,7 @@ rows of a file -> `encode` -> an Item of examples -> `run` -> an output per exam
 """
 
 import functools
+import logging
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -24,6 +25,8 @@ from tencentpretrain.tokenizers import choose_tokenizer
 from tencentpretrain.tokenizers.loading import no_text_tokenizer
 from tencentpretrain.training.meter import Metrics
 from tencentpretrain.training.start import Start, check_inputs
+
+logger = logging.getLogger(__name__)
 
 Cells = dict[str, Any]
 
@@ -72,11 +75,20 @@ class Task(ABC):
     saves_epochs: ClassVar[bool] = False
     original_tokenizer: ClassVar[str] = "bert"
     """The kind that the original's script always uses, and so its fine-tuned checkpoints need."""
+    encodes_otherwise: ClassVar[bool] = False
+    """Whether the original builds this task's inputs in another way."""
 
     def __init__(self, start: Start, training: bool) -> None:
         self.start, self.settings, self.training = start, start.settings, training
         self.is_original = not training and not start.about
         """Whether the original fine-tuned the model, whose way of encoding must then be kept."""
+        has_head = any(name.startswith("output_layer") for name in start.tensors)
+        if training and self.encodes_otherwise and has_head and not start.about:
+            logger.warning(
+                "%s: the original fine-tuned it on inputs encoded otherwise, so it scores lower until it is trained "
+                "here; inference keeps the original's encoding",
+                start.stored[0],
+            )
         # A missing library must not show only after the first epoch.
         self.library: Any = (
             import_extra(self.scorer, "metrics", f"scoring {self.name}") if training and self.scorer else None

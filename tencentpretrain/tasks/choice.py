@@ -26,6 +26,7 @@ _BLANK = re.compile(r"(#idiom\d+#)")
 class ChoiceTask(Task):
     target = "choice"
     metric = "acc"
+    encodes_otherwise = True
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
         logits = self.logits(model, batch)["choice"]

@@ -37,6 +37,7 @@ class _Window(NamedTuple):
 class CmrcTask(Task):
     name = target = "cmrc"
     metric = "avg"
+    encodes_otherwise = True
     inputs = ("question", "context")
     original_tokenizer = "char"
     _latest: tuple[str, list[Token]] = ("", [])  # A passage's questions come together.

@@ -1,5 +1,6 @@
 """Classification in which a text has any number of the labels."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -17,6 +18,7 @@ from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
 from tencentpretrain.training.meter import Metrics
 
 _MOST_NUMBERED = 100_000
+_NUMBERS = re.compile(r"[\d,;| ]*|\[[\d, ]*\]")
 
 
 class MultiLabelTask(ClassifierTask):
@@ -32,6 +34,9 @@ class MultiLabelTask(ClassifierTask):
         labels = LabelSet.of(name for row in table.rows for name in _names(row.cells["label"]))
         if not labels:
             raise InputError(f"{table.name}: no row has a label")
+        for row in table.rows if {*labels.names} <= {"0", "1"} else ():
+            if len(names := _names(row.cells["label"])) > len({*names}):
+                raise InputError(f"{row.place}: has a 0 or 1 for every label; list only the labels that apply, as 0,2")
         if all(name.isdecimal() and int(name) < _MOST_NUMBERED for name in labels.names):
             asked = self.settings["labels_num"] if self.settings.is_given("labels_num") else 0
             return LabelSet.numbered(max(asked, int(labels.names[-1]) + 1))
@@ -64,4 +69,7 @@ class MultiLabelTask(ClassifierTask):
 
 
 def _names(cell: str) -> list[str]:
-    return [name.strip() for name in (cell.items if isinstance(cell, ListCell) else cell.split(",")) if name.strip()]
+    parts = cell.items if isinstance(cell, ListCell) else cell.split(",")
+    if _NUMBERS.fullmatch(cell):
+        parts = re.findall(r"\d+", cell)
+    return [name.strip() for name in parts if name.strip()]

@@ -34,22 +34,27 @@ class NerTask(Task):
     scorer = "seqeval.metrics"
     list_columns = ("text_a", "label")
     original_tokenizer = "space"
+    encodes_otherwise = True
     tags: list[str]
 
     def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         file = TextFile(path, self.settings["encoding"])
         if is_conll(file):
             logger.info("%s: has no column text_a, so it is read as CoNLL columns", path)
-            return read_conll(file, tally, bool(labels))
+            return read_conll(file, tally, None if labels else self.tags)
         return super().rows(path, tally, labels)
 
     def learn(self, tables: dict[str, Table]) -> None:
         rows = [words_of(row.cells["label"]) for row in tables["train"].rows]
         seen, stored = {tag for row in rows for tag in row}, self.start.about.get("labels", [])
         is_known = self.start.about.get("task") == self.name and seen <= set(stored)
-        self.tags = self._listed_tags() or (
-            stored if is_known else sorted(seen, key=lambda tag: (tag != "O", tag[1:], tag))
-        )
+        listed = self._listed_tags()
+        if is_known and (not listed or listed[:-1] == stored):
+            self.tags = stored
+        else:
+            self.tags = listed or sorted(seen, key=lambda tag: (tag != "O", tag[1:], tag))
+        if len(self.tags) < 2:
+            raise InputError(f"{tables['train'].name}: has only the tag {', '.join(seen)}; a tagger needs two")
         self._is_strict = all(map(is_strict_bio, rows)) and all(
             f"B{tag[1:]}" in self.tags for tag in self.tags if tag[0] == "I"
         )

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import warnings
 from collections.abc import Sequence
 
@@ -10,12 +11,14 @@ from torch import nn
 from tencentpretrain.batch import Batch, LossTerm, Terms
 from tencentpretrain.data.example import Answers
 from tencentpretrain.data.labels import LabelSet, parse_number
-from tencentpretrain.errors import import_extra
+from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.tasks.base import Cells, Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask
 from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
+
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 class RegressionTask(ClassifierTask):
@@ -25,6 +28,12 @@ class RegressionTask(ClassifierTask):
     scorer = "scipy.stats"
 
     def find_labels(self, table: Table) -> LabelSet:
+        with_commas = [row for row in table.rows if "," in row.cells["label"]]
+        if with_commas and all(_THOUSANDS.fullmatch(row.cells["label"].strip()) for row in with_commas):
+            place, cell = with_commas[0].place, with_commas[0].cells["label"]
+            if any("." in row.cells["label"] for row in table.rows):
+                raise InputError(f"{place}: {cell!r} has a comma, but other scores a decimal point; remove the commas")
+            logger.warning("%s: the comma of %r is read as a decimal point", place, cell)
         return LabelSet(["score"])
 
     def answers(self, cells: Cells) -> dict[str, Answers]:

@@ -5,9 +5,9 @@ import itertools
 import json
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ import torch
 from tencentpretrain import distributed
 from tencentpretrain.config import Settings
 from tencentpretrain.config.tasks import FoldsConfig, GridConfig
+from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
@@ -38,6 +39,15 @@ class _FoldTask(_LastModelTask):
     def __init__(self, fold: int, start: Start, training: bool) -> None:
         super().__init__(start, training)
         self._fold = fold
+        self.row_numbers: dict[int, int] = {}
+        """By the id of a row's cells. Skipped rows count, so that features stay aligned with the table."""
+        self.rows_num = 0
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        for row in super().labelled_rows(path, split, tally):
+            self.row_numbers[id(row.cells)] = len(self.row_numbers) + tally.skipped
+            yield row
+        self.rows_num = len(self.row_numbers) + tally.skipped
 
     def tables(self) -> dict[str, Table]:
         self._whole = whole = self.table(self.settings["train_path"], "train")
@@ -68,7 +78,8 @@ def _run_folds(device: torch.device, settings: Settings) -> None:
     config = settings.build(FoldsConfig)
     check_output(config.train_features_path, settings.inputs_besides("train_features_path"))
     _refuse_branching(settings)
-    chances, scores = [], []
+    chances: dict[int, torch.Tensor] = {}
+    scores = []
     for fold in range(config.folds_num):
         own = settings.replace(output_model_path=_fold_path(config.output_model_path, fold))
         trainer = run_task(functools.partial(_FoldTask, fold), device, own)
@@ -76,12 +87,15 @@ def _run_folds(device: torch.device, settings: Settings) -> None:
             return
         trainer.load_saved_model()
         logger.info("Fold %d:", fold)
-        scores.append(trainer.task.score(results := trainer.results("dev")))
-        chances += [result.outputs[0].softmax(0) for result in results]
+        task = cast(_FoldTask, trainer.task)
+        scores.append(task.score(results := trainer.results("dev")))
+        chances |= {task.row_numbers[id(result.item.cells)]: result.outputs[0].softmax(0) for result in results}
         del trainer  # Its model would stay beside the next.
     means = (sum(own[name] for own in scores) / len(scores) for name in ("acc", "f1"))
     logger.info("Mean over the folds: Acc. : %.4f, Macro F1 : %.4f", *means)
-    distributed.on_leader(lambda: _save_array(config.train_features_path, chances))
+    skipped = torch.full((len(task.labels),), torch.nan)
+    features = [chances.get(number, skipped) for number in range(task.rows_num)]
+    distributed.on_leader(lambda: _save_array(config.train_features_path, features))
 
 
 def predict_with_folds(settings: Settings) -> None:

@@ -68,6 +68,12 @@ def _whole_model(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
     )
     if settings["target"] == ("vector",):  # SimCSE's head has no weights.
         decided["target"] = ()
+    if not start.about and "ner" in settings["target"]:
+        logger.warning(
+            "%s: the original trains a tagger without [CLS] and [SEP] and stores no tag names; give the export text "
+            "with add_special_tokens=False, and put the names into its config.json as id2label",
+            checkpoint.path,
+        )
     if settings["crf_target"]:
         raise InputError(f"{checkpoint.path}: no Hugging Face family has a CRF")
     if (head := next((tensors[name] for name in _CLASS_LAYERS if name in tensors), None)) is not None:
