@@ -39,6 +39,22 @@ RUNG = 2**0.25  # Of the ladder.
 TIMED_STEPS, WARM_UP_STEPS, TURNS = 10, 3, 3
 Flags = dict[str, Any]
 
+ABLATION_ROWS = 3200
+ABLATIONS: dict[str, Flags] = {
+    "the config": {},
+    "AdamW at 2e-3 for Muon": {"optimizer": "adamw", "adam_bias_correction": True, "learning_rate": 2e-3},
+    "AdamW at 6e-3 for Muon": {"optimizer": "adamw", "adam_bias_correction": True, "learning_rate": 6e-3},
+    "linear schedule": {"scheduler": "linear", "warmup": 0.1},
+    "batch 32": {"batch_size": 32},
+    "learned positions": {"rotary_position_embedding": False, "embedding": ["word", "pos"]},
+    "no QK-norm": {"qk_norm": False},
+    "GELU": {"hidden_act": "gelu"},
+    "random output projections": {"zero_init_outputs": False},
+    "logits capped at 15": {"logit_softcap": 15},
+    "logits not capped": {"logit_softcap": None},
+    "15% masked": {"mask_prob": 0.15},
+}
+
 
 def prepare(corpus: Path, objective: str, folder: Path) -> Flags:
     vocabulary, dataset = folder / f"{corpus.name}.vocab", folder / f"{corpus.name}.{objective}"
@@ -145,14 +161,31 @@ def count_steps(flags: Flags, arguments: Any, pool: ProcessPoolExecutor) -> Iter
     best = min(sweep, key=lambda rate: sweep[rate].result()[0])
     runs = [sweep[best], *(pool.submit(train_baseline, flags, seed, best, steps) for seed in arguments.seeds[1:])]
     targets = [one.result()[0] for one in runs]
+    guess = steps // 6 * 32 // Settings(settings.PRETRAIN, flags)["batch_size"]
     found = [
-        pool.submit(steps_to_reach, flags, seed, target, steps // 4)
+        pool.submit(steps_to_reach, flags, seed, target, guess)
         for seed, target in zip(arguments.seeds, targets, strict=True)
     ]
     losses = " ".join(f"{rate}:{one.result()[0]:.3f}" for rate, one in sweep.items())
     for seed, target, own in zip(arguments.seeds, targets, found, strict=True):
         row = {"seed": seed, "sweep": losses, "rate": best, "target": target, "baseline_steps": steps}
         yield row | dict(zip(("our_steps", "our_loss"), own.result(), strict=True))
+
+
+def ablate(flags: Flags, seeds: list[int], pool: ProcessPoolExecutor) -> Iterator[Row]:
+    """Validation loss after the same number of rows, with one choice changed."""
+    own = Settings(settings.PRETRAIN, flags)
+    runs = {
+        name: [
+            pool.submit(train_ours, flags | change, seed, ABLATION_ROWS // change.get("batch_size", own["batch_size"]))
+            for seed in seeds
+        ]
+        for name, change in ABLATIONS.items()
+        if not change or any(own[key] != value for key, value in change.items())
+    }
+    for name, started in runs.items():
+        losses = [one.result()[-1]["loss"] for one in started]
+        yield {"change": name, "loss": f"{statistics.mean(losses):.3f}", "range": f"{max(losses) - min(losses):.3f}"}
 
 
 def seconds_per_step(flags: Flags) -> tuple[float, float]:
@@ -175,6 +208,7 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="count the steps on a GPU, and time nothing")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, while counting")
     parser.add_argument("--steps_from", type=Path, help="the --json of a run that counted")
+    parser.add_argument("--ablations", action="store_true", help="print the ablation table instead")
     arguments = parser.parse_args()
     cases = [(corpus, objective) for corpus in arguments.corpora for objective in arguments.objectives]
     with (
@@ -185,7 +219,8 @@ def main() -> None:
 
         def count(case: tuple[str, str]) -> list[Row]:
             own = flags[case] | ({"gpu_ranks": [0]} if arguments.gpu else {})
-            return [{"corpus": case[0], "objective": case[1], **row} for row in count_steps(own, arguments, pool)]
+            found = ablate(own, arguments.seeds, pool) if arguments.ablations else count_steps(own, arguments, pool)
+            return [{"corpus": case[0], "objective": case[1], **row} for row in found]
 
         if arguments.steps_from:
             rows = [
@@ -196,7 +231,9 @@ def main() -> None:
         else:
             with ThreadPoolExecutor(len(cases)) as threads:
                 rows = [row for own in threads.map(count, cases) for row in own]
-        timings = {} if arguments.gpu else {case: seconds_per_step(flags[case]) for case in cases}
+        timings = (
+            {} if arguments.gpu or arguments.ablations else {case: seconds_per_step(flags[case]) for case in cases}
+        )
     for row in rows if timings else ():
         theirs, ours = timings[row["corpus"], row["objective"]]
         row |= {"baseline_seconds": row["baseline_steps"] * theirs, "our_seconds": row["our_steps"] * ours}

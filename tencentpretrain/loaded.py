@@ -97,7 +97,10 @@ class LoadedModel:
     def generate(self, prompts: Iterable[str], **sampling: Any) -> list[str]:
         """A language model's text begins with its prompt. The keywords are generate_lm.py's flags for sampling."""
         config = Settings((SamplingConfig,), self._own_flags((SamplingConfig,)) | sampling).build(SamplingConfig)
-        requests = [self._writer.request(_text(text, at), f"prompt {at}", at, config) for at, text in enumerate(_several(prompts))]
+        requests = [
+            self._writer.request(_text(text, at), f"prompt {at}", at, config)
+            for at, text in enumerate(_several(prompts))
+        ]
         return list(self._writer.write(requests, config))
 
     def fill_mask(self, text: str, topn: int = 5) -> list[tuple[str, float]]:

@@ -44,7 +44,9 @@ def _colours_and_animals(space):
     """Each colour matches one animal, which only the training pairs tell."""
     colours, animals = TOPICS
     tsv("text_a text_b", [(colours[row % 8], animals[row % 8]) for row in range(ROWS)])(space, "pairs")
-    tsv("label text_a text_b", [(1 - row // 8, colours[row % 8], animals[(row + row // 8) % 8]) for row in range(16)])(space)
+    tsv("label text_a text_b", [(1 - row // 8, colours[row % 8], animals[(row + row // 8) % 8]) for row in range(16)])(
+        space
+    )
 
 
 KINDS = [row % 2 for row in range(ROWS)]

@@ -1,7 +1,7 @@
 """Files that each released format version wrote must open in every later release. Never rewrite a fixture.
 
 Version 1 is a run of `bert` on `support.documents(12)`, stopped at step 3 of 6, and a classifier tuned from it.
-`expected.json` has what that release computed from them.
+`passages.index` holds two passages, encoded by that run. `expected.json` has what that release computed from them.
 """
 
 import json
@@ -34,3 +34,11 @@ def test_version_1_classifier(space, expected):
     rows = [line.split() for line in (space.folder / "p").read_text().splitlines()[1:]]
     assert [row[0] for row in rows] == expected["labels"]
     assert [float(row[1]) for row in rows] == pytest.approx(expected["logits"], abs=1e-4)
+
+
+def test_version_1_index(space, expected):
+    found = space.run("search --load_model_path run-3 --index_path passages.index --query 'red green' --top_k 2").out
+    hits = [
+        (hit["id"], hit["text"], pytest.approx(hit["score"], abs=1e-3)) for hit in map(json.loads, found.splitlines())
+    ]
+    assert hits == list(map(tuple, json.loads((space.folder / "passages.json").read_text())))

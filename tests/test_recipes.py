@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from tencentpretrain.config import OptimConfig, read_model_config
@@ -138,3 +139,18 @@ def test_flops_are_those_that_torch_counts(space, processor):
     with FlopCounterMode(display=False) as counter:
         sum(logits.sum() for logits in model(batch, predict=True).values()).backward()
     assert FlopCounter(model)(batch) == counter.get_total_flops()
+
+
+@pytest.mark.parametrize(("kind", "processor", "head"), [("gpt", "lm", "CausalLM"), ("bert", "mlm", "MaskedLM")])
+def test_the_base_configs_export(space, kind, processor, head):
+    space.dataset(processor)
+    space.config(f"fast/{kind}_base", layers_num=2)
+    space.run(f"{TRAIN} --output_model_path out --total_steps 20")
+    space.run("convert_to_huggingface --input_model_path out-20 --output_model_path folder")
+    plan = plan_for("--pretrained_model_path out-20 --batch_size 1")
+    batch = plan.loaders["train"].batch(plan.order.draws(0), 0)
+    theirs = (
+        getattr(transformers, f"AutoModelFor{head}").from_pretrained("folder")(batch.streams["src"].ids[None]).logits
+    )
+    ours = plan.model().eval()(batch, predict=True)[processor]
+    torch.testing.assert_close(ours, theirs[0, batch.labels[processor].rows], atol=1e-4, rtol=0)

@@ -34,6 +34,8 @@ COMMANDS = {
     "preprocess": Command("Turn a corpus into a dataset.", settings.PREPROCESS, "pretraining.preprocess:preprocess"),
     "pretrain": Command("Pre-train a model on a dataset.", settings.PRETRAIN, "trainer:train_and_validate"),
     "demo": Command("Pre-train a tiny model on Python's own documentation.", (run.DemoConfig,), "demo:run_demo"),
+    "info": Command("Describe a dataset, checkpoint, state or index.", (tools.InfoConfig,), "info:describe"),
+    "report": Command("Compare runs on one HTML page.", (tools.ReportConfig,), "tools.report:write_report"),
     "evaluate": Command("Score a model on a dataset or a text.", settings.EVALUATE, "tools.evaluate:evaluate"),
     "generate_lm": Command(
         "Continue prompts with a language model.", settings.GENERATE_LM, "tools.generate:generate_lm"

@@ -36,6 +36,7 @@ class Option:
     """Why the option never has an effect."""
     refused: str | None = None
     """Why only the default is accepted."""
+    is_positional: bool = False
 
     def check(self, value: Any) -> Any:
         """Return `value` in its canonical type, or raise."""

@@ -54,6 +54,7 @@ class RunConfig(ModelRunConfig):
     accumulation_steps: int = option(1, "steps per update", minimum=1)
     report_steps: int = option(100, "steps between log lines", minimum=1)
     save_checkpoint_steps: int = option(10000, "steps between saves", minimum=1)
+    tensorboard_dir: str | None = option(None, "also write the metrics there, for TensorBoard")
     eval_steps: int | None = option(None, "steps between validations", minimum=1)
     patience: int | None = option(None, "stop after this many validations without a better score", minimum=1)
     seed: int = option(7, "seed of initialisation, data order, masking and dropout", minimum=0, maximum=2**63 - 1)

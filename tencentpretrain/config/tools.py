@@ -202,3 +202,20 @@ class MergeConfig(Config):
     output_model_path: str = option(REQUIRED, "file to write")
     lora_alpha: int = option(16, "what the original trained it with; our adapters carry theirs", minimum=1)
     lora_r: int = option(8, needless="an adapter's shapes show its rank")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InfoConfig(Config):
+    """Description"""
+
+    path: str = option(REQUIRED, "dataset, checkpoint, hf:NAME, .state folder or index", is_positional=True)
+    examples_num: int = option(3, "examples or passages to show", minimum=0)
+    vocab_path: str | None = option(None, "vocabulary to decode a dataset that carries none")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportConfig(Config):
+    """Report"""
+
+    run_paths: tuple[str, ...] = option(REQUIRED, "each run's --output_model_path", is_positional=True)
+    output_path: str = option("report.html", "page to write")

@@ -4,20 +4,28 @@ A record's shape is spelled with a letter per field: X is (ids, padding count), 
 id), L is a list of numbers, n is a number and p is a path. A bare path is a record of one field.
 """
 
+import contextlib
 import hashlib
 import io
+import mmap
 import os
 import pickle
+import pickletools
+import re
 import weakref
 from array import array
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NoReturn, cast
 
 from tqdm import tqdm
 
 from tencentpretrain.errors import InputError
 
 Record = tuple[Any, ...]
+
+# A pickle of only small numbers, lists and tuples: the usual record, which can ask for no large allocation.
+_ONLY_NUMBERS = re.compile(rb"\x80[\x02-\x05](?:M..|K.|[\]()\x94aet\x85-\x87]|J....|[qh].|\x95.{8})*+\.", re.DOTALL)
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -37,12 +45,14 @@ class LegacyDataset:
         self.numbers: set[int] = set()  # The values of the n field.
         self._offsets = array("Q", [0])
         size = path.stat().st_size
-        with path.open("rb") as file, tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
-            while self._offsets[-1] < size:
-                self._take_note(self._load(file, self.documents_num))
-                bar.update(file.tell() - self._offsets[-1])
-                self._offsets.append(file.tell())
-            file.seek(0)
+        bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False)
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, bar:
+            while (start := self._offsets[-1]) < size:
+                with self._naming(self.documents_num):
+                    stop = _end_of_pickle(data, start)
+                self._take_note(self._load(data[start:stop], self.documents_num))
+                bar.update(stop - start)
+                self._offsets.append(stop)
             self.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
@@ -57,12 +67,17 @@ class LegacyDataset:
 
     def record(self, index: int) -> Record:
         start, stop = self._offsets[index : index + 2]
-        return self._load(io.BytesIO(os.pread(self._descriptor, stop - start, start)), index)
+        return self._load(os.pread(self._descriptor, stop - start, start), index)
 
-    def _load(self, file: io.BufferedIOBase, index: int) -> Record:
+    def _load(self, pickled: bytes, index: int) -> Record:
+        with self._naming(index):
+            record = _PlainUnpickler(io.BytesIO(pickled)).load()
+        return (record,) if isinstance(record, str) else record
+
+    @contextlib.contextmanager
+    def _naming(self, index: int) -> Iterator[None]:
         try:
-            record = _PlainUnpickler(file).load()
-            return (record,) if isinstance(record, str) else record
+            yield
         except Exception as error:  # Damaged pickles raise almost anything.
             raise InputError(f"{self.path}: record {index + 1} is damaged or is no dataset record: {error}") from error
 
@@ -80,6 +95,17 @@ class LegacyDataset:
             elif letter in "XY":
                 ids = field[0] if letter == "X" else [original for _, original in field]
                 self.largest_ids[side] = max(self.largest_ids[side], max(ids, default=0))
+
+
+def _end_of_pickle(data: mmap.mmap, start: int) -> int:
+    """Found without unpickling, because the unpickler allocates whatever a damaged memo index asks for."""
+    if found := _ONLY_NUMBERS.match(data, start):
+        return found.end()
+    data.seek(start)
+    for opcode, argument, _ in pickletools.genops(cast(IO[bytes], data)):
+        if opcode.name.endswith("PUT") and cast(int, argument) > data.tell() - start:
+            raise ValueError("its memo index is impossible")
+    return data.tell()
 
 
 def _shape_of(field: Any) -> str:

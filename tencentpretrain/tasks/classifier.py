@@ -137,10 +137,11 @@ def classes_of(path: str, rows: Sequence[TableRow]) -> LabelSet:
 
 
 def score_classes(labels: LabelSet, logits: Tensor, gold: Tensor) -> Metrics:
-    predicted, classes = logits.argmax(1), len(labels)
+    predicted, classes, matrix = logits.argmax(1), len(labels), {}
     if classes <= _LARGEST_PRINTED_MATRIX:
         confusion = torch.bincount(predicted * classes + gold, minlength=classes**2).view(classes, classes)
         logger.info("Confusion matrix (rows are predicted):\n%s", confusion.numpy())
+        matrix = {"confusion": dict(zip(labels.names, confusion.tolist(), strict=True))}
     hits = torch.bincount(gold[predicted == gold], minlength=classes)
     claimed, present = torch.bincount(predicted, minlength=classes), torch.bincount(gold, minlength=classes)
     f1 = 2 * hits / (claimed + present).clamp(min=1)
@@ -148,7 +149,8 @@ def score_classes(labels: LabelSet, logits: Tensor, gold: Tensor) -> Metrics:
     for row in zip(labels.names, hits / claimed.clamp(min=1), hits / present.clamp(min=1), f1, strict=True):
         logger.info("Label %s: %.3f, %.3f, %.3f", *row)
     macro_f1 = f1[claimed + present > 0].mean().item()
-    return {"loss": F.cross_entropy(logits, gold).item(), **accuracy((predicted == gold).tolist()), "f1": macro_f1}
+    loss = F.cross_entropy(logits, gold).item()
+    return {"loss": loss, **accuracy((predicted == gold).tolist()), "f1": macro_f1, **matrix}
 
 
 def accuracy(is_right: Sequence[bool]) -> Metrics:

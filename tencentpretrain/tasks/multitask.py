@@ -81,8 +81,8 @@ class MultitaskTask(Task):
             own = [result for result in results if result.item.cells["task"] == at]
             gold = torch.tensor([labels.number(result.item.cells["label"]) for result in own])
             each.append(score_classes(labels, torch.stack([self._by_task(result)[at] for result in own]), gold))
-        means = {name: sum(own[name] for own in each) / len(each) for name in each[0]}
-        return means | {f"{name}_{at}": value for at, own in enumerate(each) for name, value in own.items()}
+        means = {name: sum(own[name] for own in each) / len(each) for name in ("loss", "acc", "f1")}
+        return means | {f"{name}_{at}": own[name] for at, own in enumerate(each) for name in means}
 
     def header(self) -> list[str]:
         return ["label"] + ["logits"] * self.settings["output_logits"] + ["prob"] * self.settings["output_prob"]

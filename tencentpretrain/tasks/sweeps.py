@@ -77,7 +77,7 @@ def cross_validate(settings: Settings) -> None:
 def _run_folds(device: torch.device, settings: Settings) -> None:
     config = settings.build(FoldsConfig)
     check_output(config.train_features_path, settings.inputs_besides("train_features_path"))
-    _refuse_branching(settings)
+    _refuse_flags_of_one_run(settings)
     chances: dict[int, torch.Tensor] = {}
     scores = []
     for fold in range(config.folds_num):
@@ -134,7 +134,7 @@ def search_grid(settings: Settings) -> None:
 def _run_grid(device: torch.device, settings: Settings) -> None:
     """No model is kept. The scores so far are, so that --resume need not repeat a finished run."""
     grid, output = settings.build(GridConfig), settings["output_model_path"]
-    _refuse_branching(settings)
+    _refuse_flags_of_one_run(settings)
     if settings["test_path"]:
         raise InputError(
             "a grid search keeps no model to score on --test_path; run the best settings with run_classifier.py"
@@ -171,7 +171,9 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     logger.info("Best Acc. is: %.4f, on configuration %s", scores[best], best)
 
 
-def _refuse_branching(settings: Settings) -> None:
+def _refuse_flags_of_one_run(settings: Settings) -> None:
+    if settings["tensorboard_dir"]:
+        raise InputError("--tensorboard_dir holds one run, but this command makes several")
     if settings["resume_from_checkpoint"]:
         raise InputError("--resume_from_checkpoint names one run, but this command makes several; use --resume")
 

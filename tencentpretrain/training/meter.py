@@ -1,8 +1,10 @@
 """From loss terms to the numbers that are reported."""
 
+from typing import Any
+
 from tencentpretrain.batch import Terms
 
-Metrics = dict[str, float]
+Metrics = dict[str, Any]  # Numbers, but for a classifier's confusion matrix.
 
 
 def metrics_of(terms: Terms) -> Metrics:

@@ -12,13 +12,13 @@ from typing import Any
 from tencentpretrain import distributed
 from tencentpretrain.checkpoint.torch_file import check_version, read_torch_file, write_torch_file
 from tencentpretrain.config import Settings
-from tencentpretrain.errors import InputError
+from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.atomic import check_output, remove_abandoned, try_lock, write_atomically
 
 logger = logging.getLogger(__name__)
 
 VERSION = 1
-_STATE_FILE = "state.pt"  # All of the state is one file, so that one rename replaces it whole.
+STATE_FILE = "state.pt"  # All of the state is one file, so that one rename replaces it whole.
 
 
 @dataclass
@@ -59,8 +59,13 @@ class RunFiles(contextlib.ExitStack):
         if settings["output_model_path"].endswith("/") or not self.output.name:
             raise InputError(f"{settings['output_model_path']}: --output_model_path must name a file, not a folder")
         self.folder, self.metrics_path = self.sibling(".state"), self.sibling(".metrics.jsonl")
-        check_output(self.folder / _STATE_FILE, create=False)
+        check_output(self.folder / STATE_FILE, create=False)
         self.state = self._find_state(settings)
+        self._settings = settings
+        self._board: Any = None
+        if folder := settings["tensorboard_dir"]:
+            check_output(Path(folder, "events"), create=False)
+            _summary_writer()  # A missing extra should show before the long work.
 
     def sibling(self, suffix: str) -> Path:
         return self.output.with_name(self.output.name + suffix)
@@ -74,17 +79,22 @@ class RunFiles(contextlib.ExitStack):
         self.state = None  # Unmaps the file.
 
     def _claim(self, progress: Progress, is_new: bool) -> None:
-        check_output(self.folder / _STATE_FILE)
+        check_output(self.folder / STATE_FILE)
         if not try_lock(self.enter_context((self.folder / "lock").open("ab"))):
             raise InputError(f"{self.output}: another process is training to this output path")
         pattern = re.compile(rf"{re.escape(self.output.name)}-(\d+|best)")
         remove_abandoned(self.output.parent, pattern.pattern)  # This run may never write those names again.
         if is_new:
-            (self.folder / _STATE_FILE).unlink(missing_ok=True)
+            (self.folder / STATE_FILE).unlink(missing_ok=True)
             if older := sorted(path.name for path in self.output.parent.iterdir() if pattern.fullmatch(path.name)):
                 logger.warning("An earlier run's checkpoints stay until this one overwrites them: %s", ", ".join(older))
         with write_atomically(self.metrics_path) as file:
             file.write("".join(progress.rows).encode())
+        if folder := self._settings["tensorboard_dir"]:  # A resumed run may have inherited it by now.
+            # Purging hides what a killed run wrote after its last save.
+            self._board = self.enter_context(_summary_writer()(folder, purge_step=0))
+            for line in progress.rows:
+                self._chart(line)
 
     def record(self, progress: Progress, row: Mapping[str, Any]) -> None:
         progress.rows.append(json.dumps(row) + "\n")
@@ -96,28 +106,40 @@ class RunFiles(contextlib.ExitStack):
                 file.write(line)
         except OSError as error:
             raise InputError(f"{self.metrics_path}: cannot be written: {error.strerror}") from error
+        self._chart(line)
+
+    def _chart(self, line: str) -> None:
+        if self._board is not None:
+            row = json.loads(line)
+            for name, value in row.items():
+                if name != "step" and isinstance(value, int | float):
+                    self._board.add_scalar(f"{name}/{row['split']}", value, row["step"])
 
     def save(self, state: State) -> None:
         content = {**vars(state), "progress": vars(state.progress), "version": VERSION}
         del content["path"]
-        write_torch_file(self.folder / _STATE_FILE, content)
+        write_torch_file(self.folder / STATE_FILE, content)
 
     def _find_state(self, settings: Settings) -> State | None:
-        has_own, other = (self.folder / _STATE_FILE).exists(), settings["resume_from_checkpoint"]
+        has_own, other = (self.folder / STATE_FILE).exists(), settings["resume_from_checkpoint"]
         if has_own and (settings["resume"] or (other and Path(other).resolve() == self.folder.resolve())):
             settings.mark_needless(
                 ["resume_from_checkpoint"] * settings["resume"], "this output path has its own state"
             )
-            return _read_state(self.folder)
-        if has_own and not settings["overwrite"] and not _read_state(self.folder).progress.finished:
+            return read_state(self.folder)
+        if has_own and not settings["overwrite"] and not read_state(self.folder).progress.finished:
             raise InputError(f"{self.folder}: holds an unfinished run; --resume continues it, --overwrite discards it")
         if settings["resume"] and not other:
             logger.info("%s: no saved state, so the run starts from the beginning", self.folder)
-        return _read_state(Path(other)) if other else None
+        return read_state(Path(other)) if other else None
 
 
-def _read_state(folder: Path) -> State:
-    path = folder / _STATE_FILE
+def _summary_writer() -> Any:
+    return import_extra("torch.utils.tensorboard", "tensorboard", "--tensorboard_dir").SummaryWriter
+
+
+def read_state(folder: Path) -> State:
+    path = folder / STATE_FILE
     if not path.is_file():
         raise InputError(f"{folder}: holds no saved state; to start from a checkpoint, use --pretrained_model_path")
     content = dict(read_torch_file(path, "resume state"))
