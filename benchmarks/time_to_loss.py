@@ -49,6 +49,7 @@ ABLATIONS: dict[str, Flags] = {
     "learned positions": {"rotary_position_embedding": False, "embedding": ["word", "pos"]},
     "no QK-norm": {"qk_norm": False},
     "GELU": {"hidden_act": "gelu"},
+    "squared ReLU": {"hidden_act": "relu_squared"},
     "random output projections": {"zero_init_outputs": False},
     "logits capped at 15": {"logit_softcap": 15},
     "logits not capped": {"logit_softcap": None},

@@ -111,11 +111,9 @@ def test_the_report_compares_runs_and_keeps_text_as_text(space):
     assert {*labels, odd, "loss", "f1", "learning rate", "tokens per second"} <= {*page.texts}
     start = page.texts.index("learning_rate")
     assert page.texts[start : start + 3] == ["learning_rate", "2e-05", "0.003"]
-    last = space.metrics(odd, "dev")[-1]
-    assert sum(counts[at] for at, counts in enumerate(last["confusion"].values())) == round(40 * last["acc"])
-    assert [text for text in page.texts if text.isdigit()][-4:] == [
-        str(one) for own in last["confusion"].values() for one in own
-    ]
+    counts = [int(text) for text in page.texts if text.isdigit()][-4:]
+    assert (counts[0] + counts[2], counts[1] + counts[3]) == (20, 20)
+    assert counts[0] + counts[3] == round(40 * space.metrics(odd, "dev")[-1]["acc"])
     space.write("bad.metrics.jsonl", '{"split": "train"}')
     assert "bad.metrics.jsonl:1: is no row" in space.error("report bad")
 

@@ -45,6 +45,7 @@ class Run(NamedTuple):
     colour: str
     rows: list[dict[str, Any]]
     settings: Mapping[str, Any]
+    confusion: Mapping[str, Any]
 
     @property
     def label(self) -> str:
@@ -67,23 +68,15 @@ def _read_run(name: str, colour: str) -> Run:
     for number, line in TextFile(path).lines():
         if line.strip():
             rows.append(row := parse_object(line, path, number))
-            if not (
-                isinstance(row.get("split"), str) and {*_AXES} <= _numbers(row).keys() and _has_matrix_or_none(row)
-            ):
+            if not (isinstance(row.get("split"), str) and {*_AXES} <= _numbers(row).keys()):
                 raise InputError(f"{path}:{number}: is no row of metrics")
     if not rows:
         raise InputError(f"{path}: the run has reported nothing yet")
     if not Path(f"{name}.state", STATE_FILE).is_file():
         logger.warning("%s: has no saved state, so its settings are not shown", name)
-        return Run(name, colour, rows, {})
-    return Run(name, colour, rows, read_state(Path(f"{name}.state")).settings)
-
-
-def _has_matrix_or_none(row: Mapping[str, Any]) -> bool:
-    matrix = row.get("confusion", {})
-    return isinstance(matrix, dict) and all(
-        isinstance(counts, list) and all(type(count) is int for count in counts) for counts in matrix.values()
-    )
+        return Run(name, colour, rows, {}, {})
+    state = read_state(Path(f"{name}.state"))
+    return Run(name, colour, rows, state.settings, state.progress.confusion)
 
 
 def _numbers(row: Mapping[str, Any]) -> dict[str, float]:
@@ -144,13 +137,13 @@ def _differences(runs: Sequence[Run]) -> Iterator[str]:
 
 def _confusions(runs: Sequence[Run]) -> Iterator[str]:
     for run in runs:
-        if row := next((row for row in reversed(run.rows) if row.get("confusion")), None):
-            matrix, place = row["confusion"], f"{escape(row['split'])} at step {row['step']}"
+        if last := run.confusion:
+            matrix, place = last["matrix"], escape(f"{last['split']} at step {last['step']}")
             most = max([1, *(count for counts in matrix.values() for count in counts)])
             yield f"<h2>Confusion matrix of {run.label}</h2><p>On {place}. Rows are predicted, columns true.</p><table>"
             yield "<tr><th>" + "".join(f"<th>{escape(label)}" for label in matrix)
             for label, counts in matrix.items():
-                cells = (f'<td style="background: rgb(0 114 178 / {0.5 * one / most:.2f})">{one}' for one in counts)
+                cells = (f'<td style="background: rgb(0 114 178 / {0.5 * one / most:.2f})">{one:d}' for one in counts)
                 yield f"<tr><th>{escape(label)}{''.join(cells)}"
             yield "</table>"
 

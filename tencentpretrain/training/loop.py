@@ -262,6 +262,8 @@ class Trainer:
     def _record(self, split: str, metrics: Metrics) -> None:
         if not math.isfinite(metrics["loss"]):
             raise Diverged(f"the {split} loss is not finite")
+        if matrix := metrics.pop("confusion", None):  # A row of metrics holds only numbers.
+            self.progress.confusion = {"split": split, "step": self.step, "matrix": matrix}
         totals = {"tokens": self.progress.tokens, "seconds": self.progress.seconds}
         self.files.record(self.progress, {"split": split, "step": self.step, **metrics, **totals})
 

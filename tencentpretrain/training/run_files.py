@@ -34,6 +34,7 @@ class Progress:
     stale_validations: int = 0  # Since the best.
     finished: bool = False
     checkpoints: list[int] = field(default_factory=list)  # Steps of the numbered checkpoints that the run has kept.
+    confusion: dict[str, Any] = field(default_factory=dict)  # A classifier's latest: split, step and matrix.
     rows: list[str] = field(default_factory=list)  # Of the metrics file.
 
 
