@@ -169,7 +169,7 @@ def count_steps(flags: Flags, arguments: Any, pool: ProcessPoolExecutor) -> Iter
     ]
     losses = " ".join(f"{rate}:{one.result()[0]:.3f}" for rate, one in sweep.items())
     for seed, target, own in zip(arguments.seeds, targets, found, strict=True):
-        row = {"seed": seed, "sweep": losses, "rate": best, "target": target, "baseline_steps": steps}
+        row = {"seed": seed, "sweep": losses, "rate": f"{best:g}", "target": target, "baseline_steps": steps}
         yield row | dict(zip(("our_steps", "our_loss"), own.result(), strict=True))
 
 

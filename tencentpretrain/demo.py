@@ -32,7 +32,8 @@ def run_demo(given: Settings) -> None:
     build_vocabulary(Settings(settings.BUILD_VOCAB, flags))
     flags = {"corpus_path": corpus, "vocab_path": vocabulary, "dataset_path": dataset, "data_processor": "mlm"}
     preprocess(Settings(settings.PREPROCESS, flags | {"seq_length": 32}))
-    flags = {"dataset_path": dataset, "output_model_path": model, "config_path": "demo/tiny", "overwrite": True}
+    flags = {"dataset_path": dataset, "output_model_path": model, "config_path": "fast/bert_tiny", "overwrite": True}
+    flags |= {"batch_size": 64, "report_steps": 250, "eval_steps": 500}  # Its rows are short sentences.
     train_and_validate(Settings(settings.PRETRAIN, flags | {"total_steps": config.total_steps}))
 
     runner = Runner(Settings(settings.RUN_MODEL, {"load_model_path": f"{model}-{config.total_steps}"}))

@@ -63,7 +63,7 @@ def _facts(config: InfoConfig, settings: Settings) -> Facts:
 
 def _dataset(dataset: Dataset, shown: int) -> Facts:
     about, examples = dataset.about, len(dataset.examples) - 1
-    yield from {"kind": "dataset", "documents": dataset.documents_num, "examples": examples}.items()
+    yield from {"kind": "dataset", "documents": dataset.documents_num, "stored examples": examples}.items()
     yield "tokens", len(dataset.tokens)
     yield from _about(about, dataset.path)
     source, target = (
@@ -114,7 +114,7 @@ def _state(folder: Path) -> Facts:
     yield "run", {name: state.settings[name] for name in lengths if name in state.settings}
     yield from _about({**state.about, "config": state.settings}, folder)
     for split, row in {row["split"]: row for row in map(json.loads, progress.rows)}.items():
-        yield f"last {split}", {name: round(value, 4) for name, value in row.items() if isinstance(value, int | float)}
+        yield f"last {split}", {name: float(f"{value:.4g}") for name, value in row.items() if isinstance(value, float)}
 
 
 def _checkpoint(path: str) -> Facts:

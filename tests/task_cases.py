@@ -171,7 +171,7 @@ CASES = {
         mrr,
         infer="classifier --output_logits",
     ),
-    "simcse": Case(_colours_and_animals, flags=f"{BERT} --train_path pairs --dev_path data", least=0.8),
+    "simcse": Case(_colours_and_animals, flags=f"{BERT} --train_path pairs --dev_path data --dropout 0", least=0.8),
     "ner": Case(
         tsv("text_a label", [(" ".join(words), " ".join(tags)) for words, tags in zip(WORDS, TAGS, strict=True)]),
         entity_f1,

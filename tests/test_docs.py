@@ -62,7 +62,7 @@ def test_flags_and_links_exist(page):
     known |= set(re.findall(r'"--(\w+)"', "".join(path.read_text() for path in ROOT.glob("benchmarks/*.py"))))
     text = re.sub(r"^(\S*(torchrun|deepspeed) .*? \S+\.py|#SBATCH.*|srun.*? \S+\.py)", "", page.read_text(), flags=re.M)
     assert set(re.findall(r"(?<![\w-])--(?:no_)?([a-z]\w+)\b(?!-)", text)) <= known
-    assert all((page.parent / link).exists() for link in re.findall(r"\]\(([\w./]+)", text))
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!https:)([\w./]+)", text))
 
 
 def test_the_public_names_exist():

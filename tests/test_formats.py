@@ -37,7 +37,9 @@ def test_version_1_classifier(space, expected):
 
 
 def test_version_1_index(space, expected):
-    found = space.run("search --load_model_path run-3 --index_path passages.index --query 'red green' --seq_length 16").out
+    found = space.run(
+        "search --load_model_path run-3 --index_path passages.index --query 'red green' --seq_length 16"
+    ).out
     hits = [
         (hit["id"], hit["text"], pytest.approx(hit["score"], abs=1e-3)) for hit in map(json.loads, found.splitlines())
     ]

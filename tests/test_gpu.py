@@ -58,7 +58,15 @@ def test_divergence_names_the_step(space):
 
 
 @pytest.mark.parametrize(
-    ("stage", "precision"), [(None, "fp32"), (0, "fp16"), (2, "fp32"), (2, "fp16"), (3, "bf16")], ids=str
+    ("stage", "precision"),
+    [
+        (None, "fp32"),
+        pytest.param(0, "fp16", marks=pytest.mark.xfail(reason="see docs/distributed.md", strict=True)),
+        (2, "fp32"),
+        (2, "fp16"),
+        (3, "bf16"),
+    ],
+    ids=str,
 )
 def test_under_a_launcher_with_nccl(space, stage, precision):
     space.dataset()

@@ -89,9 +89,9 @@ def damaged(data, rng):
 def test_a_damaged_dataset_is_an_error_or_trains(space, kind):
     """Only ours has checksums, so only there must the weights be those of the whole file."""
     records = {
-        "lm": (([2, 5, 6, 7, 3], 3), 5),
+        "lm": (([2, 5, 6, 7, 3], 3), [4]),
         "bert": (([2, 5, 4, 3, 13, 3], 2), [(2, 6)], 1, [4, 6]),
-        "mt": (([2, 5, 6, 3], 4), ([2, 13, 3], 6), 4),
+        "mt": (([2, 5, 6, 3], 4), ([2, 13, 3], 6), [4]),
     }
     space.dataset("lm")
     whole = (space.folder / "dataset.pt").read_bytes()

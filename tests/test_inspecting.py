@@ -72,7 +72,7 @@ def test_info_describes_every_stored_kind(space, expected):
     assert facts(space, "run.state")["updates"] == facts(space, "run.state/state.pt")["updates"] == "3"
     distinct = {tensor.data_ptr(): tensor.numel() for tensor in space.weights("run-3").values()}
     assert facts(space, "run-3")["parameters"] == f"{sum(distinct.values()):,}"
-    assert json.loads(facts(space, "classifier")["labels"]) == ["0", "1"]
+    assert json.loads(facts(space, "classifier")["labels"]) == ["animal", "colour"]
     assert facts(space, "passages.index")["example 0"] == "1 | red | red green blue ."
     torch.save(dict(space.weights("run-3")), "bare", _use_new_zipfile_serialization=False)
     assert facts(space, "bare")["kind"] == "checkpoint of the original"
@@ -114,6 +114,7 @@ def test_the_report_compares_runs_and_keeps_text_as_text(space):
     counts = [int(text) for text in page.texts if text.isdigit()][-4:]
     assert (counts[0] + counts[2], counts[1] + counts[3]) == (20, 20)
     assert counts[0] + counts[3] == round(40 * space.metrics(odd, "dev")[-1]["acc"])
+    assert "must end in .html" in space.error("report first --output_path first.state/state.pt")
     space.write("bad.metrics.jsonl", '{"split": "train"}')
     assert "bad.metrics.jsonl:1: is no row" in space.error("report bad")
 
@@ -123,6 +124,7 @@ def test_tensorboard_has_each_row_once_after_a_resume(space):
     space.config()
     space.run(f"{TRAIN} --output_model_path out --tensorboard_dir board --stop_at_step 3")
     space.run("pretrain --output_model_path out --resume")
+    space.run("pretrain --output_model_path branch --resume_from_checkpoint out.state --total_steps 8")
     events = EventAccumulator("board").Reload()
     for split in ("train", "valid"):
         rows, found = space.metrics("out", split), events.Scalars(f"loss/{split}")

@@ -214,17 +214,17 @@ def test_from_images_to_a_tokenizer_to_pictures(space):
     first, *_, last = space.metrics("codes", "dev")
     assert last["loss"] < first["loss"] / 2
     assert "--vqgan_model_path" in space.error(f"{TRAIN} --output_model_path out")
-    space.run(f"{TRAIN} --output_model_path out --total_steps 80 --vqgan_model_path codes")
+    space.run(f"{TRAIN} --output_model_path out --total_steps 200 --vqgan_model_path codes")
     space.write("captions.txt", "red\ncat .\n")
     space.run(
-        "generate_image --load_model_path out-80 --test_path captions.txt --samples_num 2 --top_k 3 --output_dir pics"
+        "generate_image --load_model_path out-200 --test_path captions.txt --samples_num 2 --top_k 3 --output_dir pics"
     )
     colours = [np.asarray(Image.open(f"pics/output-{number}.png")).mean((0, 1)) for number in range(4)]
     assert [red > blue for red, _, blue in colours] == [True, True, False, False]
     assert "not the image tokenizer" in space.error(
-        "generate_image --load_model_path out-80 --text red --vqgan_model_path vq"
+        "generate_image --load_model_path out-200 --text red --vqgan_model_path vq"
     )
-    faces = "generate_talk2face --load_model_path out-80 --samples_num 2"
+    faces = "generate_talk2face --load_model_path out-200 --samples_num 2"
     space.run(f"{faces} --prompt to_image --text_prefix_path captions.txt")
     assert Image.open("output-1.jpg").size == (16, 16)
     assert len(space.run(f"{faces} --image_prefix_path media/0.png").out.splitlines()) == 2

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tencentpretrain.data.store import Dataset, DatasetWriter
 from tencentpretrain.files.text import TextFile
 from tencentpretrain.trainer import str2dataset
-from tests.support import DATA, VOCABULARY, corpus_for, documents, needs_shared
+from tests.support import DATA, VOCABULARY, documents, needs_shared
 
 PREPROCESS = "preprocess --vocab_path vocab.txt --seq_length 32"
 SAVED_AS = {
@@ -45,7 +45,8 @@ def dataset_bytes(space, content, flags="", name="corpus.txt"):
 
 @pytest.mark.parametrize("processor", str2dataset)
 def test_f11_any_way_of_saving_and_any_number_of_processes(space, processor):
-    text, flags = corpus_for(str2dataset[processor].format), f"--data_processor {processor} --tgt_vocab_path vocab.txt"
+    space.dataset(processor)
+    text, flags = (space.folder / "corpus.txt").read_text(), f"--data_processor {processor} --tgt_vocab_path vocab.txt"
     clean = dataset_bytes(space, text, flags)
     for name, save in (SAVED_AS | COMPRESSED).items():
         assert dataset_bytes(space, save(text), flags) == clean, name

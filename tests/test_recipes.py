@@ -14,7 +14,7 @@ from tencentpretrain.layers.cross_entropy import linear_cross_entropy
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.optim import Schedule, build_optimizer, set_rate
 from tencentpretrain.training.flops import FlopCounter
-from tests.support import documents, plan_for, untimed
+from tests.support import documents, plan_for, table, untimed
 from tests.test_fast_paths import SMALL, assert_same_with_gradients, random_stream
 
 TRAIN = "pretrain --config_path config.json"
@@ -47,6 +47,8 @@ def test_optimizers_follow_torchs(name):
 def test_warm_up_hold_and_decay():
     schedule = Schedule(OptimConfig(scheduler="wsd", learning_rate=8, warmup=0.2, lr_decay=0.4), 10)
     assert list(map(schedule, range(11))) == [0, 4, 8, 8, 8, 8, 8, 6, 4, 2, 0]
+    overlapping = Schedule(OptimConfig(scheduler="wsd", learning_rate=8, warmup=0.5, lr_decay=1), 4)
+    assert list(map(overlapping, range(5))) == [0, 4, 8, 4, 0]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -107,6 +109,25 @@ def test_batches_are_filled_to_the_budget_and_no_further(space):
     sizes = np.diff([0, *(row["tokens"] for row in space.metrics("out"))])
     assert 100 - 12 < sizes.min() <= sizes.max() == 100  # The longest row has 12 tokens.
     assert "another batch_tokens" in space.error(f"{TRAIN} --output_model_path out --resume --batch_tokens 90")
+    space.run(f"{TRAIN} --output_model_path out --resume --batch_size 3")
+    space.dataset("ict")
+    space.config_for("ict")
+    assert "number of negatives" in space.error(f"{TRAIN} --output_model_path ict --batch_tokens 100")
+
+
+def test_a_recipe_that_wins_unexpectedly_is_pointed_out(space):
+    space.dataset("mlm", "--mask_prob 0.5")
+    space.config("fast/bert_tiny")
+    assert (
+        "mask_prob 0.3 in config.json overrides the 0.5"
+        in space.run(f"{TRAIN} --output_model_path out --total_steps 1").log
+    )
+    space.write("data", table(8))
+    tune = (
+        "finetune classifier --pretrained_model_path out-1 --train_path data --dev_path data --output_model_path tuned"
+    )
+    assert "recipe for pre-training" not in space.run(tune).log
+    assert "recipe for pre-training" in space.run(f"{tune} --config_path config.json").log
 
 
 def test_isolated_documents_are_sequences_of_their_own(space):

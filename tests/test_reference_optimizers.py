@@ -16,7 +16,7 @@ def vectors(section):
     return json.loads((CASES / "optim.json").read_text())[section]
 
 
-@pytest.mark.parametrize("name", str2scheduler)
+@pytest.mark.parametrize("name", sorted(str2scheduler.keys() - {"wsd"}))  # The original lacks it, and muon.
 def test_schedule(name):
     case = vectors("schedulers")
     config = OptimConfig(scheduler=name, **{key: case[key] for key in ("learning_rate", "warmup", "lr_decay")})
@@ -24,7 +24,7 @@ def test_schedule(name):
     assert list(map(Schedule(config, case["total_steps"]), range(len(expected)))) == pytest.approx(expected, abs=1e-12)
 
 
-@pytest.mark.parametrize("name", str2optimizer)
+@pytest.mark.parametrize("name", sorted(str2optimizer.keys() - {"muon"}))
 def test_optimizer(name):
     case = vectors("optimizers")
     model = torch.nn.ParameterDict({key: torch.tensor(value) for key, value in case["initial"].items()})

@@ -27,7 +27,7 @@ def parse_flags(program: str, summary: str, kinds: Sequence[type[Config]], argum
     parser = _parser(program, summary, groups, _EPILOG)
     for at, argument in enumerate(arguments):
         if argument in ("-h", "--help"):
-            topic = next((word for word in arguments[at + 1 : at + 2] if not word.startswith("-")), None)
+            topic = "".join(arguments[at + 1 : at + 2]).lstrip("-").replace("-", "_")
             shown, epilog = _choose_help(groups, topic)
             _parser(program, summary, shown, epilog).print_help()
             parser.exit()
@@ -64,7 +64,7 @@ def _parser(program: str, summary: str, groups: Groups, epilog: str) -> _Parser:
     return parser
 
 
-def _choose_help(groups: Groups, topic: str | None) -> tuple[Groups, str]:
+def _choose_help(groups: Groups, topic: str) -> tuple[Groups, str]:
     """The groups that fit on two screens, all of them, or the flags that mention `topic`."""
     groups = {title: described for title, own in groups.items() if (described := [one for one in own if one.help])}
     if topic == "all":

@@ -158,7 +158,7 @@ class DemoConfig(Config):
     """Demo"""
 
     output_dir: str = option("demo_output", "folder for the corpus, vocabulary, dataset and model")
-    total_steps: int = option(1500, "batches to train on", minimum=1)
+    total_steps: int = option(1000, "batches to train on", minimum=1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -60,6 +60,8 @@ class EngineChoice:
         with setup.sharding() if setup else contextlib.nullcontext():
             model = build_model()
         model.chunk_size = self._settings["contrastive_chunk_size"]
+        if self._settings["compile"] and self.hardware.device.type == "cuda":
+            logger.info("--compile applies only to layers that use FlashAttention: in 16 bits, with no attention bias")
         for module in model.modules():
             if isinstance(module, TransformerLayer):
                 module.recompute = self.recomputes

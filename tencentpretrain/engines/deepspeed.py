@@ -23,6 +23,8 @@ from tencentpretrain.model import Model
 from tencentpretrain.optim import build_optimizer
 from tencentpretrain.optim.adamw import MOMENTS
 
+logger = logging.getLogger(__name__)
+
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -41,6 +43,8 @@ class DeepSpeedSetup:
             raise InputError(
                 f"{file.name}: this {hardware.device.type} cannot serve fp16.enabled; pass --precision fp32 or bf16"
             )
+        if hardware.precision == "fp16" and not self.config["zero_optimization"]["stage"]:
+            logger.warning("%s: stage 0 learns more slowly in fp16 than it should; use stage 2, or bf16", file.name)
         self._name = file.name
         with self.blaming_the_file():
             self.library.DeepSpeedConfig(self.config)

@@ -5,6 +5,7 @@ import logging
 import numpy as np
 
 from tencentpretrain.batch import Ints
+from tencentpretrain.config import DataConfig
 from tencentpretrain.data.example import Answers, Example, join, seq2seq_example
 from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.errors import InputError
@@ -27,7 +28,9 @@ class T5Dataset(MlmDataset):
                 "that t5 needs; see build_vocab.py --sentinels_num, or sentinel_token in --special_tokens_map"
             )
         super().check(recipe)
-        if (count := len(tokenizer.sentinels)) <= (most := round(recipe.config.mask_prob * recipe.config.seq_length)):
+        if (count := len(tokenizer.sentinels)) <= (
+            most := round(max(recipe.config.mask_prob, DataConfig.mask_prob) * recipe.config.seq_length)
+        ):
             logger.warning(
                 "%s: has %d sentinels, so the last is repeated in rows of up to %d spans", tokenizer.source, count, most
             )

@@ -50,7 +50,9 @@ def build_optimizer(model: nn.Module, config: OptimConfig, pretraining: bool = T
         }
         shared["corrected"] = config.adam_bias_correction or config.optimizer == "muon"
     if config.optimizer == "muon" and not matrices:
-        raise InputError("muon trains the linear layers of an encoder or decoder, and this run trains none")
+        raise InputError(
+            "muon trains the linear layers of an encoder or decoder, and this run trains none; pass --optimizer adamw"
+        )
     groups = [
         {"params": own, "weight_decay": decay, "lr_scale": scale, "hidden_matrices": is_hidden, **shared}
         for (decay, scale, is_hidden), own in grouped.items()

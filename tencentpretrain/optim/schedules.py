@@ -72,7 +72,9 @@ def _tri_stage(schedule: Schedule, done: int) -> float:
 
 
 def _hold_then_decay(schedule: Schedule, done: int) -> float:
-    return schedule.peak * min(1, max(0, schedule.total - done) / max(1, schedule.decay))
+    return schedule.peak * min(
+        1, max(0, schedule.total - done) / max(1, min(schedule.decay, schedule.total - schedule.warmup))
+    )
 
 
 str2scheduler: Registry[Rate] = Registry(

@@ -62,6 +62,9 @@ def settle_data_config(settings: Settings, dataset: AnyDataset | MegatronFiles) 
         fixed = _deduce_settings(settings, dataset)
     else:
         settings.inherit(dataset.about["settings"], dataset.path, weakest=True)
+        share = dataset.about["settings"].get("mask_prob", DataConfig.mask_prob)
+        if share not in (DataConfig.mask_prob, settings["mask_prob"]):
+            logger.warning("%s overrides the %s of %s", settings.describe("mask_prob"), share, dataset.path)
         fixed = {name: value for name, value in dataset.about["settings"].items() if name in _FIXED}
     for name, value in fixed.items():
         if settings[name] != value and settings.is_typed(name):

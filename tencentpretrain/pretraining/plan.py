@@ -149,6 +149,8 @@ class Plan:
         return config
 
     def _check_lengths(self) -> None:
+        if self.config.batch_tokens and self.objective.dataloader.compares_examples:
+            raise InputError("--batch_tokens would change the number of negatives at every step; use --batch_size")
         for loader in self.loaders.values():
             self.model_config.check_length(loader.longest)
             if (self.config.batch_tokens or loader.longest) < loader.longest and self.objective.dataset.has_text:

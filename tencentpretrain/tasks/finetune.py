@@ -118,6 +118,11 @@ def run_task(new_task: Callable[[Start, bool], Task], device: torch.device, sett
             raise InputError("--use_lora needs a --pretrained_model_path to adapt")
         task = new_task(start, True)
         config, optim = settings.build(settings.kind_of(FinetuneConfig)), settings.build(OptimConfig)
+        if start.checkpoint and not files.state and optim.optimizer == "muon" and not settings.is_typed("optimizer"):
+            logger.warning(
+                "%s is a recipe for pre-training; leave out --config_path, since the checkpoint carries its model",
+                settings.describe("learning_rate"),
+            )
         # Tuning a checkpoint in place is common with the original. An adapter would replace its own base, though.
         in_place = {config.pretrained_model_path} if not settings["use_lora"] else {config.lora_pretrained_model_path}
         check_output(files.output, set(settings.inputs_besides("output_model_path")) - in_place)

@@ -55,7 +55,9 @@ class Run(NamedTuple):
 def write_report(settings: Settings) -> None:
     config = settings.build(ReportConfig)
     names = [path.rstrip("/").removesuffix(_METRICS).removesuffix(".state") for path in config.run_paths]
-    check_output(config.output_path, [*names, *(name + _METRICS for name in names)])
+    if not config.output_path.lower().endswith((".html", ".htm")):  # So that it replaces none of a run's files.
+        raise InputError(f"{config.output_path}: --output_path must end in .html")
+    check_output(config.output_path, names)
     runs = [_read_run(name, colour) for name, colour in zip(names, cycle(_COLOURS))]
     page = [_HEAD, "<h2>Last scores</h2>", _scores(runs), *_curves(runs), *_differences(runs), *_confusions(runs)]
     with write_atomically(config.output_path) as file:

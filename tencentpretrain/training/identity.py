@@ -66,6 +66,8 @@ class Identity:
     def of(self, order: Order, optim: OptimConfig, model: ModelConfig) -> dict[str, Any]:
         """What no resumed run may change, besides its data."""
         batch = {"global batch (batch_size x accumulation_steps x processes)": order.global_batch}
+        if self.settings.get("batch_tokens"):  # batch_size then only sizes validation.
+            batch = {"number of batches in an update": order.global_batch // self.settings["batch_size"]}
         if any(str2target[name].compares_examples for name in model.target):  # Accumulation adds no negatives.
             hard = (
                 self.settings["train_hard_neg"] * self.settings["train_with_neg"]
