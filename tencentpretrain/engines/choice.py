@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 from collections.abc import Callable
 
 import torch
@@ -19,6 +20,8 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.layers.transformer import TransformerLayer
 from tencentpretrain.model import Model
 from tencentpretrain.optim import str2optimizer, str2scheduler
+
+logger = logging.getLogger(__name__)
 
 
 class EngineChoice:
