@@ -208,7 +208,8 @@ def test_a_second_text_that_only_some_records_have_is_used(space):
 
 
 def test_odd_labels_are_pointed_out(space):
-    space.write("train.tsv", table(8) + "1.0\tcat\n-\t\n")
+    space.write("train.tsv", table(8) + "1.0\tcat\n-\t\n" + "pos\tred\nPos.\tred\n" * 2)
     log = space.run(f"{SCRATCH} --output_model_path out --epochs_num 1").log
     assert "'1.0' and '1' are the same number" in log
+    assert "'Pos.' and 'pos' look alike" in log
     assert "a single row has the label '-'" in log

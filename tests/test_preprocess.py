@@ -147,6 +147,8 @@ def test_the_summary_accounts_for_every_row(space):
         ('{"text": "red"}\n{"text": \n', "--data_processor lm", ["corpus.txt:2", "JSON"]),
         ('{"text": "red"}\n{"body": "red"}\n', "--data_processor lm", ["corpus.txt:2", "text"]),
         ('{"text": "red"}\n' + "[" * 100_000, "--data_processor lm", ["corpus.txt:2", "nested"]),
+        ('{"text": "red\n{"text": "cat"}\n', "--data_processor lm", ["corpus.txt:1", "JSON"]),
+        ('{"text": ' + "[" * 100_000, "--data_processor lm", ["corpus.txt:1", "nested"]),
         ("红色\n".encode() * 9 + b"\xff\n", "--data_processor lm", ["corpus.txt:10", "utf-8"]),
         (gzip.compress(documents().encode())[:-30], "", ["corpus.txt", "cannot be read"]),
         (bytes(range(256)) + bytes(300), "", ["corpus.txt", "not a text file"]),
@@ -155,7 +157,7 @@ def test_the_summary_accounts_for_every_row(space):
         ('{"content": "red"}', "--data_processor llm_pretrain", ["corpus.txt:1", "'text'"]),
         (documents(), "--dataset_path corpus.txt", ["also an input"]),
     ],
-    ids=range(13),
+    ids=range(15),
 )
 def test_bad_input_is_named_and_spares_the_old_dataset(space, content, flags, causes):
     space.write("dataset.pt", "old")

@@ -175,3 +175,11 @@ def test_the_base_configs_export(space, kind, processor, head):
     )
     ours = plan.model().eval()(batch, predict=True)[processor]
     torch.testing.assert_close(ours, theirs[0, batch.labels[processor].rows], atol=1e-4, rtol=0)
+
+
+def test_a_tied_head_has_no_rate_of_its_own(space):
+    space.dataset("lm")
+    space.config("fast/gpt_tiny")
+    train = f"{TRAIN} --output_model_path out --total_steps 1 --head_lr_mult 2"
+    assert "--head_lr_mult is needless" in space.run(train).log
+    assert "--head_lr_mult is needless" not in space.run(f"{train} --no_tie_weights").log

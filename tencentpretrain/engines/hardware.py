@@ -25,6 +25,11 @@ class Hardware:
     device: torch.device
     precision: str = "auto"
 
+    def __post_init__(self) -> None:
+        # oneDNN and torch each keep 1,024 kernels, one per shape. Without padding, every batch brings new shapes.
+        for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "16")
+
     def dtype(self, training: bool) -> torch.dtype:
         """Of the matrix products."""
         if self.precision != "auto":

@@ -1,5 +1,6 @@
 """Optimizers and rate schedules, as the original computes them."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,8 @@ str2optimizer: Registry[Callable[[list[dict[str, Any]], float], Optimizer]] = Re
     "optimizer", {"adamw": AdamW, "adafactor": Adafactor, "muon": Muon}
 )
 
+logger = logging.getLogger(__name__)
+
 _NEVER_DECAYED = ("bias", "gamma", "beta")
 _NOT_DECAYED_IN_PRETRAINING = ("layer_norm.weight", "layer_norm_1.weight", "layer_norm_2.weight")
 
@@ -33,14 +36,11 @@ def build_optimizer(model: nn.Module, config: OptimConfig, pretraining: bool = T
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             is_exempt = is_adapter_key(name) or any(part in name for part in exempt)
-            scale = (
-                config.muon_lr_mult
-                if parameter in matrices
-                else config.head_lr_mult
-                if name.startswith("target.")
-                else 1.0
-            )
-            grouped[0.0 if is_exempt else config.weight_decay, scale, parameter in matrices].append(parameter)
+            is_head, is_hidden = name.startswith("target."), parameter in matrices
+            scale = config.muon_lr_mult if is_hidden else config.head_lr_mult if is_head else 1.0
+            grouped[0.0 if is_exempt else config.weight_decay, scale, is_hidden].append(parameter)
+    if config.head_lr_mult not in (1.0, *(scale for _, scale, is_hidden in grouped if not is_hidden)):
+        logger.info("--head_lr_mult is needless: no head trains weights of its own")
     shared: dict[str, Any] = {}  # A plugin's optimizer keeps its own defaults.
     if config.optimizer in ("adamw", "muon"):
         shared = {

@@ -1,6 +1,7 @@
 """Classification of a text or a pair of texts."""
 
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -131,6 +132,11 @@ def classes_of(path: str, rows: Sequence[TableRow]) -> LabelSet:
     if respelled := [name for name in counts if name not in labels.names]:
         same = labels.names[labels.number(respelled[0])]
         logger.warning("%s: the labels %r and %r are the same number, and so one class", path, respelled[0], same)
+    looks: dict[str, str] = {}
+    for name in labels.names:
+        look = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+        if (first := looks.setdefault(look, name)) != name:
+            logger.warning("%s: the labels %a and %a look alike, but are two classes", path, first, name)
     if lone := [name for name in labels.names if counts[name] == 1]:
         logger.warning("%s: a single row has the label %s; is it data?", path, ", ".join(map(repr, lone[:5])))
     return labels

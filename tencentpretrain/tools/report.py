@@ -24,7 +24,10 @@ logger = logging.getLogger(__name__)
 
 _METRICS = ".metrics.jsonl"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's.
-_SPLITS: dict[str, dict[str, Any]] = {"train": {"linewidth": 1, "alpha": 0.6}, "test": {"marker": "*", "markersize": 10, "linestyle": ""}}
+_SPLITS: dict[str, dict[str, Any]] = {
+    "train": {"linewidth": 1, "alpha": 0.6},
+    "test": {"marker": "*", "markersize": 10, "linestyle": ""},
+}
 _HELD_OUT: dict[str, Any] = {"marker": "o", "markersize": 4, "linewidth": 2}
 _CAPTIONS = {"lr": "learning rate", "tokens_per_second": "tokens per second", "mfu": "model FLOPs utilisation"}
 _AXES = ("step", "tokens", "seconds")
