@@ -51,6 +51,10 @@ def map_in_order(
                 one, future = pending.popleft()
                 yield one, _await(future, pool)
         yield from ((one, _await(future, pool)) for one, future in pending)
+    except BrokenProcessPool:
+        if sys.version_info < (3, 11, 5):  # There the pool would go on writing to a pipe that nobody reads.
+            pool._call_queue._reader.close()  # type: ignore[attr-defined, unused-ignore]
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -43,6 +43,8 @@ def joined(place: Place, backend: str) -> Iterator[None]:
         raise InputError(f"the ranks could not meet at {place.address}: {str(error).splitlines()[0]}") from error
     try:
         with _Heartbeat(store.clone(), place):
+            if backend == "gloo":  # A rank that fails at once must not leave while another is still connecting.
+                dist.barrier()
             yield
     except RuntimeError as error:
         if _BROKEN_CONNECTION.search(str(error)):
