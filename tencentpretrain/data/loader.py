@@ -36,7 +36,7 @@ class DataLoader(ABC):
         """All chance must come from `rng`, which is keyed by the seed, the epoch and the index."""
 
     def batch(self, draws: Sequence[Draw], seed: int) -> Batch:
-        examples = [self.example(one.example, np.random.default_rng((seed, *one))) for one in draws]
+        examples = [self._drawn(one, seed) for one in draws]
         return collate(examples, self.seq_length)
 
     def finish(self, batch: Batch) -> Batch:
@@ -44,8 +44,11 @@ class DataLoader(ABC):
         return batch
 
     def tokens_of(self, one: Draw, seed: int) -> int:
-        example = self.example(one.example, np.random.default_rng((seed, *one)))
+        example = self._drawn(one, seed)
         return sum(len(text.ids) for name in example.streams for text in example.texts(name))
+
+    def _drawn(self, one: Draw, seed: int) -> Example:
+        return self.example(one.example, np.random.default_rng((seed, *one)))
 
     def own_batches(self, draws: Sequence[Draw], batch_size: int, seed: int) -> Iterator[Batch]:
         return self.dealt_batches(list(in_groups(draws, batch_size)), seed)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tencentpretrain import distributed
 from tencentpretrain.config import ModelConfig, OptimConfig, Settings
-from tencentpretrain.config.options import Config
+from tencentpretrain.config.options import Config, options_of
 from tencentpretrain.data.order import Order
 from tencentpretrain.errors import InputError
 from tencentpretrain.targets import str2target
@@ -26,17 +26,7 @@ _OF_THE_MOMENT: tuple[str, ...] = (
 )
 _OF_THE_MOMENT += ("loader_workers", "peak_tflops")
 # A resumed run may change these, with a warning.
-_SHAPE_THE_RUN: tuple[str, ...] = (
-    "learning_rate",
-    "scheduler",
-    "warmup",
-    "lr_decay",
-    "weight_decay",
-    "max_grad_norm",
-    "precision",
-)
-_SHAPE_THE_RUN += ("adam_bias_correction", "adam_beta1", "adam_beta2", "adam_eps", "muon_lr_mult", "muon_momentum")
-_SHAPE_THE_RUN += ("head_lr_mult",)
+_SHAPE_THE_RUN = (*(name for name in options_of(OptimConfig) if name != "optimizer"), "precision")
 _SET_THE_LENGTH = ("total_steps", "epochs_num")
 _COUNT_BATCHES = ("total_steps", "report_steps", "save_checkpoint_steps", "eval_steps")
 _SHARED_BY_RANKS = (*_SHAPE_THE_RUN, *_COUNT_BATCHES, "epochs_num", "stop_at_step", "batch_size", "deepspeed")

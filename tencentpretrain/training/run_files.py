@@ -5,7 +5,7 @@ import json
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -132,7 +132,10 @@ class RunFiles(contextlib.ExitStack):
             raise InputError(f"{self.folder}: holds an unfinished run; --resume continues it, --overwrite discards it")
         if settings["resume"] and not other:
             logger.info("%s: no saved state, so the run starts from the beginning", self.folder)
-        return read_state(Path(other)) if other else None
+        if not other:
+            return None
+        parent = read_state(Path(other))  # A branch must not draw over its parent's curves.
+        return replace(parent, settings={**parent.settings, "tensorboard_dir": None})
 
 
 def _summary_writer() -> Any:

@@ -4,7 +4,6 @@ import itertools
 import json
 import logging
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -56,9 +55,7 @@ class Start:
         self.checkpoint: Checkpoint | None = None
         self._base: dict[str, str] | None = None
         if state is not None:
-            own = Path(f"{settings['output_model_path']}.state").resolve() == state.path.resolve()
-            # A branch must not draw over its parent's curves.
-            settings.inherit({**state.settings, **({} if own else {"tensorboard_dir": None})}, state.path)
+            settings.inherit(state.settings, state.path)
             settings.mark_needless(_GIVE_WEIGHTS, "the weights come from the saved state")
             config = {name: value for name, value in state.settings.items() if name in options_of(ModelConfig)}
             self.checkpoint = Checkpoint(state.path, state.weights, {**state.about, "config": config})
