@@ -54,6 +54,11 @@ class Layout:
     def longest(self) -> int:
         return int(self.lengths.max(initial=0))
 
+    @property
+    def is_full(self) -> bool:
+        """Whether every sequence has the whole width, so that the stream is a rectangle as it lies."""
+        return self.tokens == len(self.lengths) * self.width
+
     def tensor(self, host: npt.NDArray[np.generic]) -> Tensor:
         return send(torch.from_numpy(host), self.positions.device)
 

@@ -80,8 +80,11 @@ class RunConfig(ModelRunConfig):
         minimum=0,
         also=("num_workers",),
     )
-    compile: bool = option(
-        False, "torch.compile the transformer layers on a GPU, or their feed-forward blocks on a CPU"
+    compile: bool = option(False, "torch.compile each transformer layer, the token loss and Muon's iteration")
+    fast_paths: tuple[str, ...] = option(
+        ("auto",),
+        "auto is bf16_residuals on a CPU and none on a GPU",
+        choices=("auto", "none", "bf16_residuals", "cudnn_attention", "fp32_accumulation"),
     )
 
     def __post_init__(self) -> None:

@@ -103,7 +103,8 @@ def collate(examples: Sequence[Example], seq_length: int | None = None) -> Batch
 
 def _stream(texts: list[Text], seq_length: int | None) -> Stream:
     ids, segments = _tensor([text.ids for text in texts]), _tensor([text.segments for text in texts])
-    layout = Layout.of([len(text.ids) for text in texts], seq_length)
+    is_image = texts[0].media is not None and texts[0].media.ndim == 3 and texts[0].first_segment is None
+    layout = Layout.of([len(text.ids) for text in texts], None if is_image else seq_length)  # Images are never padded.
     if positions := [text.positions for text in texts if text.positions is not None]:
         layout = Layout(layout.lengths, _tensor(positions), layout.width)
     media = [torch.from_numpy(text.media) for text in texts if text.media is not None]

@@ -5,14 +5,16 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Stream
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
-from tencentpretrain.layers.attention import can_attend_flat, scale_of
+from tencentpretrain.layers.attention import scale_of
 from tencentpretrain.layers.attention_plan import plan_attention
 from tencentpretrain.layers.norms import RMSNorm, build_outer_norm
 from tencentpretrain.layers.positions import RelativePositionBias
+from tencentpretrain.layers.stack import Passage
 from tencentpretrain.layers.transformer import TransformerLayer
+from tencentpretrain.layers.tuning import Tunable
 
 
-class TransformerDecoder(nn.Module):
+class TransformerDecoder(Tunable):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -34,9 +36,12 @@ class TransformerDecoder(nn.Module):
 
     def forward(self, x: Tensor, stream: Stream, encoded: Tensor, source: Stream, rows: Tensor | None = None) -> Tensor:
         """[T, H] -> [rows, H], reading `encoded`, the states of `source`."""
-        biases, is_flat = [] if self.self_pos_emb is None else [self.self_pos_emb], can_attend_flat(self.config, x)
-        plan = plan_attention(stream, stream, "causal", biases, may_be_flat=is_flat)
-        memory = encoded, plan_attention(stream, source, "fully_visible", may_be_flat=is_flat)
+        passage = Passage(self, self.config, x, stream, rows)
+        biases = [] if self.self_pos_emb is None else [self.self_pos_emb]
+        plan = plan_attention(stream, stream, "causal", biases, sizing=passage.sizing)
+        cross_plan = plan_attention(stream, source, "fully_visible", sizing=passage.sizing)
+        x, memory = passage.enter(x, stream), (passage.enter(encoded, source), cross_plan)
         for number, layer in enumerate(self.transformer_decoder, 1):
-            x, _ = layer(x, plan, rows if number == len(self.transformer_decoder) else None, memory=memory)
+            x, _ = layer(x, plan, passage.rows if number == len(self.transformer_decoder) else None, memory=memory)
+        x = passage.leave(x)
         return x if self.layer_norm is None else self.layer_norm(x)

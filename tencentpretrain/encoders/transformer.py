@@ -8,15 +8,18 @@ from tencentpretrain.batch import Stream
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.encoders.base import Encoder
 from tencentpretrain.errors import InputError
-from tencentpretrain.layers.attention import can_attend_flat, head_size_of, scale_of
+from tencentpretrain.layers.attention import head_size_of, scale_of
 from tencentpretrain.layers.attention_plan import Plan, PositionBias, plan_attention
 from tencentpretrain.layers.norms import build_norm
 from tencentpretrain.layers.positions import RelativePositionBias, alibi_bias, window_bias
 from tencentpretrain.layers.rotary import Rotary
+from tencentpretrain.layers.sizing import Sizing
+from tencentpretrain.layers.stack import Passage
 from tencentpretrain.layers.transformer import TransformerLayer
+from tencentpretrain.layers.tuning import Tunable
 
 
-class TransformerEncoder(Encoder):
+class TransformerEncoder(Encoder, Tunable):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.sight = config, config.mask
@@ -57,14 +60,17 @@ class TransformerEncoder(Encoder):
         }
 
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:
-        plans, scores = {is_local: self._plan(stream, is_local, x) for is_local in sorted(set(self.is_local))}, None
+        passage = Passage(self, self.config, x, stream, rows)
+        plans = {is_local: self._plan(stream, is_local, passage.sizing) for is_local in sorted(set(self.is_local))}
         if self.linear is not None:
-            x = self.linear(x)
+            x = self.linear(x).to(x.dtype)
+        x, scores = passage.enter(x, stream), None
         for number, (layer, is_local) in enumerate(zip(self.layers, self.is_local, strict=True), 1):
-            x, scores = layer(x, plans[is_local], rows if number == len(self.layers) else None, scores)
+            x, scores = layer(x, plans[is_local], passage.rows if number == len(self.layers) else None, scores)
+        x = passage.leave(x)
         return x if self.layer_norm is None else self.layer_norm(x)
 
-    def _plan(self, stream: Stream, is_local: bool, x: Tensor) -> Plan:
+    def _plan(self, stream: Stream, is_local: bool, sizing: Sizing) -> Plan:
         config = self.config
         biases: list[PositionBias] = [] if self.relative_pos_emb is None else [self.relative_pos_emb]
         if config.alibi_position_embedding:
@@ -72,4 +78,4 @@ class TransformerEncoder(Encoder):
         if is_local:
             biases.append(functools.partial(window_bias, config.require("local_attention_window")))
         turns = self.rotaries[is_local].turns(stream.layout.positions) if self.rotaries else None
-        return plan_attention(stream, stream, config.mask, biases, turns, can_attend_flat(config, x))
+        return plan_attention(stream, stream, config.mask, biases, turns, sizing)

@@ -17,6 +17,7 @@ from tencentpretrain.checkpoint.weights import host_values
 from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import Diverged
+from tencentpretrain.layers.tuning import Tuning
 from tencentpretrain.model import Model
 from tencentpretrain.optim import set_rate
 
@@ -57,6 +58,7 @@ class Engine(ABC):
 
     optimizer: torch.optim.Optimizer
     shards_weights = False
+    tuning = Tuning()
     adversary: Adversary | None = None
 
     def __init__(self, model: Model, hardware: Hardware) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable
 
 import torch
@@ -14,14 +13,13 @@ from tencentpretrain.config.tasks import AdversaryConfig
 from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.deepspeed import DeepSpeedEngine, DeepSpeedSetup
-from tencentpretrain.engines.hardware import Hardware, tune_allocator, tune_gpu
+from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.engines.prepare import choose_tuning, tune
 from tencentpretrain.errors import InputError
-from tencentpretrain.layers.transformer import TransformerLayer
 from tencentpretrain.model import Model
 from tencentpretrain.optim import str2optimizer, str2scheduler
-
-logger = logging.getLogger(__name__)
+from tencentpretrain.optim.muon import Muon
 
 
 class EngineChoice:
@@ -32,7 +30,6 @@ class EngineChoice:
         self._file = DeepSpeedFile(settings) if settings.build(ParallelConfig).uses_deepspeed else None
         self.zero_stage = self._file.stage if self._file else None
         self.hardware = Hardware(device, settings["precision"])
-        self.recomputes: bool = settings["checkpoint_activations"] or settings["deepspeed_checkpoint_activations"]
         _ = str2optimizer[settings["optimizer"]], str2scheduler[settings["scheduler"]]  # A wrong name fails now.
         settings.mark_needless(["warmup"] * (settings["scheduler"] == "constant"), "the constant schedule has none")
         settings.mark_needless(["deterministic"] * (device.type == "cpu"), "a CPU's kernels always repeat")
@@ -53,24 +50,21 @@ class EngineChoice:
             raise InputError(
                 "--contrastive_chunk_size does not work with ZeRO stage 3: ranks may differ in their chunks"
             )
+        self.tuning = choose_tuning(settings, self.hardware)
 
     def start(self, build_model: Callable[[], Model], config: OptimConfig, pretraining: bool) -> Engine:
         setup = DeepSpeedSetup(self._file, self.hardware) if self._file else None
-        if self.hardware.device.type == "cpu":
-            tune_allocator(keep_freed=setup is None)  # Whoever asks for ZeRO is short of memory.
-        else:
-            tune_gpu(self._settings["deterministic"])
+        # Whoever asks for ZeRO is short of memory.
+        self.hardware.set_up_for_training(self._settings["deterministic"], keep_freed=setup is None)
         with setup.sharding() if setup else contextlib.nullcontext():
             model = build_model()
         model.chunk_size = self._settings["contrastive_chunk_size"]
-        if self._settings["compile"] and self.hardware.device.type == "cuda":
-            logger.info("--compile applies only to layers that use FlashAttention: in 16 bits, with no attention bias")
-        for module in model.modules():
-            if isinstance(module, TransformerLayer):
-                module.recompute = self.recomputes
-                if self._settings["compile"]:
-                    module.compile_for(self.hardware.device)
+        tune(model, self.tuning)
         kind = functools.partial(DeepSpeedEngine, setup=setup) if setup else NativeEngine
         engine = kind(model, self.hardware, config, pretraining)
+        engine.tuning = self.tuning
+        if isinstance(engine.optimizer, Muon):
+            engine.optimizer.compiles = self.tuning.compiles
+            engine.optimizer.trains_in_bf16 = self.hardware.precision_name == "bf16"
         engine.adversary = Adversary(self._adversary, model) if self._adversary else None
         return engine

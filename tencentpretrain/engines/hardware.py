@@ -25,10 +25,26 @@ class Hardware:
     device: torch.device
     precision: str = "auto"
 
-    def __post_init__(self) -> None:
-        # oneDNN and torch each keep 1,024 kernels, one per shape. Without padding, every batch brings new shapes.
+    def set_up(self, keep_freed: bool = True, training: bool = False) -> None:
+        """Tune the process for this device, before it runs a model."""
+        if self.device.type == "cuda":
+            # It makes a plan for each new shape, which takes longer than a step. Full rows may ask for it by name.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            return
+        _tune_allocator(keep_freed)
+        # oneDNN and torch each keep 1,024 kernels, one per shape. In 16 bits sizes are rounded, so shapes come back;
+        # in fp32 they do not, and the kernels would only fill some 300 MiB.
+        capacity = 16 if self.dtype(training) == torch.float32 else 512
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-            os.environ.setdefault(name, "16")
+            os.environ.setdefault(name, str(capacity))
+
+    def set_up_for_training(self, deterministic: bool, keep_freed: bool) -> None:
+        """As `set_up`. A GPU's backward passes repeat bit for bit only if that is asked for."""
+        self.set_up(keep_freed, training=True)
+        if self.device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats only with a fixed workspace.
+            torch.use_deterministic_algorithms(deterministic)
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     def dtype(self, training: bool) -> torch.dtype:
         """Of the matrix products."""
@@ -72,6 +88,13 @@ def default_device() -> torch.device:
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
+def inference_hardware(precision: str) -> Hardware:
+    """The device on which a stored model runs, set up as for training."""
+    hardware = Hardware(default_device(), precision)
+    hardware.set_up()
+    return hardware
+
+
 def requested_device(gpu: int | None) -> torch.device:
     """The device of --gpu_ranks."""
     if gpu is None or not torch.cuda.is_available():
@@ -86,14 +109,7 @@ def requested_device(gpu: int | None) -> torch.device:
     return torch.device("cuda", gpu)
 
 
-def tune_gpu(deterministic: bool) -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats only with a fixed workspace.
-    torch.use_deterministic_algorithms(deterministic)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cuda.enable_cudnn_sdp(False)  # It builds a plan for each new shape, which takes longer than a step.
-
-
-def tune_allocator(keep_freed: bool) -> None:
+def _tune_allocator(keep_freed: bool) -> None:
     """Whether glibc keeps each step's freed tensors, which is faster, or hands them back to be zeroed again."""
     trim_threshold, mmap_threshold = -1, -3
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):

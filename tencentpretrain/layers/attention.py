@@ -1,25 +1,33 @@
 """The one attention: self or cross, any mask or bias, grouped-query or residual.
 
-Shapes: T tokens, b sequences in a group, n query heads, g key-value heads, d head width, Q queries, K keys.
+Shapes: T tokens, b lines in a rectangle, n query heads, g key-value heads, d head width, Q queries, K keys.
 """
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention_plan import AttentionPlan, FlatPlan, Plan, select_rows
 from tencentpretrain.layers.dropout import Dropout
-from tencentpretrain.layers.linear import Linear
 from tencentpretrain.layers.lora import projection
+from tencentpretrain.layers.norms import rms_norm
 from tencentpretrain.layers.rotary import rotate
+from tencentpretrain.layers.scores import attention_scores
+from tencentpretrain.layers.tuning import product_dtype
 
 Scores = list[Tensor | None]
-"""Per group, what residual attention hands to the next layer."""
+"""Per rectangle, what residual attention hands to the next layer."""
+
+_QUERY, _KEY, _VALUE = range(3)
+_LONGEST_FOR_PLAIN_PRODUCTS = 512
+_CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def head_size_of(config: ModelConfig) -> int:
@@ -32,11 +40,10 @@ def scale_of(config: ModelConfig) -> float:
 
 def can_attend_flat(config: ModelConfig, x: Tensor) -> bool:
     """Whether FlashAttention serves this device, precision and head size."""
-    is_narrow = x.dtype != torch.float32 or torch.is_autocast_enabled("cuda")
     fits = head_size_of(config) % 8 == 0 and head_size_of(config) <= 128 and not config.has_residual_attention
     return (
         x.is_cuda
-        and is_narrow
+        and product_dtype(x) != torch.float32
         and fits
         and torch.backends.cuda.is_flash_attention_available()
         and _is_ampere_or_later(x.device)
@@ -74,95 +81,90 @@ class Attention(nn.Module):
         previous: Scores | None = None,
     ) -> tuple[Tensor, Scores]:
         """Attend from x to itself, or to `memory`. Only `rows` of the result are computed in full and returned."""
+        x = x.to(product_dtype(x))  # Autocast would cast it for each of the three products.
         if isinstance(plan, FlatPlan):
             return self.final_linear(select_rows(self._attend_flat(x, plan, memory), rows)), []
-        groups = self._own_groups(x, plan) if memory is None else self._cross_groups(x, memory, plan)
+        queries = plan.queries.split(self._heads(_QUERY, x, plan.turns))
+        pairs = self._own_pairs(x, plan) if memory is None else self._memory_pairs(memory, plan)
         contexts, scores = [], []
-        for group, bias, earlier in zip(groups, plan.biases, previous or [None] * len(groups), strict=True):
-            query, key, value = (part.transpose(1, 2) for part in group)  # [b, n or g, Q or K, d]
-            context, score = self._attend(query, key, value, bias, earlier, plan.is_plain_causal)
+        for number, (query, (key, value)) in enumerate(zip(queries, pairs, strict=True)):
+            query, key, value = (part.transpose(1, 2) for part in (query, key, value))  # [b, n or g, Q or K, d]
+            bias, score = plan.biases[number], None
+            if self._needs_plain_products(query, key):
+                context, score = self._attend_plainly(query, key, value, bias, previous[number] if previous else None)
+            else:
+                context = self._attend_fused(query, key, value, bias, plan)
             contexts.append(context.transpose(1, 2).flatten(2))
             scores.append(score)
         return self.final_linear(select_rows(plan.queries.join(contexts), rows)), scores
 
-    def _own_groups(self, x: Tensor, plan: AttentionPlan) -> list[Sequence[Tensor]]:
-        """Queries, keys and values for each group, as [b, Q or K, n or g, d]."""
-        n, g, cache = self.heads_num, self.kv_heads_num, plan.cache
-        heads = self._project(x, 0, 3, fuse=cache is None)  # [T, n + 2g, d]
-        if plan.turns is not None or self.normalizes:
-            compared, values = heads.split([n + g, g], dim=1)
-            heads = torch.cat([self._prepare(compared, plan.turns), values], dim=1)
-        if cache is not None:
-            pairs = cache.extend(heads[:, n:])
-            if cache.is_continuing:
-                return [(heads[:, None, :n], *pairs.split([g, g], dim=2))]
-        return [rectangle.split([n, g, g], dim=2) for rectangle in plan.queries.split(heads)]
+    def _heads(self, role: int, x: Tensor, turns: Tensor | None = None) -> Tensor:
+        """[T, n or g, d]. Queries and keys come ready to be compared."""
+        heads = self.linear_layers[role](x).unflatten(1, (-1, self.head_size))
+        if self.normalizes and role != _VALUE:
+            heads = rms_norm(heads, None, eps=1e-6)
+        return heads if turns is None else rotate(heads, turns)
 
-    def _cross_groups(self, x: Tensor, memory: Tensor, plan: AttentionPlan) -> list[Sequence[Tensor]]:
-        cache, queries = plan.cache, plan.queries.split(self._prepare(self._project(x, 0, 1, fuse=False)))
-        if cache is not None and cache.is_continuing:
-            pairs = [cache.recall(width=plan.keys.shapes[0][1])]
-        else:
-            heads = self._project(memory, 1, 3, fuse=True)
-            if self.normalizes:
-                keys, values = heads.chunk(2, dim=1)
-                heads = torch.cat([self._prepare(keys), values], dim=1)
-            pairs = plan.keys.split(heads)
-            if cache is not None:
-                cache.remember(pairs[0])
-        return [(query, *pair.chunk(2, dim=2)) for query, pair in zip(queries, pairs, strict=True)]
+    def _own_pairs(self, x: Tensor, plan: AttentionPlan) -> Iterable[tuple[Tensor, ...]]:
+        """Keys and values for each rectangle, as [b, K, g, d]."""
+        key, value = self._heads(_KEY, x, plan.turns), self._heads(_VALUE, x)
+        if plan.cache is not None:
+            so_far = plan.cache.extend(torch.cat([key, value], dim=1))
+            if plan.cache.is_continuing:
+                return [so_far.chunk(2, dim=2)]
+        return list(zip(plan.keys.split(key), plan.keys.split(value), strict=True))
+
+    def _memory_pairs(self, memory: Tensor, plan: AttentionPlan) -> Iterable[tuple[Tensor, ...]]:
+        if plan.cache is not None and plan.cache.is_continuing:
+            return [plan.cache.recall(plan.keys.widths[0]).chunk(2, dim=2)]
+        keys, values = (plan.keys.split(self._heads(role, memory)) for role in (_KEY, _VALUE))
+        if plan.cache is not None:
+            plan.cache.remember(torch.cat([keys[0], values[0]], dim=2))
+        return list(zip(keys, values, strict=True))
 
     def _attend_flat(self, x: Tensor, plan: FlatPlan, memory: Tensor | None) -> Tensor:
         """FlashAttention takes the stream as it is. torch's public varlen_attn is this kernel without its dropout."""
-        n, g = self.heads_num, self.kv_heads_num
-        if memory is None:
-            query, key, value = self._project(x, 0, 3, fuse=True).split([n, g, g], dim=1)
-        else:
-            query, (key, value) = (
-                self._project(x, 0, 1, fuse=False),
-                self._project(memory, 1, 3, fuse=True).chunk(2, dim=1),
-            )
+        source = x if memory is None else memory
         context, *_ = torch.ops.aten._flash_attention_forward(
-            *(self._prepare(query, plan.turns), self._prepare(key, plan.turns), value),
+            *(self._heads(_QUERY, x, plan.turns), self._heads(_KEY, source, plan.turns), self._heads(_VALUE, source)),
             *(plan.query_offsets, plan.key_offsets, plan.longest_query, plan.longest_key),
             *(self.dropout.rate if self.training else 0.0, plan.is_causal, False),
             scale=self.scale,
         )
         return context.flatten(1)
 
-    def _prepare(self, heads: Tensor, turns: Tensor | None = None) -> Tensor:
-        """Queries or keys [T, heads, d], ready to be compared."""
-        if self.normalizes:
-            heads = F.rms_norm(heads, (self.head_size,), eps=1e-6).to(heads.dtype)
-        return heads if turns is None else rotate(heads, turns)
+    def _needs_plain_products(self, query: Tensor, key: Tensor) -> bool:
+        if self.is_residual:  # The fused kernel hides its scores.
+            return True
+        if not (query.is_cpu and self.training):
+            return False
+        # On a CPU the fused kernel falls back to torch's slow dropout. In 16 bits its backward pass is slow too:
+        # four times as slow as plain products at 128 keys, and as fast only past 1,000.
+        is_narrow = query.dtype != torch.float32
+        return self.dropout.is_active or (is_narrow and key.shape[2] <= _LONGEST_FOR_PLAIN_PRODUCTS)
 
-    def _project(self, x: Tensor, start: int, stop: int, fuse: bool) -> Tensor:
-        """Query, key and value projections `start` to `stop`, side by side and cut into heads."""
-        layers: list[nn.Linear] = list(self.linear_layers)[start:stop]  # type: ignore[assignment]
-        # One product instead of three; for a single new token, joining the weights would cost more than it saves.
-        # The batch has no say, because ZeRO 3 needs all ranks to choose alike.
-        if fuse and all(type(layer) is Linear for layer in layers):
-            bias = None if layers[0].bias is None else torch.cat([layer.bias for layer in layers])
-            projected = F.linear(x, torch.cat([layer.weight for layer in layers]), bias)
-        else:
-            projected = torch.cat([layer(x) for layer in layers], dim=1)
-        return projected.unflatten(1, (-1, self.head_size))
+    def _attend_fused(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, plan: AttentionPlan
+    ) -> Tensor:
+        if self.training:
+            key, value = self._per_query_head(key), self._per_query_head(value)
+        mask = None if plan.is_plain_causal or bias is None else bias.to(query.dtype)
+        rate = self.dropout.rate if self.training else 0.0
+        options: dict[str, Any] = {"scale": self.scale, "enable_gqa": key.shape[1] < query.shape[1]}
+        with sdpa_kernel(_CUDNN_FIRST, set_priority=True) if plan.prefers_cudnn else contextlib.nullcontext():
+            return F.scaled_dot_product_attention(query, key, value, mask, rate, plan.is_plain_causal, **options)
 
-    def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, earlier: Tensor | None, is_causal: bool
+    def _attend_plainly(
+        self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, earlier: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        repeats = self.heads_num // self.kv_heads_num
-        if repeats > 1 and (self.training or self.is_residual):
-            key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
-        # The fused kernel hides its scores, and on a CPU it falls back to torch's slow dropout.
-        if not self.is_residual and not (self.dropout.is_active and query.device.type == "cpu"):
-            mask = None if is_causal or bias is None else bias.to(query.dtype)
-            rate = self.dropout.rate if self.training else 0.0
-            options: dict[str, Any] = {"scale": self.scale, "enable_gqa": key.shape[1] < query.shape[1]}
-            return F.scaled_dot_product_attention(query, key, value, mask, rate, is_causal, **options), None
-        scores = (query * self.scale) @ key.transpose(2, 3)  # [b, n, Q, K]
-        for addend in (bias, earlier):
-            if addend is not None:
-                scores = scores + addend
-        weights = self.dropout(scores.softmax(-1, dtype=torch.float32).to(value.dtype))
+        key, value = self._per_query_head(key), self._per_query_head(value)
+        scores = attention_scores(query, key, bias, self.scale)
+        if self.is_residual:  # These add up over the layers.
+            scores = scores.float() if earlier is None else scores + earlier
+        weights = self.dropout(scores.softmax(-1).to(value.dtype))
         return weights @ value, scores if self.is_residual else None
+
+    def _per_query_head(self, heads: Tensor) -> Tensor:
+        """[b, g, K, d] -> [b, n, K, d]"""
+        repeats = self.heads_num // self.kv_heads_num
+        return heads if repeats == 1 else heads.repeat_interleave(repeats, dim=1)

@@ -1,7 +1,6 @@
-"""How a flat stream is cut into rectangles for attention; made once per batch and shared by all layers.
+"""What attention needs to know of a batch; made once, and shared by all layers.
 
-One rectangle for the whole batch wastes work on padding, and one per sequence wastes it on kernel launches.
-So sequences of like length form a few groups. Shapes: b sequences in a group, n heads, Q queries, K keys.
+Shapes: b lines in a rectangle, n heads, Q queries, K keys.
 """
 
 import functools
@@ -14,52 +13,29 @@ from torch import Tensor
 
 from tencentpretrain.batch import Ints, Layout, Stream
 from tencentpretrain.cache import Cache
+from tencentpretrain.layers.rectangles import EMPTY, Grids, Rectangles, grid_of, group_by_length, pack
+from tencentpretrain.layers.sizing import Sizing, pad_rows
+from tencentpretrain.layers.tuning import let_vary
 
 PositionBias = Callable[[Tensor], Tensor]
 """See layers/positions.py."""
 
-# What one more group costs, in query-key pairs.
+# What one more rectangle costs, in query-key pairs.
 _GROUP_COST = {"cpu": 12_000}
 _ACCELERATOR_GROUP_COST = 4_000_000
-
-
-class Rectangles:
-    """Moves rows between [T, ...] and one [b, width, ...] per group."""
-
-    def __init__(self, layout: Layout, groups: list[Ints]) -> None:
-        lengths = [layout.lengths[members, None] for members in groups]
-        self.shapes = [(len(length), int(length.max())) for length in lengths]
-        self.is_real = [np.arange(width) < length for (_, width), length in zip(self.shapes, lengths, strict=True)]
-        # A padding slot repeats its sequence's first row: it is masked as a key and discarded as a query.
-        rows = np.concatenate(
-            [
-                (layout.offsets[members, None] + np.arange(real.shape[1]) * real).ravel()
-                for members, real in zip(groups, self.is_real, strict=True)
-            ]
-        )
-        real_slots = np.flatnonzero(np.concatenate([real.ravel() for real in self.is_real]))
-        in_place = np.array_equal(rows, np.arange(layout.tokens))
-        self._rows = None if in_place else layout.tensor(rows)
-        self._slots = None if in_place else layout.tensor(real_slots[np.argsort(rows[real_slots])])
-
-    def split(self, flat: Tensor) -> list[Tensor]:
-        slots = select_rows(flat, self._rows)
-        parts = slots.split([count * width for count, width in self.shapes]) if len(self.shapes) > 1 else [slots]
-        return [part.unflatten(0, shape) for part, shape in zip(parts, self.shapes, strict=True)]
-
-    def join(self, rectangles: list[Tensor]) -> Tensor:
-        parts = [rectangle.flatten(0, 1) for rectangle in rectangles]
-        return select_rows(torch.cat(parts) if len(parts) > 1 else parts[0], self._slots)
+_NEW_KERNELS_COST = 40_000
+_AS_IT_IS = Sizing()
 
 
 @dataclass(frozen=True)
 class AttentionPlan:
     queries: Rectangles
     keys: Rectangles
-    biases: list[Tensor | None]  # Per group, added to the scaled scores [b, n, Q, K]; -inf hides a key.
+    biases: list[Tensor | None]  # Per rectangle, added to the scaled scores [b, n, Q, K]; -inf hides a key.
     is_plain_causal: bool  # The biases hold the causal mask and nothing else.
     turns: Tensor | None  # Of rotary positions.
     cache: Cache | None
+    prefers_cudnn: bool = False
 
 
 @dataclass(frozen=True)
@@ -68,7 +44,7 @@ class FlatPlan:
 
     query_offsets: Tensor  # [B + 1]
     key_offsets: Tensor
-    longest_query: int
+    longest_query: int  # Or any larger number.
     longest_key: int
     is_causal: bool
     turns: Tensor | None
@@ -83,36 +59,53 @@ def plan_attention(
     mask: str,
     by_distance: Sequence[PositionBias] = (),
     turns: Tensor | None = None,
-    may_be_flat: bool = False,
+    sizing: Sizing = _AS_IT_IS,
 ) -> Plan:
-    device, cache = keys.ids.device, queries.cache
-    if may_be_flat and cache is None and not by_distance and mask != "causal_with_prefix":
-        layouts = queries.layout, keys.layout
-        offsets = [layout.tensor(layout.offsets.astype(np.int32)) for layout in layouts]
-        return FlatPlan(offsets[0], offsets[1], layouts[0].longest, layouts[1].longest, mask == "causal", turns)
+    """The plan for attending from `queries` to `keys`, which are one stream in self-attention."""
+    cache, is_full = queries.cache, queries.layout.is_full and keys.layout.is_full
     if cache is not None and cache.is_continuing and queries is keys:
         return _plan_next_token(queries, cache, by_distance, turns)
-    groups = [np.arange(len(keys.layout.lengths))]  # The cache holds the encoder's output as one rectangle.
-    if cache is None or queries is keys:
-        group_cost = _GROUP_COST.get(device.type, _ACCELERATOR_GROUP_COST)
-        groups = group_by_length(queries.layout.lengths, keys.layout.lengths, group_cost)
-    key_rectangles = Rectangles(keys.layout, groups)
-    query_rectangles = key_rectangles if queries is keys else Rectangles(queries.layout, groups)
-    position_bias = None
-    if by_distance:
-        positions = torch.arange(keys.layout.longest, device=device)
-        distances = (positions - positions[:, None])[None]
-        position_bias = functools.reduce(torch.add, (bias(distances) for bias in by_distance))
-    biases = []
-    for is_real, segments in zip(key_rectangles.is_real, key_rectangles.split(keys.segments), strict=True):
-        width = is_real.shape[1]
-        visible = _visible(mask, None if is_real.all() else keys.layout.tensor(is_real), segments)
-        bias = None if visible is None else torch.where(visible, 0.0, -torch.inf)
-        if position_bias is not None:
-            own = position_bias[:, :, :width, :width]
-            bias = own if bias is None else own + bias
-        biases.append(bias)
-    return AttentionPlan(query_rectangles, key_rectangles, biases, mask == "causal" and not by_distance, turns, cache)
+    if turns is not None:
+        turns = pad_rows(turns, sizing.rows_for(queries.layout))
+    if sizing.is_compiled:
+        let_vary(turns, 0)
+    prefers_cudnn = sizing.prefers_cudnn and is_full
+    if sizing.may_be_flat and not (prefers_cudnn or cache or by_distance or mask == "causal_with_prefix"):
+        return _plan_flat(queries.layout, keys.layout, mask, turns, sizing)
+
+    arrangement, shares_lines = _arrange(queries, keys, sizing)
+    moves = sizing.is_compiled and not is_full  # Also where rows happen to lie right, or that would be a new graph.
+    key_rectangles = query_rectangles = Rectangles(
+        keys.layout, [grids.keys for grids in arrangement], sizing.rows_for(keys.layout), moves
+    )
+    if queries is not keys:
+        query_rectangles = Rectangles(
+            queries.layout, [grids.queries for grids in arrangement], sizing.rows_for(queries.layout), moves
+        )
+    tells_sequences_apart = shares_lines or moves
+    masks = [_visible(mask, grids, queries, keys, tells_sequences_apart) for grids in arrangement]
+    biases = _biases(masks, [grids.keys.shape[1] for grids in arrangement], by_distance, keys.ids.device)
+    if sizing.is_compiled:
+        query_rectangles.let_vary()
+        key_rectangles.let_vary()
+        let_vary(biases[0], *((0, 2, 3) if moves else (0,)))
+    is_plain_causal = mask == "causal" and not by_distance and not tells_sequences_apart
+    return AttentionPlan(query_rectangles, key_rectangles, biases, is_plain_causal, turns, cache, prefers_cudnn)
+
+
+def select_rows(x: Tensor, rows: Tensor | None) -> Tensor:
+    """None stands for every row. Unlike x[rows], index_select has a reproducible backward pass on a CPU."""
+    return x if rows is None else x.index_select(0, rows)
+
+
+def _plan_flat(queries: Layout, keys: Layout, mask: str, turns: Tensor | None, sizing: Sizing) -> FlatPlan:
+    query_offsets, key_offsets = (layout.tensor(layout.offsets.astype(np.int32)) for layout in (queries, keys))
+    longest_query, longest_key = queries.longest, keys.longest
+    if sizing.is_compiled:  # These two numbers become part of the graph.
+        longest_query, longest_key = (1 << (layout.width - 1).bit_length() for layout in (queries, keys))
+        let_vary(query_offsets, 0)
+        let_vary(key_offsets, 0)
+    return FlatPlan(query_offsets, key_offsets, longest_query, longest_key, mask == "causal", turns)
 
 
 def _plan_next_token(
@@ -122,44 +115,65 @@ def _plan_next_token(
     distances = torch.arange(cache.width, device=stream.ids.device) - stream.layout.positions[:, None, None]
     bias = torch.where(distances[:, None] > 0, -torch.inf, 0.0)
     bias = functools.reduce(torch.add, (own(distances) for own in by_distance), bias)
-    rectangle = Rectangles(stream.layout, [np.arange(stream.layout.tokens)])
+    count = stream.layout.tokens
+    rectangle = Rectangles(stream.layout, [np.arange(count)[:, None]], count)
     return AttentionPlan(rectangle, rectangle, [bias], False, turns, cache)
 
 
-def group_by_length(query_lengths: Ints, key_lengths: Ints, group_cost: int) -> list[Ints]:
-    """Split the sequences, longest first, wherever that saves more padding than a group costs."""
+def _arrange(queries: Stream, keys: Stream, sizing: Sizing) -> tuple[list[Grids], bool]:
+    """The rectangles, and whether sequences share their lines."""
+    layouts = queries.layout, keys.layout
 
-    def split(members: Ints) -> list[Ints]:
-        if len(members) == 1:
-            return [members]
-        head = area_of_prefixes(members)
-        tail = area_of_prefixes(members[::-1])[::-1]
-        areas = head[:-1] + tail[1:]
-        cut = int(areas.argmin()) + 1
-        if head[-1] - areas[cut - 1] <= group_cost:
-            return [np.sort(members)]
-        return split(members[:cut]) + split(members[cut:])
+    def width_of(layout: Layout, members: Ints) -> int:
+        return layout.width if layout.is_full else sizing.width_for(int(layout.lengths[members].max()))
 
-    def area_of_prefixes(members: Ints) -> Ints:
-        widest = np.maximum.accumulate
-        return np.arange(1, len(members) + 1) * widest(query_lengths[members]) * widest(key_lengths[members])
-
-    return split(np.argsort(-query_lengths * key_lengths, kind="stable"))
-
-
-def select_rows(x: Tensor, rows: Tensor | None) -> Tensor:
-    """None stands for every row. Unlike x[rows], index_select has a reproducible backward pass on a CPU."""
-    return x if rows is None else x.index_select(0, rows)
+    everyone = np.arange(len(keys.layout.lengths))
+    groups, cost = [everyone], _GROUP_COST.get(keys.ids.device.type, _ACCELERATOR_GROUP_COST)
+    if sizing.builds_kernels and not sizing.is_compiled:
+        cost += _NEW_KERNELS_COST
+    if queries.cache is None or queries is keys:  # The cache holds the encoder's output as one rectangle.
+        groups = group_by_length(queries.layout.lengths, keys.layout.lengths, cost)
+    grouped = [Grids(*(grid_of(one, members, width_of(one, members)) for one in layouts)) for members in groups]
+    if len(groups) == 1 or not (sizing.is_compiled or sizing.builds_kernels):
+        return grouped, False
+    packed = pack(*layouts, *(width_of(one, everyone) for one in layouts))
+    # A graph has a fixed number of rectangles.
+    if sizing.is_compiled or packed.pairs + cost <= sum(grids.pairs + cost for grids in grouped):
+        return [packed], True
+    return grouped, False
 
 
-def _visible(mask: str, is_real: Tensor | None, segments: Tensor) -> Tensor | None:
+def _visible(mask: str, grids: Grids, queries: Stream, keys: Stream, tells_sequences_apart: bool) -> Tensor | None:
     """Broadcastable to [b, n, Q, K], or None if every key is visible."""
-    real_keys = None if is_real is None else is_real[:, None, None, :]
+    layout, visible = keys.layout, None
+    if tells_sequences_apart:
+        asking = layout.tensor(_sequences_at(grids.queries, queries.layout))[:, None, :, None]
+        asked = layout.tensor(_sequences_at(grids.keys, layout))[:, None, None, :]
+        visible = (asking == asked) | (asking == EMPTY)  # An empty query must see something.
+    elif mask != "causal" and (grids.keys == EMPTY).any():  # Empty slots come last, out of a causal query's sight.
+        visible = layout.tensor(grids.keys != EMPTY)[:, None, None, :]
     if mask == "fully_visible":
-        return real_keys
-    width = segments.shape[1]
-    earlier = torch.ones(1, 1, width, width, dtype=torch.bool, device=segments.device).tril()
-    if mask == "causal":
-        return earlier  # Padding comes last, so no real query can see it.
-    visible = earlier | (segments == 1)[:, None, None, :]
-    return visible if real_keys is None else visible & real_keys
+        return visible
+    width = grids.keys.shape[1]
+    allowed = torch.ones(1, 1, width, width, dtype=torch.bool, device=keys.ids.device).tril()
+    if mask == "causal_with_prefix":
+        allowed = allowed | (keys.segments[layout.tensor(grids.keys)] == 1)[:, None, None, :]
+    return allowed if visible is None else visible & allowed
+
+
+def _sequences_at(grid: Ints, layout: Layout) -> Ints:
+    """The number of the sequence at each slot, or EMPTY."""
+    return np.where(grid == EMPTY, EMPTY, np.searchsorted(layout.offsets, grid, side="right") - 1)
+
+
+def _biases(
+    masks: list[Tensor | None], widths: list[int], by_distance: Sequence[PositionBias], device: torch.device
+) -> list[Tensor | None]:
+    biases = [None if visible is None else torch.where(visible, 0.0, -torch.inf) for visible in masks]
+    if not by_distance:
+        return biases
+    positions = torch.arange(max(widths), device=device)
+    distances = (positions - positions[:, None])[None]
+    of_widest = functools.reduce(torch.add, (bias(distances) for bias in by_distance)).contiguous()
+    own = [of_widest[:, :, :width, :width] for width in widths]
+    return [one.clone() if bias is None else one + bias for one, bias in zip(own, biases, strict=True)]

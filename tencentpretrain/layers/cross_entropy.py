@@ -11,11 +11,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tencentpretrain.batch import LossTerm
+from tencentpretrain.layers.logit_chunk import NO_TARGET, Scoring, score_by_formula, score_in_place
+from tencentpretrain.layers.sizing import Sizing, builds_kernels, pad_rows
+from tencentpretrain.layers.tuning import Tuning, compiled, let_vary, product_dtype
 
 _CHUNK_LOGITS = {"cpu": 1 << 23}
 _ACCELERATOR_CHUNK_LOGITS = 1 << 27
-_ALIGNMENT = 64
-_LEAST_CHUNK_ROWS = 128  # Below this, the products wait for the weights to arrive from memory.
+_ALIGNMENT = 64  # The fast 16-bit products need rows of whole cache lines.
+_CHUNK_ROWS_STEP = 128  # With fewer rows, the products wait for the weights to arrive from memory.
+_UNTUNED = Tuning()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> LossTerm:
@@ -31,15 +35,16 @@ def linear_cross_entropy(
     smoothing: float = 0.0,
     free_id: int | None = None,
     cap: float | None = None,
+    tuning: Tuning = _UNTUNED,
 ) -> LossTerm:
     """The loss of `hidden @ weight.T + bias`. Targets equal to `free_id` cost nothing, yet are counted."""
-    device = hidden.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
-    with torch.autocast(device, enabled=False):
-        total, correct = _Fused.apply(
-            hidden.to(dtype), weight, bias, targets, smoothing, free_id, cap, torch.is_grad_enabled()
-        )
-    return LossTerm(total, len(targets), correct)
+    dtype, count = product_dtype(weight), len(targets)
+    rows = Sizing(tuning.compiles, builds_kernels(hidden.device, dtype)).size_for(count)
+    hidden, targets = pad_rows(hidden.to(dtype), rows), pad_rows(targets, rows, NO_TARGET)
+    scoring = Scoring(len(weight), smoothing, free_id, cap)
+    with torch.autocast(hidden.device.type, enabled=False):
+        total, correct = _Fused.apply(hidden, weight, bias, targets, count, scoring, tuning, torch.is_grad_enabled())
+    return LossTerm(total, count, correct)
 
 
 class _Fused(torch.autograd.Function):
@@ -52,86 +57,77 @@ class _Fused(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        smoothing: float,
-        free_id: int | None,
-        cap: float | None,
+        count: int,
+        scoring: Scoring,
+        tuning: Tuning,
         with_grads: bool,
     ) -> tuple[Tensor, Tensor]:
-        grad_hidden, grad_weight, grad_bias = ctx.grads = [
+        grad_hidden, grad_weight, grad_bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed and with_grads else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ]
-        weight, bias, size = weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype), len(weight)
-        if hidden.is_cuda and hidden.dtype != torch.float32:  # The fast products need rows of whole cache lines.
-            weight = F.pad(weight, (0, 0, 0, -size % _ALIGNMENT))
+        )
+        weight, bias = _for_products(weight, hidden.dtype), None if bias is None else _for_products(bias, hidden.dtype)
         total, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
-        chunk_rows = _chunk_rows(len(hidden), size, hidden.device)
-        buffer = hidden.new_empty(chunk_rows, len(weight))
+        chunk_rows, size = _chunk_rows(len(weight), hidden.device), scoring.vocab_size
         for start in range(0, len(hidden), chunk_rows):
             chunk = slice(start, start + chunk_rows)
-            rows = hidden[chunk]
-            grad_logits = torch.mm(rows, weight.T, out=buffer[: len(rows)])
-            logits = grad_logits[:, :size].float()  # In fp32 this is the buffer itself.
-            if bias is not None:
-                logits += bias
-            if cap:
-                slopes = 1 - logits.div_(cap).tanh_().square()
-                logits *= cap
-            loss, hits = _loss_leaving_gradient(logits, targets[chunk, None], smoothing, free_id)
+            rows, logits = hidden[chunk], hidden[chunk] @ weight.T
+            loss, hits = _score(logits, bias, targets[chunk], start + len(rows) > count, scoring, tuning)
             total += loss
             correct += hits
-            if cap:
-                logits *= slopes
-            if hidden.dtype != torch.float32:
-                grad_logits[:, :size] = logits
+            grad_logits = logits
             if grad_hidden is not None:
                 grad_hidden[chunk] = grad_logits @ weight
-            if grad_weight is not None and hidden.dtype == torch.float32:
-                grad_weight.addmm_(grad_logits.T, rows)
-            elif grad_weight is not None:
-                grad_weight += (grad_logits.T @ rows)[:size]
+            if grad_weight is not None:
+                _add_product(grad_weight, grad_logits.T, rows, tuning)
             if grad_bias is not None:
-                grad_bias += logits.sum(0)
+                grad_bias += grad_logits.sum(0)[:size]
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         ctx.mark_non_differentiable(correct)
         return total, correct
 
     @staticmethod
     def backward(ctx: Any, grad_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [None if grad is None else grad.mul_(grad_total) for grad in ctx.grads]
-        del ctx.grads  # Scaled in place, so a second backward pass must fail rather than scale them twice.
+        # In place, since the weight's gradient is large. Autograd then refuses a second backward pass.
+        scale = torch.mul if torch.compiler.is_compiling() else Tensor.mul_
+        grads = [None if grad is None else scale(grad, grad_total) for grad in ctx.saved_tensors]
         return *grads, None, None, None, None, None
 
 
-def _chunk_rows(rows: int, vocab_size: int, device: torch.device) -> int:
-    most = max(_LEAST_CHUNK_ROWS, _CHUNK_LOGITS.get(device.type, _ACCELERATOR_CHUNK_LOGITS) // vocab_size)
-    chunks = max(1, -(-rows // most))
-    return max(1, -(-rows // chunks))
+def _for_products(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Cast the output layer's weight or bias. In 16 bits it is cast straight into an aligned number of rows."""
+    spare_rows = -len(weight) % _ALIGNMENT
+    if dtype == torch.float32 or not spare_rows:
+        return weight.to(dtype)
+    aligned = weight.new_empty((len(weight) + spare_rows, *weight.shape[1:]), dtype=dtype)
+    aligned[: len(weight)] = weight
+    aligned[len(weight) :] = 0
+    return aligned
 
 
-def _loss_leaving_gradient(
-    logits: Tensor, targets: Tensor, smoothing: float, free_id: int | None
+def _chunk_rows(vocab_size: int, device: torch.device) -> int:
+    most = _CHUNK_LOGITS.get(device.type, _ACCELERATOR_CHUNK_LOGITS) // vocab_size
+    return max(1, most // _CHUNK_ROWS_STEP) * _CHUNK_ROWS_STEP
+
+
+def _score(
+    logits: Tensor, bias: Tensor | None, targets: Tensor, is_padded: bool, scoring: Scoring, tuning: Tuning
 ) -> tuple[Tensor, Tensor]:
-    """Return the summed loss and the hits, and overwrite `logits` [N, V] with the loss's gradient."""
-    each_other = smoothing / (logits.shape[1] - 1)
-    on_target = 1 - smoothing - each_other
-    best = _argmax(logits)
-    best_logit = logits.gather(1, best)
-    expected_logit = on_target * logits.gather(1, targets)
-    if smoothing:
-        expected_logit += each_other * logits.sum(1, keepdim=True)
-    probabilities = torch.softmax(logits, 1, out=logits)
-    # The best token's probability cannot underflow, so it gives the log of the partition sum safely.
-    losses = best_logit - probabilities.gather(1, best).log() - expected_logit
-    probabilities.scatter_add_(1, targets, torch.full_like(losses, -on_target))
-    if smoothing:
-        probabilities -= each_other
-    if free_id is not None:
-        losses *= targets != free_id
-        probabilities *= targets != free_id
-    return losses.sum(), (best == targets).sum()
+    if torch.compiler.is_compiling():
+        return score_by_formula(logits, bias, targets, scoring)
+    if not tuning.compiles:
+        return score_in_place(logits, bias, targets, is_padded, scoring)
+    targets = targets.clone()  # The compiler would also look at the whole of which this is a slice.
+    let_vary(logits, 0)
+    let_vary(targets, 0)
+    return compiled(score_by_formula)(logits, bias, targets, scoring)
 
 
-def _argmax(logits: Tensor) -> Tensor:
-    if logits.device.type == "cpu":  # NumPy's is vectorised, and several times faster than torch's.
-        return torch.from_numpy(logits.numpy().argmax(1, keepdims=True))
-    return logits.argmax(1, keepdim=True)
+def _add_product(total: Tensor, left: Tensor, right: Tensor, tuning: Tuning) -> None:
+    """Add to the fp32 `total` as many rows of `left @ right` as it has."""
+    if left.dtype == torch.float32:
+        total.addmm_(left, right)
+    elif tuning.fp32_accumulation:
+        torch.addmm(total, left[: len(total)], right, out_dtype=torch.float32, out=total)
+    else:
+        total += (left @ right)[: len(total)]

@@ -4,6 +4,7 @@ On a CPU, torch draws one float per element on one thread, which costs more than
 Here one 64-bit draw decides four elements. The price is a rate rounded to a multiple of 1/65536.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,27 +26,39 @@ class Dropout(nn.Module):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """residual + dropout(x)"""
-        if self.is_active and x.device.type == "cpu":
+        if self.is_active and x.is_cpu:
             dropped_levels = round(self.rate * _LEVELS)
             scale = _LEVELS / (_LEVELS - dropped_levels)
-            return _ApplyMask.apply(x, residual, _draw_mask(x.shape, dropped_levels), scale)
-        x = F.dropout(x, self.rate) if self.is_active else x
+            # Seeded from torch's generator, so that torch.manual_seed and activation checkpointing govern it.
+            keep = _draw_mask(torch.randint(1 << 62, ()), list(x.shape), dropped_levels)
+            if not torch.compiler.is_compiling():
+                return _ApplyMask.apply(x, residual, keep, scale)
+            x = x * keep * scale
+        elif self.is_active:
+            x = F.dropout(x, self.rate)
         return x if residual is None else residual + x
 
 
-def _draw_mask(shape: torch.Size, dropped_levels: int) -> Tensor:
-    # Seeded from torch's generator, so that torch.manual_seed and activation checkpointing govern it.
-    generator = np.random.SFC64(int(torch.randint(1 << 62, ())))
-    levels = generator.random_raw(-(-shape.numel() // 4)).view(np.uint16)[: shape.numel()]
+@torch.library.custom_op("tencentpretrain::draw_mask", mutates_args=())  # So that a compiled graph can call NumPy.
+def _draw_mask(seed: Tensor, shape: list[int], dropped_levels: int) -> Tensor:
+    count = math.prod(shape)
+    levels = np.random.SFC64(int(seed)).random_raw(-(-count // 4)).view(np.uint16)[:count]
     # As bytes, not booleans: torch converts those to floats several times faster.
-    return torch.from_numpy((levels >= dropped_levels).view(np.uint8)).view(shape)
+    return torch.from_numpy((levels >= dropped_levels).view(np.uint8).reshape(shape))
+
+
+@_draw_mask.register_fake
+def _shape_of_mask(seed: Tensor, shape: list[int], dropped_levels: int) -> Tensor:
+    return seed.new_empty(shape, dtype=torch.uint8)
 
 
 class _ApplyMask(torch.autograd.Function):
-    """Keeps one byte per element for the backward pass, and allocates only its result."""
+    """Keeps at most two bytes per element for the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, residual: Tensor | None, keep: Tensor, scale: float) -> Tensor:
+        if x.dtype.itemsize == 2:  # Converting it twice would cost more than the second byte.
+            keep = keep.to(x.dtype)
         ctx.save_for_backward(keep)
         ctx.scale = scale
         return _scaled_product(x, keep, scale, x.new_zeros(()) if residual is None else residual)
@@ -58,5 +71,5 @@ class _ApplyMask(torch.autograd.Function):
 
 
 def _scaled_product(x: Tensor, keep: Tensor, scale: float, base: Tensor) -> Tensor:
-    result = keep.to(torch.promote_types(x.dtype, base.dtype))
-    return torch.addcmul(base, x, result, value=scale, out=result)
+    factors = keep.to(torch.promote_types(x.dtype, base.dtype))
+    return torch.addcmul(base, x, factors, value=scale, out=None if factors is keep else factors)

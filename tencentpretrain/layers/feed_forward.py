@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.lora import projection
+from tencentpretrain.layers.tuning import product_dtype
 from tencentpretrain.registry import Registry
 
 str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
@@ -19,7 +20,7 @@ str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
         "relu": F.relu,
         "relu_squared": lambda x: (positive := F.relu(x)) * positive,
         "silu": F.silu,
-        "linear": nn.Identity().forward,
+        "linear": lambda x: x,
     },
 )
 
@@ -37,4 +38,5 @@ class FeedForward(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.linear_gate is None:
             return self.linear_2(self.act(self.linear_1(x)))
+        x = x.to(product_dtype(x))  # Autocast would cast it for each of the two products.
         return self.linear_2(self.act(self.linear_gate(x)) * self.linear_1(x))

@@ -12,7 +12,7 @@ _FEW_ROWS = 32
 
 class Linear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if not (torch.is_inference_mode_enabled() and x.is_cpu and x.dim() == 2 and len(x) <= _FEW_ROWS):
+        if not _is_generating_on_a_cpu(x):
             return super().forward(x)
         weight, slices = self.weight, min(torch.get_num_threads(), self.out_features)
         even = len(weight) - len(weight) % slices
@@ -21,3 +21,9 @@ class Linear(nn.Linear):
             product = torch.cat([product, weight[even:] @ x.T])
         product = product.T.contiguous()
         return product if self.bias is None else product.add_(self.bias)
+
+
+def _is_generating_on_a_cpu(x: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # The question below would break its graph.
+        return False
+    return torch.is_inference_mode_enabled() and x.is_cpu and x.dim() == 2 and len(x) <= _FEW_ROWS

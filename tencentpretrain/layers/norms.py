@@ -1,8 +1,10 @@
 """Normalisation over the last axis."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -28,7 +30,7 @@ class LayerNorm(nn.Module):
         if self.eps <= DEFAULT_EPS:
             # The unbiased deviation is a constant factor away from the fused kernel's. Moving so small an eps
             # under the root changes the result by the fraction eps / deviation.
-            return F.layer_norm(x, (size,), self.gamma * math.sqrt((size - 1) / size), self.beta, self.eps**2)
+            return layer_norm(x, self.gamma * math.sqrt((size - 1) / size), self.beta, self.eps**2)
         centred = x.float() - x.float().mean(-1, keepdim=True)
         deviation = torch.linalg.vector_norm(centred, dim=-1, keepdim=True) / math.sqrt(size - 1)
         return torch.addcmul(self.beta, centred / (deviation + self.eps), self.gamma).to(x.dtype)
@@ -44,7 +46,7 @@ class StandardNorm(nn.Module):
         self.beta = nn.Parameter(torch.zeros(size)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.layer_norm(x, x.shape[-1:], self.gamma, self.beta, self.eps)
+        return layer_norm(x, self.gamma, self.beta, self.eps)
 
 
 class RMSNorm(nn.Module):
@@ -54,7 +56,55 @@ class RMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.eps).to(x.dtype)
+        return rms_norm(x, self.weight, self.eps)
+
+
+def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
+    """torch's layer norm, with the result in the type of `x`. The kernels compute in fp32 whatever that is."""
+    if x.dtype == gamma.dtype == torch.float32:
+        return F.layer_norm(x, gamma.shape, gamma, beta, eps)
+    if x.is_cpu and not torch.compiler.is_compiling():
+        return _NarrowLayerNorm.apply(x, gamma.float(), None if beta is None else beta.float(), eps)
+    with _keeping_the_type(x):
+        return F.layer_norm(x, gamma.shape, gamma.to(x.dtype), None if beta is None else beta.to(x.dtype), eps)
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """torch's RMS norm, with the result in the type of `x`."""
+    with _keeping_the_type(x):
+        return F.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), eps)
+
+
+def _keeping_the_type(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """On a GPU, autocast would copy a norm's input to fp32."""
+    return torch.autocast("cuda", enabled=False) if x.is_cuda else contextlib.nullcontext()
+
+
+class _NarrowLayerNorm(torch.autograd.Function):
+    """A CPU's kernel adds up the gradients of gamma and beta in 16 bits. Over 4,096 rows they are then 25% off."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
+        result, mean, inverse_deviation = torch.native_layer_norm(x, gamma.shape, gamma, beta, eps)
+        ctx.save_for_backward(x, gamma, mean, inverse_deviation)
+        ctx.eps = eps
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, None]:
+        x, gamma, mean, inverse_deviation = ctx.saved_tensors
+        grad_x, _, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, gamma.shape, mean, inverse_deviation, gamma, None, [True, False, False]
+        )
+        if not any(ctx.needs_input_grad[1:]):
+            return grad_x, None, None, None
+        # Batch norm's kernel makes the same two sums over the rows, in one pass and in fp32.
+        normalized = F.layer_norm(x, gamma.shape, eps=ctx.eps).flatten(0, -2)
+        means, deviations = torch.zeros_like(gamma), torch.ones_like(gamma)
+        _, grad_gamma, grad_beta = torch.ops.aten.native_batch_norm_backward(
+            grad.flatten(0, -2), normalized, gamma, None, None, means, deviations, True, 0, [False, True, True]
+        )
+        return grad_x, grad_gamma, grad_beta if ctx.needs_input_grad[2] else None, None
 
 
 str2norm: Registry[Callable[[int, float], nn.Module]] = Registry(

@@ -27,16 +27,21 @@ class Rotary:
         self._frequencies, self._gain = stretched
 
     def turns(self, positions: Tensor) -> Tensor:
-        """[T] -> [T, 1, d / 2] complex factors."""
+        """[T] -> [T, 1, d / 2, 2]: the cosine and the sine for each pair."""
         self._frequencies = self._frequencies.to(positions.device)
         angles = positions[:, None, None] * self._frequencies
-        return torch.polar(torch.full_like(angles, self._gain), angles)
+        return torch.view_as_real(torch.polar(torch.full_like(angles, self._gain), angles))
 
 
 def rotate(heads: Tensor, turns: Tensor) -> Tensor:
     """Turn each adjacent pair of [T, n, d], which is Meta's layout and not Hugging Face's."""
-    pairs = torch.view_as_complex(heads.float().unflatten(-1, (-1, 2)))
-    return torch.view_as_real(pairs * turns).flatten(-2).to(heads.dtype)
+    pairs = heads.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # The compiler has no complex numbers.
+        (first, second), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([first * cos - second * sin, first * sin + second * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).to(heads.dtype)
 
 
 def _linear(frequencies: Tensor, base: float, scaling: Scaling) -> tuple[Tensor, float]:

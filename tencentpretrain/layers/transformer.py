@@ -1,28 +1,24 @@
 """One transformer layer, for encoders and decoders alike."""
 
-from collections.abc import Callable
-
-import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention import Attention, Scores
-from tencentpretrain.layers.attention_plan import FlatPlan, Plan, select_rows
+from tencentpretrain.layers.attention_plan import Plan, select_rows
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.feed_forward import FeedForward
 from tencentpretrain.layers.norms import build_norm
+from tencentpretrain.layers.tuning import Tunable, compiled, let_vary
 
 Memory = tuple[Tensor, Plan]
 """The encoder's output, and the plan for attending to it."""
 
 
-class TransformerLayer(nn.Module):
+class TransformerLayer(Tunable):
     def __init__(self, config: ModelConfig, is_decoder: bool = False) -> None:
         super().__init__()
         self.is_pre_norm = config.layernorm_positioning == "pre"
-        self.recompute = False  # Set by the engine, for --checkpoint_activations.
-        self._compiled: Callable[..., tuple[Tensor, Scores]] | None = None
         self.self_attn = Attention(config, is_residual=config.has_residual_attention and not is_decoder)
         self.context_attn = Attention(config) if is_decoder else None
         self.feed_forward = FeedForward(config)
@@ -38,24 +34,20 @@ class TransformerLayer(nn.Module):
         rows: Tensor | None = None,
         previous: Scores | None = None,
         memory: Memory | None = None,
-    ) -> tuple[Tensor, Scores]:
+    ) -> tuple[Tensor, Scores | None]:
         """[T, H] -> [rows, H]. After the last attention, rows do not interact, so the others are dropped there."""
-        # Rectangles change their shapes with every batch, and would be compiled over and over.
-        is_steady = self.training and isinstance(plan, FlatPlan) and rows is None
-        forward = self._compiled if self._compiled and is_steady else self._forward
-        if self.recompute and self.training:
-            return checkpoint(forward, x, plan, rows, previous, memory, use_reentrant=False)
-        return forward(x, plan, rows, previous, memory)
-
-    def compile_for(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            self._compiled = torch.compile(self._forward, dynamic=True)
-        else:
-            self.feed_forward.compile(dynamic=True)
+        forward = TransformerLayer._forward  # Unbound, so that all layers of a kind share one graph.
+        if self.runs_compiled:
+            forward = compiled(forward)
+            for tensor in (x, rows, memory[0] if memory else None):
+                let_vary(tensor, 0)
+        if self.tuning.recomputes and self.training:
+            return checkpoint(forward, self, x, plan, rows, previous, memory, use_reentrant=False)
+        return forward(self, x, plan, rows, previous, memory)
 
     def _forward(
         self, x: Tensor, plan: Plan, rows: Tensor | None, previous: Scores | None, memory: Memory | None
-    ) -> tuple[Tensor, Scores]:
+    ) -> tuple[Tensor, Scores | None]:
         norm, early_rows = self.layer_norm_1, rows if memory is None else None
         change, scores = self.self_attn(self._enter(x, norm), plan, rows=early_rows, previous=previous)
         x = self._leave(select_rows(x, early_rows), change, norm)
@@ -64,7 +56,7 @@ class TransformerLayer(nn.Module):
             change, _ = self.context_attn(self._enter(x, norm), cross_plan, encoded, rows)
             x = self._leave(select_rows(x, rows), change, norm)
         norm = self.layer_norm_3 or self.layer_norm_2
-        return self._leave(x, self.feed_forward(self._enter(x, norm)), norm), scores
+        return self._leave(x, self.feed_forward(self._enter(x, norm)), norm), scores if self.self_attn.is_residual else None
 
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:
         return norm(x) if self.is_pre_norm else x

@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tencentpretrain.layers.tuning import compiled, let_vary
 from tencentpretrain.optim.adamw import AdamW
 
 _POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
 class Muon(AdamW):
+    compiles = trains_in_bf16 = False  # Set by the engine.
+
     def step_group(self, group: dict[str, Any]) -> None:
         if not group.get("hidden_matrices"):
             super().step_group(group)
@@ -29,18 +32,29 @@ class Muon(AdamW):
             torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
             ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"]))  # Nesterov's.
             torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-            directions = orthogonalize(ahead).to(ahead.dtype).contiguous().unbind()
+            directions = orthogonalize(ahead, self._dtype_for(ahead), self.compiles).to(ahead.dtype).contiguous().unbind()
             torch._foreach_add_(parameters, directions, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
 
+    def _dtype_for(self, matrices: Tensor) -> torch.dtype:
+        """The iteration needs little precision, so it takes bf16 wherever that is known to be fast."""
+        is_fast = matrices.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if is_fast or self.trains_in_bf16 else matrices.dtype
 
-def orthogonalize(matrices: Tensor) -> Tensor:
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32, compiles: bool = False) -> Tensor:
     """[n, rows, columns]. A Newton-Schulz iteration that takes each singular value near 1."""
-    is_tall, (a, b, c) = matrices.shape[1] > matrices.shape[2], _POLYNOMIAL
-    x = matrices.mT if is_tall else matrices
-    x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
-        x = x.bfloat16()
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    wide = matrices.mT.contiguous() if is_tall else matrices
+    if compiles:
+        let_vary(wide, 0, 1, 2)  # One graph serves every shape.
+    wide = (compiled(_iterate) if compiles else _iterate)(wide, dtype)
+    return wide.mT if is_tall else wide
+
+
+def _iterate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    a, b, c = _POLYNOMIAL
+    x = (x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)).to(dtype)
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if is_tall else x
+    return x

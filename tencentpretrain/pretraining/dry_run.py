@@ -53,5 +53,5 @@ def _bytes_per_token(plan: Plan) -> int:
     per_layer = 10 * hidden + (config.feedforward_size or hidden) * (4 if config.feed_forward == "gated" else 2)
     if config.has_residual_attention or (config.dropout and plan.engine.hardware.device.type == "cpu"):
         per_layer += 2 * (config.heads_num or 0) * plan.recipe.config.seq_length
-    values = depth * hidden + per_layer if plan.engine.recomputes else depth * per_layer
+    values = depth * hidden + per_layer if plan.engine.tuning.recomputes else depth * per_layer
     return values * plan.engine.hardware.dtype(training=True).itemsize

@@ -1,5 +1,6 @@
 """Targets that predict tokens."""
 
+import dataclasses
 from abc import abstractmethod
 from typing import ClassVar
 
@@ -11,10 +12,11 @@ from tencentpretrain.layers.cross_entropy import linear_cross_entropy
 from tencentpretrain.layers.feed_forward import str2act
 from tencentpretrain.layers.linear import Linear
 from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
+from tencentpretrain.layers.tuning import Tunable
 from tencentpretrain.targets.base import Read, Target
 
 
-class TokenTarget(Target):
+class TokenTarget(Target, Tunable):
     """Reads the labelled rows only, and in training never materialises their logits."""
 
     smoothing = 0.0
@@ -37,6 +39,7 @@ class TokenTarget(Target):
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
         weight, bias = self.vocabulary_layer.weight, self.vocabulary_layer.bias
+        tuning = dataclasses.replace(self.tuning, compiles=self.runs_compiled)
         return {
             term: linear_cross_entropy(
                 features,
@@ -46,6 +49,7 @@ class TokenTarget(Target):
                 self.smoothing,
                 self.free_id,
                 self.config.logit_softcap,
+                tuning,
             )
             for term, features in zip(self.terms, self.features(states), strict=True)
         }

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from tencentpretrain.config import Settings
 from tencentpretrain.data.example import Drawn, Example, collate, draw, in_groups
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.engines.hardware import Hardware, default_device, tune_allocator
+from tencentpretrain.engines.hardware import inference_hardware
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.process import is_spare_rank
 from tencentpretrain.tasks import Task, str2task
@@ -34,7 +34,7 @@ class Predictor:
     def __init__(self, task_class: type[Task], start: Start) -> None:
         self.task = task = task_class(start, training=False)
         task.restore()
-        self._hardware = Hardware(default_device(), task.settings["precision"])
+        self._hardware = inference_hardware(task.settings["precision"])
         self._model = start.trained_model(task.config).to(self._hardware.device)
         task.settings.mark_needless(["dropout"], "prediction has no dropout")
         task.settings.log_needless()
@@ -64,7 +64,6 @@ def predict(task_name: str, settings: Settings) -> None:
         return
     path, start = settings["prediction_path"], Start.trained(settings, "load_model_path")
     check_output(path, settings.inputs_besides("prediction_path"))
-    tune_allocator(keep_freed=True)
     predictor = Predictor(str2task[task_name], start)
     with write_atomically(path) as file:
         predictor.task.write(file, predictor.rows_of(settings["test_path"], Tally(settings["skip_bad_rows"])))

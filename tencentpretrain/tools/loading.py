@@ -6,7 +6,7 @@ from typing import Any
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import Settings
 from tencentpretrain.data.example import Example, collate, in_groups
-from tencentpretrain.engines.hardware import Hardware, default_device
+from tencentpretrain.engines.hardware import inference_hardware
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.text import TextFile
@@ -24,7 +24,7 @@ class Runner:
         self.settings, self.start = settings, Start.trained(settings, "load_model_path")
         if chooses_tokenizer:
             self.tokenizer = choose_tokenizer(settings, [self.start.stored])
-        self.hardware = Hardware(default_device(), settings["precision"])
+        self.hardware = inference_hardware(settings["precision"])
         if "prediction_path" in settings:
             check_output(settings["prediction_path"], settings.inputs_besides("prediction_path"))
 

@@ -28,6 +28,7 @@ from tencentpretrain.config import ModelConfig, OptimConfig, RunConfig
 from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.order import Order
 from tencentpretrain.engines.base import Engine, Outcome
+from tencentpretrain.engines.prepare import CompileClock
 from tencentpretrain.errors import Diverged, Interrupted
 from tencentpretrain.optim import Schedule
 from tencentpretrain.training.feed import Deal, deal_examples, deal_tokens
@@ -79,6 +80,7 @@ class Trainer:
         self.window: Terms = {}  # Since the last report.
         self._outcome: Outcome | None = None
         self._flops = FlopCounter(job.engine.model)
+        self._compile_clock = CompileClock(job.engine.tuning)
         if (state := job.files.state) is not None:
             self.progress = state.progress
             self.window = {name: LossTerm.of(*numbers) for name, numbers in state.window.items()}
@@ -102,6 +104,7 @@ class Trainer:
         parameters = sum(distributed.full_shape(parameter).numel() for parameter in self.engine.model.parameters())
         ranks = f", in {distributed.size()} processes" * (distributed.size() > 1)
         logger.info("Training a model of %s parameters on %s%s", f"{parameters:,}", self.engine.hardware, ranks)
+        self._compile_clock.announce()
         is_hidden = None if distributed.is_leader() else True  # None shows it on a terminal only.
         bar = tqdm(total=self.job.total_steps, initial=self.step, unit="step", disable=is_hidden, leave=False)
         workers = workers_for(self.config.loader_workers, self.job.loaders["train"], self.engine.hardware.device)
@@ -211,7 +214,8 @@ class Trainer:
         own_seeds = seeds[rank::ranks][: len(batches)].tolist()
         outcome = self.engine.update(batches, own_seeds, self._forward, self.schedule(update), update + 1)
         work = distributed.add_up([sum(batch.tokens for batch in batches), sum(map(self._flops, batches))])
-        progress.seconds += time.perf_counter() - started
+        compiling_seconds = self._compile_clock.lap()
+        progress.seconds += time.perf_counter() - started - compiling_seconds
         self._settle()  # The update before, so that a GPU always has work queued.
         self._outcome, progress.updates = outcome, update + 1
         progress.examples += sum(map(len, deal))

@@ -1,0 +1,69 @@
+"""How a model runs, as opposed to what it computes: the engine's choices, and the way in to torch.compile."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_COMPILER_SETTINGS = {
+    "optimize_ddp": False,  # It cuts a graph up to overlap communication, which compiling by block does already.
+    "recompile_limit": 64,  # All kinds of block share one function, and so one limit.
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """None of these changes a result by more than its rounding. The last three are those of --fast_paths."""
+
+    recomputes: bool = False
+    compiles: bool = False
+    bf16_residuals: bool = False
+    cudnn_attention: bool = False
+    fp32_accumulation: bool = False
+
+
+class Tunable(nn.Module):
+    """A module that the engine hands its choices to."""
+
+    tuning = Tuning()
+
+    @property
+    def runs_compiled(self) -> bool:
+        """Validation stays eager: it is too short to repay graphs of its own."""
+        return self.tuning.compiles and self.training
+
+
+@functools.cache
+def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`function` as one graph, in which only the sizes marked by `let_vary` are variables.
+
+    Left to itself, torch compiles for the first sizes and then again for any. Both graphs would then fit the first
+    batch, and activation checkpointing fails if its two passes pick different ones.
+    """
+    graph = torch.compile(function, fullgraph=True, dynamic=False)
+
+    def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        with torch._dynamo.config.patch(_COMPILER_SETTINGS):
+            return graph(*arguments, **options)
+
+    return run
+
+
+def let_vary(tensor: Tensor | None, *axes: int) -> None:
+    """Tell the compiler that these sizes of its input change from batch to batch."""
+    if tensor is not None:
+        torch._dynamo.maybe_mark_dynamic(tensor, list(axes))
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """The type in which `x` enters a matrix product."""
+    device = x.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return x.dtype
