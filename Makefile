@@ -1,7 +1,8 @@
 PYTHON ?= python3
+OUT ?= build
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu check
+.PHONY: install demo test test-gpu bench-gpu check
 
 install: .venv/installed
 
@@ -21,6 +22,12 @@ test: install
 
 test-gpu: install
 	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/test_gpu.py
+
+# It installs nothing, so that it runs where there is no network: in .venv if there is one, else in $(PYTHON).
+bench-gpu:
+	mkdir -p $(OUT)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/throughput.py --gpu --precision bf16 --made_up_data \
+		--attention sdpa --switches --steps 8 --minutes 7.5 --json $(OUT)/bench-gpu.json --profile $(OUT)/bench-gpu-profile.txt
 
 check: install
 	$(BIN)/ruff check .

@@ -1,7 +1,6 @@
 """One side of a throughput comparison. Each lives in a process of its own, for its own settings and peak memory."""
 
 import functools
-import os
 import resource
 import sys
 import time
@@ -49,7 +48,7 @@ class Session:
     """A contender with its model built."""
 
     def __init__(self, contender: Contender) -> None:
-        given, environment = Settings(settings.PRETRAIN, dict(contender.flags)), dict(os.environ)
+        given = Settings(settings.PRETRAIN, dict(contender.flags))
         self.device = torch.device("cuda:0" if given["gpu_ranks"] else "cpu")
         self.plan = plan = Plan(given, RunFiles(given), self.device)
         with torch.device("meta"):
@@ -62,8 +61,6 @@ class Session:
             update = plan.job().engine.update
             self.step = lambda batch: update([batch], [batch.tokens], lambda one, model: model(one), RATE, 1)
             return
-        for name in set(os.environ) - set(environment):  # Our limits on oneDNN's caches are not for the peer.
-            del os.environ[name]
         model = build_peer(contender.peer, contender.attention, plan.model_config).to(self.device).train()
         self.step = peer_step(contender.peer, model, plan, contender.compiles, RATE)
 

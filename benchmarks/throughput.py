@@ -35,7 +35,8 @@ SWITCHES = {
         COMPILED | _FREE | {"fast_paths": _ALL_PATHS},
     ],
 }
-_WARMING_AT_ONCE = {"cpu": 2, "cuda": 4}  # Compiling is slow, but all models' activations would not fit at once.
+# On a GPU several compile side by side, but the activations of all would not fit.
+_WARMING_AT_ONCE = {"cpu": 1, "cuda": 4}
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["__main__", "torch._dynamo", "transformers.modeling_utils"])
 

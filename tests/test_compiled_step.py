@@ -7,12 +7,13 @@ import time
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._dynamo.utils import counters
 
 from tencentpretrain.batch import Batch, Labels, Layout, Stream
 from tencentpretrain.config import read_model_config
 from tencentpretrain.engines.prepare import tune
-from tencentpretrain.layers.cross_entropy import linear_cross_entropy
+from tencentpretrain.layers.cross_entropy import cross_entropy, linear_cross_entropy
 from tencentpretrain.layers.tuning import Tuning
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.optim.muon import orthogonalize
@@ -133,6 +134,50 @@ def test_the_loss_is_one_graph_within_a_users_own(traced):
         term = function(*inputs, targets, 0.1, 3, 5.0)
         results.append([term, torch.autograd.grad(term.total, inputs)])
     torch.testing.assert_close(*results)
+    logits = torch.randn(40, 11)
+    torch.testing.assert_close(
+        torch.compile(cross_entropy, fullgraph=True)(logits, targets), cross_entropy(logits, targets)
+    )
+
+
+@pytest.fixture
+def flash_on_a_cpu(monkeypatch):
+    """FlashAttention's two operators, one sequence at a time, so that the GPU's path through a block runs here."""
+
+    def attend(query, key, value, query_offsets, key_offsets, longest_query, longest_key, is_causal, scale):
+        assert (query_offsets[-1], key_offsets[-1]) == (len(query), len(key))
+        assert query_offsets.diff().max() <= longest_query and key_offsets.diff().max() <= longest_key
+        lengths = [offsets.diff().tolist() for offsets in (query_offsets, key_offsets, key_offsets)]
+        sequences = zip(*(one.transpose(0, 1).split(own, 1) for one, own in zip((query, key, value), lengths)))  # noqa: B905
+        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
+        return torch.cat([F.scaled_dot_product_attention(*one, **options).transpose(0, 1) for one in sequences])
+
+    def forward(query, key, value, *more, scale, **_):
+        state = torch.zeros(2, dtype=torch.uint64)
+        context = attend(query, key, value, *more[:4], more[5], scale)
+        return context, query.new_zeros(query.shape[1], len(query)), state, state[0].clone(), query.new_empty(0)
+
+    def backward(grad, query, key, value, _context, _sums, *more, scale, **_):
+        def of(*inputs):
+            return attend(*inputs, *more[:4], more[5], scale)
+
+        return tuple(one.contiguous() for one in torch.func.vjp(of, query, key, value)[1](grad))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield lambda: monkeypatch.setattr("tencentpretrain.layers.stack.can_attend_flat", lambda *_: True)
+
+
+@pytest.mark.parametrize("name", ["llama2", "bert", "t5", "post_norm_decoder"])
+def test_the_gpus_attention_paths_compile_once_and_equal_the_rectangles(traced, flash_on_a_cpu, name):
+    model = model_of(name)
+    batches = [batch_for(model, seed, is_full=seed > 3) for seed in range(6)]
+    plain = [step(model, batch, Tuning()) for batch in batches]
+    flash_on_a_cpu()
+    for tuning in (Tuning(), Tuning(compiles=True, cudnn_attention=True)):
+        torch.testing.assert_close([step(model, batch, tuning) for batch in batches], plain, atol=1e-4, rtol=0)
+    assert 3 <= counters["stats"]["unique_graphs"] <= 5  # Each kind of block for ragged and for full rows.
 
 
 def test_muons_iteration_is_one_graph_for_all_shapes(traced):
@@ -144,7 +189,7 @@ def test_muons_iteration_is_one_graph_for_all_shapes(traced):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_bf16_in_its_fixed_sizes_is_near_fp32(name):
-    model = model_of(name, init_method_std=0.1)
+    model = model_of(name, init_method_std=0.1, hidden_act="gelu")  # At ReLU's kink, rounding flips a gradient.
     for seed in range(3):
         batch = batch_for(model, seed)
         loss, _, plain = step(model, batch, Tuning())
@@ -201,11 +246,11 @@ def test_two_compiled_ranks_that_accumulate_and_recompute_equal_one_eager_proces
     space.config("llama2/tiny")
     space.run(f"{TRAIN} --output_model_path alone --batch_size 16 --total_steps 4 --report_steps 1")
     flags = "--batch_size 4 --accumulation_steps 2 --checkpoint_activations --compile"
-    space.write("lines.json", json.dumps({".": f"{TRAIN} --output_model_path ranks {flags}"}))
+    space.write("lines.json", json.dumps({"run": f"{TRAIN} --output_model_path ranks {flags}"}))
     process = space.start("-m tests.rank_driver lines.json", torchrun(2))
     output = process.communicate(timeout=600)[0]
     assert process.returncode == 0, output[-6000:]
-    result = Result(**json.loads((space.folder / "results0.json").read_text())["."])
+    result = Result(**json.loads((space.folder / "results0.json").read_text())["run"])
     assert "Compiled in" in result.log, result.log
     space.assert_same_weights("ranks-8", "alone-4", atol=1e-5)
     losses = ([row["loss"] for row in untimed(space.metrics(name))] for name in ("ranks", "alone"))

@@ -15,7 +15,9 @@ from tencentpretrain.data.order import Order, permute
 from tencentpretrain.layers import attention_plan, cross_entropy, dropout
 from tencentpretrain.layers.attention import Attention
 from tencentpretrain.layers.linear import Linear
-from tencentpretrain.layers.norms import LayerNorm
+from tencentpretrain.layers.norms import LayerNorm, str2norm
+from tencentpretrain.layers.rectangles import EMPTY, pack
+from tencentpretrain.layers.sizing import fixed_size
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.optim import build_optimizer
 
@@ -61,6 +63,69 @@ def test_fused_cross_entropy(rows, has_bias, smoothing, free_id):
     plain = (losses * (targets != (free_id or -1))).sum()
     assert_same_with_gradients(term.total, plain, [hidden, weight, *[bias] * has_bias], atol=2e-4)
     assert (term.count, term.correct) == (rows, (surprisal.argmin(1) == targets).sum())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("offset", [0, -100])  # GPT-2's logits are all negative.
+@pytest.mark.parametrize(("smoothing", "cap"), [(0, None), (0.1, None), (0, 128)])
+def test_fused_cross_entropy_in_16_bits(dtype, offset, smoothing, cap):
+    """Small whole numbers make the logits exact, so that only what follows them is compared."""
+    torch.manual_seed(0)
+    hidden, weight = (torch.randint(-2, 3, shape).float().requires_grad_() for shape in ((300, 4), (70, 4)))
+    bias, targets = torch.full((70,), float(offset), requires_grad=True), torch.randint(70, (300,))
+    with torch.autocast("cpu", dtype):
+        term = cross_entropy.linear_cross_entropy(hidden, weight, bias, targets, smoothing, cap=cap)
+    logits = F.linear(hidden, weight, bias)
+    logits = cap * (logits / cap).tanh() if cap else logits
+    plain = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing * 70 / 69)
+    assert term.total.item() == pytest.approx(plain.item(), rel=1e-2 if cap else 1e-3)
+    assert cap or term.correct == (logits.argmax(1) == targets).sum()
+    for fast, exact in zip(
+        *(torch.autograd.grad(one, [hidden, weight, bias]) for one in (term.total, plain)), strict=True
+    ):
+        assert (fast - exact).norm() < (0.1 if cap else 0.01) * exact.norm()
+
+
+def test_a_confident_loss_keeps_its_digits_in_bf16():
+    hidden, weight = torch.ones(1, 1, requires_grad=True), torch.tensor([[9.0], [0.0]], requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        term = cross_entropy.linear_cross_entropy(hidden, weight, None, torch.tensor([0]))
+    lacking = 1 / (1 + math.exp(9))
+    assert term.total.item() == pytest.approx(lacking, rel=0.01)
+    assert torch.autograd.grad(term.total, weight)[0].flatten().tolist() == pytest.approx([-lacking, lacking], rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["normal", "standard", "standard_no_bias", "rms"])
+def test_a_norm_in_bf16_sums_its_gradients_in_fp32(name):
+    torch.manual_seed(0)
+    norm, x = str2norm[name](32, 1e-6), torch.randn(8192, 32).bfloat16().requires_grad_()
+    direction = (1 + x.detach() + torch.randn(8192, 32)).bfloat16()
+    narrow, wide = (
+        torch.autograd.grad(norm(x.to(dtype)), [x, *norm.parameters()], direction.to(dtype))
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    for fast, exact in zip(narrow, wide, strict=True):
+        assert (fast - exact).norm() < 0.01 * exact.norm()
+
+
+@given(st.integers(0, 10**7))
+def test_fixed_sizes_waste_little(count):
+    size = fixed_size(count)
+    assert max(2, count) <= size <= max(count + 16, count * 17 / 16)
+    assert fixed_size(size) == size
+
+
+@given(st.lists(st.tuples(st.integers(1, 20), st.integers(1, 30)), min_size=1, max_size=12))
+def test_packing_places_each_row_once_and_beside_its_keys(lengths):
+    layouts = [Layout.of(own) for own in zip(*lengths, strict=True)]
+    lines = []
+    for grid, layout in zip(pack(*layouts, 20, 30), layouts, strict=True):
+        assert sorted(grid[grid != EMPTY]) == list(range(layout.tokens))
+        places = np.array([np.argwhere(grid == row)[0] for row in range(layout.tokens)])
+        starts = places[layout.offsets[:-1]]
+        assert (places == np.repeat(starts, layout.lengths, 0) + np.outer(layout.positions, [0, 1])).all()
+        lines.append(starts[:, 0].tolist())
+    assert lines[0] == lines[1]
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.5])

@@ -1,14 +1,17 @@
 """Generation against transformers, and the cache against reading everything again."""
 
+import shutil
+
 import pytest
 import torch
 
 from tencentpretrain.config import read_model_config
 from tencentpretrain.config.tools import SamplingConfig
+from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.generation import Continuation, Request, choose_tokens, generate
 from tencentpretrain.model_builder import build_model
 from tests.huggingface_models import GENERATING, our_model, random_model
-from tests.support import TOPICS
+from tests.support import ROOT, TOPICS, table
 
 PROMPTS = [[7, 8, 9, 10, 11, 12, 13], [20], [30, 31, 32]]
 
@@ -118,3 +121,16 @@ def test_a_trained_translator_writes_in_its_target_vocabulary(space):
     assert "generate_seq2seq.py" in space.error(
         "generate_lm --load_model_path out-150 --test_path prompts.txt --prediction_path p"
     )
+
+
+def test_generation_and_inference_set_the_device_up(space, monkeypatch):
+    shutil.copytree(ROOT / "tests/formats/1", space.folder, dirs_exist_ok=True)
+    space.dataset("lm")
+    space.config("llama2/tiny")
+    space.run("pretrain --config_path config.json --output_model_path lm --total_steps 1")
+    space.write("table.tsv", table(2))
+    calls = []
+    monkeypatch.setattr(Hardware, "set_up", lambda hardware: calls.append(hardware.device.type))
+    space.run("generate_lm --load_model_path lm-1 --test_path table.tsv --prediction_path text --max_new_tokens 1")
+    space.run("infer classifier --load_model_path classifier --test_path table.tsv --prediction_path labels")
+    assert calls == ["cpu", "cpu"]

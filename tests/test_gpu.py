@@ -143,12 +143,23 @@ def test_a_step_never_waits_for_the_device(space, family, flags):
     assert outcome.terms()
 
 
-@pytest.mark.parametrize("family", ["bert/tiny", "fast/gpt_tiny"])
-def test_compiling_changes_only_the_rounding(space, family):
-    space.dataset(json.loads(space.config(family, dropout=0).read_text())["data_processor"])
-    for name, flag in (("eager", ""), ("compiled", "--compile")):
-        space.run(f"{TRAIN} --total_steps 12 --report_steps 4 --gpu_ranks 0 --output_model_path {name} {flag}")
-    assert losses(space, "compiled") == pytest.approx(losses(space, "eager"), rel=1e-2)
+@pytest.mark.parametrize("rows", ["", "--full_sentences"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--compile",
+        "--fast_paths bf16_residuals",
+        "--fast_paths fp32_accumulation",
+        "--fast_paths cudnn_attention --no_deterministic",
+        "--fast_paths bf16_residuals fp32_accumulation cudnn_attention --no_deterministic --compile",
+    ],
+)
+@pytest.mark.parametrize("family", ["fast/bert_tiny", "fast/gpt_tiny", "t5/tiny"])
+def test_a_fast_path_changes_only_the_rounding(space, family, flags, rows):
+    space.dataset(json.loads(space.config(family, dropout=0).read_text())["data_processor"], rows)
+    for name, own in (("plain", ""), ("fast", flags)):
+        space.run(f"{TRAIN} --total_steps 12 --report_steps 4 --gpu_ranks 0 --output_model_path {name} {own}")
+    assert losses(space, "fast") == pytest.approx(losses(space, "plain"), rel=1e-2)
 
 
 @pytest.mark.parametrize("name", CASES)

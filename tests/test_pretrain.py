@@ -230,3 +230,8 @@ def test_real_chinese_text(space):
     first, last = space.metrics("out", "valid")
     assert first["loss"] == pytest.approx(math.log(21128) + math.log(2), abs=0.15)
     assert last["loss"] < 8
+
+
+def test_an_idle_gpu_gets_a_warning_that_names_the_flag(space, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert re.search(r"WARNING.*there is a GPU; --gpu_ranks 0 uses it", space.run(f"{OUT} --dry_run").log)

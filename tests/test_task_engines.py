@@ -1,6 +1,7 @@
 """Every task gives the same model and scores in one process, under DDP and under ZeRO 3."""
 
 import json
+import math
 
 import pytest
 
@@ -25,6 +26,8 @@ def runs(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(space.folder)
             tune = f"{prepare(space, name)} --dropout 0 --learning_rate 1e-4 --warmup 0 --precision fp32"
+            if name == "simcse":  # An untrained first state hardly depends on its text, so a score would rank rounding.
+                tune += " --pooling mean"
             space.run(f"{tune} --epochs_num 0 --output_model_path start")
             # The last batch of most has no example for rank 1.
             tune += f" --pretrained_model_path start --epochs_num 1 {flags}"
@@ -46,3 +49,9 @@ def test_two_ranks_equal_one_process(runs, variant, engine):
     for row, expected in zip(untimed(space.metrics(engine)), untimed(space.metrics("alone")), strict=True):
         assert row.pop("split") == expected.pop("split")
         assert row == pytest.approx(expected, rel=1e-3, abs=1e-3)
+
+
+def test_the_simcse_case_has_vectors_that_differ(runs):
+    """Equal vectors give every batch of n pairs the loss ln n."""
+    (dev,) = Workspace(runs[0] / "simcse").metrics("alone", "dev")
+    assert abs(dev["loss"] - math.log(16)) > 0.1

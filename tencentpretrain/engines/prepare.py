@@ -46,7 +46,9 @@ class CompileClock:
     def announce(self) -> None:
         """Say why the first step will be slow."""
         if self._is_running:
-            logger.info("Compiling during the first step, which may take minutes; torch caches the result for later runs")
+            logger.info(
+                "Compiling during the first step, which may take minutes; torch caches the result for later runs"
+            )
 
     def lap(self) -> float:
         """The seconds since the last call, on the rank for which the others had to wait."""

@@ -50,6 +50,15 @@ def can_attend_flat(config: ModelConfig, x: Tensor) -> bool:
     )
 
 
+def cpu_trains_plainly(dropout: float, dtype: torch.dtype, keys: int) -> bool:
+    """Whether plain products beat a CPU's fused attention in training. They keep the scores for the backward pass.
+
+    With dropout the fused kernel falls back to torch's slow one. In 16 bits its backward pass takes four times as long
+    at 128 keys, and twice at 512; at 2,048 it can be the faster.
+    """
+    return dropout > 0 or (dtype.itemsize == 2 and keys <= _LONGEST_FOR_PLAIN_PRODUCTS)
+
+
 @functools.cache
 def _is_ampere_or_later(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
@@ -136,12 +145,7 @@ class Attention(nn.Module):
     def _needs_plain_products(self, query: Tensor, key: Tensor) -> bool:
         if self.is_residual:  # The fused kernel hides its scores.
             return True
-        if not (query.is_cpu and self.training):
-            return False
-        # On a CPU the fused kernel falls back to torch's slow dropout. In 16 bits its backward pass is slow too:
-        # four times as slow as plain products at 128 keys, and as fast only past 1,000.
-        is_narrow = query.dtype != torch.float32
-        return self.dropout.is_active or (is_narrow and key.shape[2] <= _LONGEST_FOR_PLAIN_PRODUCTS)
+        return query.is_cpu and self.training and cpu_trains_plainly(self.dropout.rate, query.dtype, key.shape[2])
 
     def _attend_fused(
         self, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, plan: AttentionPlan

@@ -88,7 +88,7 @@ def plan_attention(
     if sizing.is_compiled:
         query_rectangles.let_vary()
         key_rectangles.let_vary()
-        let_vary(biases[0], *((0, 2, 3) if moves else (0,)))
+        let_vary(biases[0], 0, 2, 3)
     is_plain_causal = mask == "causal" and not by_distance and not tells_sequences_apart
     return AttentionPlan(query_rectangles, key_rectangles, biases, is_plain_causal, turns, cache, prefers_cudnn)
 

@@ -19,6 +19,7 @@ _CHUNK_LOGITS = {"cpu": 1 << 23}
 _ACCELERATOR_CHUNK_LOGITS = 1 << 27
 _ALIGNMENT = 64  # The fast 16-bit products need rows of whole cache lines.
 _CHUNK_ROWS_STEP = 128  # With fewer rows, the products wait for the weights to arrive from memory.
+_ADDED_AT_ONCE = 1 << 18
 _UNTUNED = Tuning()
 
 
@@ -71,17 +72,19 @@ class _Fused(torch.autograd.Function):
         chunk_rows, size = _chunk_rows(len(weight), hidden.device), scoring.vocab_size
         for start in range(0, len(hidden), chunk_rows):
             chunk = slice(start, start + chunk_rows)
-            rows, logits = hidden[chunk], hidden[chunk] @ weight.T
+            rows = hidden[chunk]
+            logits = rows @ weight.T
+            logits[:, size:] = -torch.inf
             loss, hits = _score(logits, bias, targets[chunk], start + len(rows) > count, scoring, tuning)
             total += loss
             correct += hits
-            grad_logits = logits
-            if grad_hidden is not None:
-                grad_hidden[chunk] = grad_logits @ weight
+            if grad_hidden is not None:  # The logits now hold their gradient.
+                grad_hidden[chunk] = logits @ weight
             if grad_weight is not None:
-                _add_product(grad_weight, grad_logits.T, rows, tuning)
+                _add_product(grad_weight, logits.T, rows, tuning)
             if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)[:size]
+                grad_bias += logits.sum(0)[:size]
+            del logits  # The next chunk takes their memory, which is in the cache.
         ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
         ctx.mark_non_differentiable(correct)
         return total, correct
@@ -97,7 +100,7 @@ class _Fused(torch.autograd.Function):
 def _for_products(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast the output layer's weight or bias. In 16 bits it is cast straight into an aligned number of rows."""
     spare_rows = -len(weight) % _ALIGNMENT
-    if dtype == torch.float32 or not spare_rows:
+    if dtype.itemsize > 2 or not spare_rows:
         return weight.to(dtype)
     aligned = weight.new_empty((len(weight) + spare_rows, *weight.shape[1:]), dtype=dtype)
     aligned[: len(weight)] = weight
@@ -113,14 +116,15 @@ def _chunk_rows(vocab_size: int, device: torch.device) -> int:
 def _score(
     logits: Tensor, bias: Tensor | None, targets: Tensor, is_padded: bool, scoring: Scoring, tuning: Tuning
 ) -> tuple[Tensor, Tensor]:
-    if torch.compiler.is_compiling():
-        return score_by_formula(logits, bias, targets, scoring)
-    if not tuning.compiles:
+    if not (tuning.compiles or torch.compiler.is_compiling()):
         return score_in_place(logits, bias, targets, is_padded, scoring)
+    tokens = torch.arange(logits.shape[1], dtype=torch.float32, device=logits.device)
+    if torch.compiler.is_compiling():  # As part of a caller's graph.
+        return score_by_formula(logits, bias, targets, tokens, scoring)
     targets = targets.clone()  # The compiler would also look at the whole of which this is a slice.
     let_vary(logits, 0)
     let_vary(targets, 0)
-    return compiled(score_by_formula)(logits, bias, targets, scoring)
+    return compiled(score_by_formula)(logits, bias, targets, tokens, scoring)
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, tuning: Tuning) -> None:
@@ -130,4 +134,8 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, tuning: Tuning) -> 
     elif tuning.fp32_accumulation:
         torch.addmm(total, left[: len(total)], right, out_dtype=torch.float32, out=total)
     else:
-        total += (left @ right)[: len(total)]
+        product = (left @ right)[: len(total)]
+        # A CPU makes an fp32 copy of what it adds. That of a few rows stays in the cache.
+        rows = _ADDED_AT_ONCE // total.shape[1] if total.is_cpu else len(total)
+        for part, addend in zip(total.split(rows), product.split(rows), strict=True):
+            part += addend

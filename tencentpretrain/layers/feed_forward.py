@@ -1,8 +1,9 @@
 """Activations and the feed-forward block."""
 
-import functools
+import math
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,11 +12,19 @@ from tencentpretrain.layers.lora import projection
 from tencentpretrain.layers.tuning import product_dtype
 from tencentpretrain.registry import Registry
 
+
+def _gelu_fast(x: Tensor) -> Tensor:
+    if not (torch.compiler.is_compiling() and x.is_cpu):
+        return F.gelu(x, approximate="tanh")
+    wide = x.float()  # The same function without tanh, which takes twice as long on a CPU.
+    return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
+
+
 str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
     "hidden_act",
     {
         "gelu": F.gelu,
-        "gelu_fast": functools.partial(F.gelu, approximate="tanh"),
+        "gelu_fast": _gelu_fast,
         "quick_gelu": lambda x: x * (1.702 * x).sigmoid(),
         "relu": F.relu,
         "relu_squared": lambda x: (positive := F.relu(x)) * positive,

@@ -61,7 +61,7 @@ class RMSNorm(nn.Module):
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
     """torch's layer norm, with the result in the type of `x`. The kernels compute in fp32 whatever that is."""
-    if x.dtype == gamma.dtype == torch.float32:
+    if x.dtype == gamma.dtype and x.dtype.itemsize > 2:
         return F.layer_norm(x, gamma.shape, gamma, beta, eps)
     if x.is_cpu and not torch.compiler.is_compiling():
         return _NarrowLayerNorm.apply(x, gamma.float(), None if beta is None else beta.float(), eps)

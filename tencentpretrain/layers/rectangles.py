@@ -47,17 +47,17 @@ class Rectangles:
         return flat if self._slots is None else _Move.apply(flat, self._slots, self._rows())
 
     def let_vary(self) -> None:
-        """Tell the compiler which sizes change. Rows that stay in place are full, so their width does not."""
+        """Tell the compiler that all these sizes change from batch to batch."""
         let_vary(self._slots, 0)
         for grid in self._grids:
-            let_vary(grid, *((0,) if self._slots is None else (0, 1)))
+            let_vary(grid, 0, 1)
 
     def _rows(self) -> Tensor:
         return _end_to_end([grid.flatten() for grid in self._grids])
 
 
 class _Move(torch.autograd.Function):
-    """Picks rows. Each counts at one place only, so the backward pass picks too, where autograd would scatter and add."""
+    """Picks rows. Each counts at one place only, so the backward pass can pick too, and need not scatter and add."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, sources: Tensor, destinations: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """A few fixed sizes for ragged batches.
 
-In 16 bits a CPU builds a kernel for each new shape of a product, which takes as long as the product itself. The compiler
-makes a graph of its own for a size of 0 or 1. So for those two, rows of zeros round each size up. They are dropped
-before anything reads them, and no gradient reaches them, so the loss stays exact.
+In 16 bits a CPU builds a kernel for each new shape of a product, which takes as long as the product itself. The
+compiler makes a graph of its own for a size of 0 or 1. So for those two, rows of zeros round each size up. They are
+dropped before anything reads them, and no gradient reaches them, so the loss stays exact.
 """
 
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Sizing:
 
 def builds_kernels(device: torch.device, dtype: torch.dtype) -> bool:
     """Whether each new shape of a product costs a new kernel."""
-    return device.type == "cpu" and dtype != torch.float32
+    return device.type == "cpu" and dtype.itemsize == 2
 
 
 def fixed_size(count: int) -> int:

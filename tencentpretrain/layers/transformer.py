@@ -38,7 +38,7 @@ class TransformerLayer(Tunable):
         """[T, H] -> [rows, H]. After the last attention, rows do not interact, so the others are dropped there."""
         forward = TransformerLayer._forward  # Unbound, so that all layers of a kind share one graph.
         if self.runs_compiled:
-            forward = compiled(forward)
+            forward = compiled(forward, draws_eagerly=x.is_cpu)  # There it draws only the seeds of its masks.
             for tensor in (x, rows, memory[0] if memory else None):
                 let_vary(tensor, 0)
         if self.tuning.recomputes and self.training:
@@ -56,7 +56,9 @@ class TransformerLayer(Tunable):
             change, _ = self.context_attn(self._enter(x, norm), cross_plan, encoded, rows)
             x = self._leave(select_rows(x, rows), change, norm)
         norm = self.layer_norm_3 or self.layer_norm_2
-        return self._leave(x, self.feed_forward(self._enter(x, norm)), norm), scores if self.self_attn.is_residual else None
+        return self._leave(
+            x, self.feed_forward(self._enter(x, norm)), norm
+        ), scores if self.self_attn.is_residual else None
 
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:
         return norm(x) if self.is_pre_norm else x

@@ -11,10 +11,11 @@ from torch import Tensor, nn
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_COMPILER_SETTINGS = {
+_TRACING = {
     "optimize_ddp": False,  # It cuts a graph up to overlap communication, which compiling by block does already.
-    "recompile_limit": 64,  # All kinds of block share one function, and so one limit.
+    "recompile_limit": 256,  # All kinds of block share one function, and so one limit.
 }
+_CACHING = {"autograd_cache_allow_custom_autograd_functions": True}  # Ours hold no state that the key would miss.
 
 
 @dataclass(frozen=True)
@@ -40,16 +41,17 @@ class Tunable(nn.Module):
 
 
 @functools.cache
-def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def compiled(function: Callable[Arguments, Result], draws_eagerly: bool = False) -> Callable[Arguments, Result]:
     """`function` as one graph, in which only the sizes marked by `let_vary` are variables.
 
     Left to itself, torch compiles for the first sizes and then again for any. Both graphs would then fit the first
     batch, and activation checkpointing fails if its two passes pick different ones.
+    With `draws_eagerly`, its random numbers are those that it would draw uncompiled.
     """
-    graph = torch.compile(function, fullgraph=True, dynamic=False)
+    graph = torch.compile(function, fullgraph=True, dynamic=False, options={"fallback_random": draws_eagerly})
 
     def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        with torch._dynamo.config.patch(_COMPILER_SETTINGS):
+        with torch._dynamo.config.patch(_TRACING), torch._functorch.config.patch(_CACHING):
             return graph(*arguments, **options)
 
     return run

@@ -5,6 +5,7 @@ import json
 import torch
 
 from tencentpretrain.data.order import Order
+from tencentpretrain.layers.attention import cpu_trains_plainly
 from tencentpretrain.pretraining.plan import Plan
 
 _SAMPLED_EXAMPLES = 256
@@ -51,7 +52,10 @@ def _bytes_per_token(plan: Plan) -> int:
     config = plan.model_config
     hidden, depth = config.hidden_size or 0, config.layers_num or 0
     per_layer = 10 * hidden + (config.feedforward_size or hidden) * (4 if config.feed_forward == "gated" else 2)
-    if config.has_residual_attention or (config.dropout and plan.engine.hardware.device.type == "cpu"):
-        per_layer += 2 * (config.heads_num or 0) * plan.recipe.config.seq_length
+    hardware, keys = plan.engine.hardware, plan.recipe.config.seq_length
+    dtype = hardware.dtype(training=True)
+    is_plain = hardware.device.type == "cpu" and cpu_trains_plainly(config.dropout, dtype, keys)
+    if config.has_residual_attention or is_plain:
+        per_layer += 2 * (config.heads_num or 0) * keys
     values = depth * hidden + per_layer if plan.engine.tuning.recomputes else depth * per_layer
     return values * plan.engine.hardware.dtype(training=True).itemsize

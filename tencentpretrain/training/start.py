@@ -19,6 +19,7 @@ from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.model import Model
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.targets import str2target
+from tencentpretrain.targets.language_model import TokenTarget
 from tencentpretrain.targets.pooled import PooledTarget
 from tencentpretrain.targets.sequence import SequenceTarget
 from tencentpretrain.tokenizers import Tokenizer
@@ -165,7 +166,10 @@ class Start:
             self.settings.mark_needless(["retriever_score_scaling"], "retriever_temperature scales the scores")
         sides = [config.side(0), config.side(1)] if config.encoder == "dual" else [config]
         if "transformer" not in (config.decoder, *(side.encoder for side in sides)):
-            self.settings.mark_needless(["checkpoint_activations", "compile"], "there are no transformer layers")
+            idle = ["checkpoint_activations"]
+            if not any(issubclass(str2target[name], TokenTarget) for name in config.target):
+                idle += ["compile", "fast_paths"]
+            self.settings.mark_needless(idle, "there are no transformer layers")
         if config.label_smoothing is None:
             self.settings.mark_needless(["ignore_index"], "used only with label_smoothing")
         if config.alibi_position_embedding and self.checkpoint and not self.about:
