@@ -27,7 +27,8 @@ test-gpu: install
 bench-gpu:
 	mkdir -p $(OUT)
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/throughput.py --gpu --precision bf16 --made_up_data \
-		--attention sdpa --switches --steps 8 --minutes 7.5 --json $(OUT)/bench-gpu.json --profile $(OUT)/bench-gpu-profile.txt
+		--attention sdpa --switches lm_full --steps 8 --minutes 7.5 \
+		--json $(OUT)/bench-gpu.json --profile $(OUT)/bench-gpu-profile.txt
 
 check: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """One side of a throughput comparison. Each lives in a process of its own, for its own settings and peak memory."""
 
 import functools
+import re
 import resource
 import sys
 import time
@@ -42,6 +43,12 @@ class Turn(NamedTuple):
     tokens_per_second: float
     flops_per_second: float
     peak_mib: float  # On the CPU, above the process as it was before it had a model.
+
+
+class Profile(NamedTuple):
+    time_in_products: float | None = None  # As a share of the steps' time.
+    attention: str | None = None  # The fused operators that ran.
+    profile: str | None = None  # torch's table.
 
 
 class Session:
@@ -102,8 +109,7 @@ def take_turn(contender: Contender, updates: range) -> Turn:
     return turn
 
 
-def profile(contender: Contender, updates: range) -> tuple[float, str]:
-    """The share of these steps' time that went into matrix products, and torch's table of their operators."""
+def profile(contender: Contender, updates: range) -> Profile:
     session = session_of(contender)
     batches, is_gpu = session.batches(updates), session.device.type == "cuda"
     with torch.profiler.profile() as profiler:
@@ -112,7 +118,11 @@ def profile(contender: Contender, updates: range) -> tuple[float, str]:
     clock = "self_device_time_total" if is_gpu else "self_cpu_time_total"
     in_products = sum(getattr(one, clock) for one in operators if one.key in PRODUCTS) / 1e6
     torch.cuda.empty_cache()
-    return in_products / seconds, operators.table(sort_by=clock, row_limit=40, max_name_column_width=80)
+    attention = sorted(
+        one.key.removeprefix("aten::_") for one in operators if re.fullmatch(r"aten::_.*attention.*backward", one.key)
+    )
+    table = operators.table(sort_by=clock, row_limit=40, max_name_column_width=80)
+    return Profile(in_products / seconds, " ".join(attention) or "plain", table)
 
 
 def command_turn(flags: Flags, steps: int) -> Turn:

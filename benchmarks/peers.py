@@ -39,6 +39,7 @@ def build_peer(name: str, attention: str, ours: Any) -> torch.nn.Module:
         sizes |= {"d_ff": ours.feedforward_size, "num_decoder_layers": ours.decoder_layers_num}
         return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, decoder_start_token_id=0, use_cache=False))
     sizes |= dict.fromkeys(("attention_dropout", "embedding_dropout", "mlp_dropout"), ours.dropout)
+    sizes["layer_types"] = ["full_attention"] * ours.layers_num  # Its default has local windows, which ours lack.
     return hf.ModernBertForMaskedLM(hf.ModernBertConfig(**sizes, sparse_prediction=True, pad_token_id=0))
 
 

@@ -5,38 +5,43 @@ round brings new batches. workloads.py has the models and sizes.
 """
 
 import argparse
+import contextlib
 import math
 import multiprocessing
+import os
+import signal
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 from common import CHINESE, DATA, Row, existing_file, new_parser, report
-from contenders import Contender, Turn, build, command_turn, matmul_peak, profile, take_turn
+from contenders import Contender, Profile, Turn, build, command_turn, matmul_peak, profile, take_turn
 from workloads import SIZES, WORKLOADS, Flags, make_up_data, prepare_run
 
 COMPILED = {"compile": True}
 _FREE = {"deterministic": False}
 _ALL_PATHS = ("bf16_residuals", "cudnn_attention", "fp32_accumulation")
+_GPU_SWITCHES = [
+    {"fast_paths": ("bf16_residuals",)},
+    {"fast_paths": ("fp32_accumulation",)},
+    _FREE,
+    _FREE | {"fast_paths": ("cudnn_attention",)},
+]
 SWITCHES = {
     "cpu": [{"fast_paths": ("none",)}, COMPILED | {"fast_paths": ("none",)}],
-    # cuDNN's attention is not deterministic, so it is to be compared with the first.
-    "cuda": [
-        _FREE,
-        *(_FREE | {"fast_paths": (name,)} for name in _ALL_PATHS),
-        COMPILED | _FREE,
-        COMPILED | _FREE | {"fast_paths": _ALL_PATHS},
-    ],
+    "cuda": [*_GPU_SWITCHES, *(COMPILED | one for one in _GPU_SWITCHES), COMPILED | _FREE | {"fast_paths": _ALL_PATHS}],
 }
 # On a GPU several compile side by side, but the activations of all would not fit.
 _WARMING_AT_ONCE = {"cpu": 1, "cuda": 4}
+_LEAST_SECONDS = 75  # With less left, a peer would not finish compiling.
 _PROCESSES = multiprocessing.get_context("forkserver")
 _PROCESSES.set_forkserver_preload(["__main__", "torch._dynamo", "transformers.modeling_utils"])
 
@@ -48,6 +53,7 @@ class Race:
         self.pools = {contender: ProcessPoolExecutor(1, _PROCESSES) for contender in contenders}
         self.failures: dict[Contender, str] = {}
         self.deadline = deadline
+        self._process_ids = {contender: pool.submit(os.getpid) for contender, pool in self.pools.items()}
 
     def ask(self, contender: Contender, job: Callable[..., Any], *arguments: Any, spare_seconds: float = 0) -> Any:
         if contender in self.failures:
@@ -59,6 +65,7 @@ class Race:
             self.failures[contender] = "out of time"
         except Exception as error:
             self.failures[contender] = f"{type(error).__name__}: {error}".splitlines()[0]
+        self._stop(contender)  # Or it would keep its memory, and work on while the others are timed.
         return None
 
     def warm_up(self, contenders: list[Contender], steps: int, at_once: int) -> None:
@@ -69,10 +76,14 @@ class Race:
             list(threads.map(lambda one: self.ask(one, take_turn, one, range(steps), spare_seconds=20), slowest_first))
 
     def close(self) -> None:
-        for process in multiprocessing.active_children():
-            process.kill()
-        for pool in self.pools.values():
+        for contender, pool in self.pools.items():
+            if contender not in self.failures:
+                self._stop(contender)
             pool.shutdown(cancel_futures=True)
+
+    def _stop(self, contender: Contender) -> None:
+        with contextlib.suppress(ProcessLookupError, BrokenProcessPool):
+            os.kill(self._process_ids[contender].result(), signal.SIGKILL)
 
 
 def contenders_of(name: str, flags: Flags, arguments: argparse.Namespace) -> list[Contender]:
@@ -81,7 +92,7 @@ def contenders_of(name: str, flags: Flags, arguments: argparse.Namespace) -> lis
         for kind in arguments.attention:
             contenders.append(Contender(f"{peer} {kind}", tuple(flags.items()), peer, kind))
             contenders.append(Contender(f"{peer} {kind} compiled", tuple((flags | COMPILED).items()), peer, kind))
-    switches = SWITCHES[arguments.device] if arguments.switches else []
+    switches = SWITCHES[arguments.device] if name in arguments.switches else []
     for changes in ({}, COMPILED, *switches):
         title = " ".join(["ours", *(as_flag(*change) for change in changes.items())])
         contenders.append(Contender(title, tuple((flags | changes).items())))
@@ -95,46 +106,50 @@ def as_flag(name: str, value: Any) -> str:
 
 
 def measure(name: str, size: str, arguments: argparse.Namespace, deadline: float) -> list[Row]:
-    """A row per contender. Ours also have the key `profile`."""
+    """A row per contender."""
     with tempfile.TemporaryDirectory() as folder:
         flags = prepare_run(name, SIZES[size], arguments, Path(folder))
         contenders, command = contenders_of(name, flags, arguments), Contender("pretrain.py", ())
         race, first = Race([*contenders, command], deadline), WORKLOADS[name].warm_up_steps
         race.warm_up(contenders, first, _WARMING_AT_ONCE[arguments.device])
-        turns: dict[Contender, list[Turn]] = {contender: [] for contender in contenders}
+        rounds: list[dict[Contender, Turn | None]] = []
         for number in range(arguments.rounds):
             updates = range(first + number * arguments.steps, first + (number + 1) * arguments.steps)
-            for contender in contenders:
-                turns[contender].append(race.ask(contender, take_turn, contender, updates))
+            rounds.append({one: race.ask(one, take_turn, one, updates) for one in contenders})
+        medians = {one: median_of([turns[one] for turns in rounds]) for one in contenders}
         profiles = {one: race.ask(one, profile, one, updates[:2]) for one in contenders if one.peer is None}
         if arguments.command:
-            turns[command] = [race.ask(command, command_turn, flags, max(first, arguments.steps))]
+            medians[command] = median_of([race.ask(command, command_turn, flags, max(first, arguments.steps))])
         race.close()
-    medians = {
-        contender: Turn(*map(statistics.median, zip(*own, strict=True))) for contender, own in turns.items() if all(own)
-    }
-    rates = {one: turn.tokens_per_second for one, turn in medians.items() if one.peer}
-    best_peer = max(rates.values(), default=None)
-    best_eager_peer = max((rate for one, rate in rates.items() if not one.compiles), default=None)
-    rows = []
-    for contender in turns:
-        turn, (in_products, table) = medians.get(contender, Turn(0, 0, 0)), profiles.get(contender) or (None, None)
-        rows.append(
-            {
-                "workload": name,
-                "size": size,
-                "contender": contender.name,
-                "tokens_per_second": turn.tokens_per_second or None,
-                "ratio_to_best_peer": share(turn.tokens_per_second, best_peer),
-                "ratio_to_eager_peer": share(turn.tokens_per_second, best_eager_peer),
-                "share_of_matmul_peak": share(turn.flops_per_second, arguments.peak),
-                "time_in_products": in_products,
-                "peak_mib": turn.peak_mib or None,
-                "failure": race.failures.get(contender),
-                "profile": table,
-            }
-        )
-    return rows
+    peer_rates = {one: turn.tokens_per_second for one, turn in medians.items() if one.peer}
+    best_peer = best_of(list(peer_rates.values()))
+    best_eager_peer = best_of([rate for one, rate in peer_rates.items() if not one.compiles])
+    return [
+        {
+            "workload": name,
+            "size": size,
+            "contender": contender.name,
+            "tokens_per_second": turn.tokens_per_second or None,
+            "ratio_to_best_peer": share(turn.tokens_per_second, best_peer),
+            "ratio_to_eager_peer": share(turn.tokens_per_second, best_eager_peer),
+            "share_of_matmul_peak": share(turn.flops_per_second, arguments.peak),
+            "peak_mib": turn.peak_mib or None,
+            **(profiles.get(contender) or Profile())._asdict(),
+            "failure": race.failures.get(contender),
+        }
+        for contender, turn in medians.items()
+    ]
+
+
+def median_of(turns: list[Turn | None]) -> Turn:
+    """Of the turns that were finished."""
+    finished = [turn for turn in turns if turn] or [Turn(0, 0, 0)]
+    return Turn(*map(statistics.median, zip(*finished, strict=True)))
+
+
+def best_of(rates: list[float]) -> float | None:
+    """Unknown if a peer dropped out, since that one may be the best."""
+    return max(rates) if rates and all(rates) else None
 
 
 def share(part: float, whole: float | None) -> float | None:
@@ -144,9 +159,9 @@ def share(part: float, whole: float | None) -> float | None:
 def save(rows: list[Row], facts: Row, arguments: argparse.Namespace) -> None:
     shown = [{key: value for key, value in row.items() if key != "profile"} for row in rows]
     report({"results": shown}, facts, arguments.json)
-    profiled = [row for row in rows if row["profile"] and row["ratio_to_best_peer"]]
+    profiled = [row for row in rows if row["profile"] and row["ratio_to_eager_peer"]]
     if arguments.profile and profiled:
-        slowest = min(profiled, key=lambda row: row["ratio_to_best_peer"])
+        slowest = min(profiled, key=lambda row: row["ratio_to_best_peer"] or row["ratio_to_eager_peer"])
         title = f"{slowest['workload']}, {slowest['size']}, {slowest['contender']}"
         arguments.profile.write_text(f"{title}\n{slowest['profile']}")
 
@@ -163,7 +178,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--attention", nargs="+", default=["sdpa", "eager"], help="the peers' kinds")
     parser.add_argument("--without", nargs="+", default=[], metavar="PEER", help="peers to leave out, such as BERT")
-    parser.add_argument("--switches", action="store_true", help="also try each switchable fast path on and off")
+    parser.add_argument(
+        "--switches", nargs="+", default=[], choices=WORKLOADS, help="on these, try each fast path on and off"
+    )
     parser.add_argument("--command", action="store_true", help="also time pretrain.py, which loads its own data")
     parser.add_argument("--rounds", type=int, default=3, help="turns per contender; the median counts")
     parser.add_argument("--steps", type=int, default=4, help="steps per turn")
@@ -197,10 +214,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if arguments.made_up_data:
             vars(arguments).update(make_up_data(Path(folder), with_images="vit" in arguments.workloads))
-        while left and time.monotonic() < deadline - 45:
+        while left and time.monotonic() < deadline - _LEAST_SECONDS:
             rows += measure(*left.pop(0), arguments, deadline)
             save(rows, facts | {"left_out": [" ".join(pair) for pair in left]}, arguments)
-    if not any(row["ratio_to_best_peer"] for row in rows):
+    if not any(row["tokens_per_second"] for row in rows):
         sys.exit("nothing was measured")
 
 

@@ -21,7 +21,7 @@ class Workload(NamedTuple):
     preprocessing: Flags
     training: Flags
     peers: tuple[str, ...]
-    warm_up_steps: int = 3
+    warm_up_steps: int = 2
     """Where shapes vary, both sides need longer to have compiled and built their kernels."""
 
 
@@ -39,10 +39,10 @@ WORKLOADS = {
     "lm_full": Workload("lm", FULL, {"config_path": "gpt2"}, ("GPT-2",)),
     "fast_gpt": Workload("lm", FULL, {"config_path": "fast/gpt_mini"}, ("LLaMA",)),
     "mlm_real": Workload("mlm", {"seq_length": 128}, MLM, ("BERT", "ModernBERT"), warm_up_steps=16),
+    "vit": Workload("vit", {}, {"config_path": "vit/tiny"}, ("ViT",)),
+    "t5": Workload("t5", FULL | {"span_masking": True}, {"config_path": "t5/small"}, ("T5",), warm_up_steps=6),
     "mlm_full": Workload("mlm", FULL, MLM, ("BERT", "ModernBERT")),
     "llama": Workload("lm", FULL, {"config_path": "llama2/tiny", "max_seq_length": 512}, ("LLaMA",)),
-    "t5": Workload("t5", FULL | {"span_masking": True}, {"config_path": "t5/small"}, ("T5",), warm_up_steps=6),
-    "vit": Workload("vit", {}, {"config_path": "vit/tiny"}, ("ViT",)),
     "fast_bert": Workload("mlm", FULL | {"mask_prob": 0.3}, {"config_path": "fast/bert_mini"}, ("ModernBERT",)),
 }
 SIZES = {

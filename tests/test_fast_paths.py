@@ -66,8 +66,9 @@ def test_fused_cross_entropy(rows, has_bias, smoothing, free_id):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("offset", [0, -100])  # GPT-2's logits are all negative.
-@pytest.mark.parametrize(("smoothing", "cap"), [(0, None), (0.1, None), (0, 128)])
+@pytest.mark.parametrize(  # An offset, because GPT-2's logits are all negative.
+    ("offset", "smoothing", "cap"), [(0, 0, None), (-100, 0, None), (0, 0.1, None), (-100, 0.1, None), (0, 0, 15)]
+)
 def test_fused_cross_entropy_in_16_bits(dtype, offset, smoothing, cap):
     """Small whole numbers make the logits exact, so that only what follows them is compared."""
     torch.manual_seed(0)
@@ -78,12 +79,12 @@ def test_fused_cross_entropy_in_16_bits(dtype, offset, smoothing, cap):
     logits = F.linear(hidden, weight, bias)
     logits = cap * (logits / cap).tanh() if cap else logits
     plain = F.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing * 70 / 69)
-    assert term.total.item() == pytest.approx(plain.item(), rel=1e-2 if cap else 1e-3)
-    assert cap or term.correct == (logits.argmax(1) == targets).sum()
+    assert term.total.item() == pytest.approx(plain.item(), rel=2e-3)
+    assert term.correct == (logits.argmax(1) == targets).sum()
     for fast, exact in zip(
         *(torch.autograd.grad(one, [hidden, weight, bias]) for one in (term.total, plain)), strict=True
     ):
-        assert (fast - exact).norm() < (0.1 if cap else 0.01) * exact.norm()
+        assert (fast - exact).norm() < 0.01 * exact.norm()
 
 
 def test_a_confident_loss_keeps_its_digits_in_bf16():

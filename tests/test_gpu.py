@@ -162,6 +162,16 @@ def test_a_fast_path_changes_only_the_rounding(space, family, flags, rows):
     assert losses(space, "fast") == pytest.approx(losses(space, "plain"), rel=1e-2)
 
 
+@pytest.mark.parametrize("family", ["bert/tiny", "t5/tiny"])
+def test_a_compiled_layer_recomputes_with_the_same_dropout(space, family):
+    space.dataset(json.loads(space.config(family).read_text())["data_processor"])
+    for name, flag in (("kept", ""), ("again", "--checkpoint_activations")):
+        space.run(
+            f"{TRAIN} --total_steps 12 --report_steps 4 --gpu_ranks 0 --compile --output_model_path {name} {flag}"
+        )
+    assert losses(space, "again") == pytest.approx(losses(space, "kept"), rel=1e-3)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_every_task_equals_the_cpu(space, name, monkeypatch):
     tune = f"{prepare(space, name)} --epochs_num 1 --dropout 0 --learning_rate 1e-4{' --crf_target' * (name == 'ner')}"

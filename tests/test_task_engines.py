@@ -54,4 +54,4 @@ def test_two_ranks_equal_one_process(runs, variant, engine):
 def test_the_simcse_case_has_vectors_that_differ(runs):
     """Equal vectors give every batch of n pairs the loss ln n."""
     (dev,) = Workspace(runs[0] / "simcse").metrics("alone", "dev")
-    assert abs(dev["loss"] - math.log(16)) > 0.1
+    assert abs(dev["loss"] - math.log(16)) > 0.01

@@ -25,7 +25,7 @@ class Hardware:
     device: torch.device
     precision: str = "auto"
 
-    def set_up(self, keep_freed: bool = True, training: bool = False) -> None:
+    def set_up(self, keep_freed: bool = True) -> None:
         """Tune the process for this device, before it runs a model."""
         if self.device.type == "cuda":
             # It makes a plan for each new shape, which takes longer than a step. Full rows may ask for it by name.
@@ -33,14 +33,14 @@ class Hardware:
             return
         _tune_allocator(keep_freed)
         # oneDNN and torch each keep 1,024 kernels, one per shape. In 16 bits sizes are rounded, so shapes come back;
-        # in fp32 they do not, and the kernels would only fill some 300 MiB.
-        capacity = 16 if self.dtype(training) == torch.float32 else 512
+        # in fp32 they do not, and the kernels would only fill some 300 MiB. A process gets to choose only once.
+        capacity = 16 if self.dtype(training=True) == torch.float32 else 512
         for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
             os.environ.setdefault(name, str(capacity))
 
     def set_up_for_training(self, deterministic: bool, keep_freed: bool) -> None:
         """As `set_up`. A GPU's backward passes repeat bit for bit only if that is asked for."""
-        self.set_up(keep_freed, training=True)
+        self.set_up(keep_freed)
         if self.device.type == "cuda":
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS repeats only with a fixed workspace.
             torch.use_deterministic_algorithms(deterministic)

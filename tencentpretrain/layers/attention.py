@@ -90,7 +90,8 @@ class Attention(nn.Module):
         previous: Scores | None = None,
     ) -> tuple[Tensor, Scores]:
         """Attend from x to itself, or to `memory`. Only `rows` of the result are computed in full and returned."""
-        x = x.to(product_dtype(x))  # Autocast would cast it for each of the three products.
+        x = x.to(product_dtype(x))  # Autocast would cast it anew for each product.
+        memory = None if memory is None else memory.to(x.dtype)
         if isinstance(plan, FlatPlan):
             return self.final_linear(select_rows(self._attend_flat(x, plan, memory), rows)), []
         queries = plan.queries.split(self._heads(_QUERY, x, plan.turns))

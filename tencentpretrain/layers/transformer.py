@@ -56,9 +56,8 @@ class TransformerLayer(Tunable):
             change, _ = self.context_attn(self._enter(x, norm), cross_plan, encoded, rows)
             x = self._leave(select_rows(x, rows), change, norm)
         norm = self.layer_norm_3 or self.layer_norm_2
-        return self._leave(
-            x, self.feed_forward(self._enter(x, norm)), norm
-        ), scores if self.self_attn.is_residual else None
+        x = self._leave(x, self.feed_forward(self._enter(x, norm)), norm)
+        return x, scores if self.self_attn.is_residual else None
 
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:
         return norm(x) if self.is_pre_norm else x

@@ -32,9 +32,8 @@ class Muon(AdamW):
             torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
             ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"]))  # Nesterov's.
             torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-            directions = (
-                orthogonalize(ahead, self._dtype_for(ahead), self.compiles).to(ahead.dtype).contiguous().unbind()
-            )
+            orthogonal = orthogonalize(ahead, self._dtype_for(ahead), self.compiles)
+            directions = orthogonal.to(ahead.dtype).contiguous().unbind()
             torch._foreach_add_(parameters, directions, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
 
     def _dtype_for(self, matrices: Tensor) -> torch.dtype:

@@ -58,4 +58,4 @@ def _bytes_per_token(plan: Plan) -> int:
     if config.has_residual_attention or is_plain:
         per_layer += 2 * (config.heads_num or 0) * keys
     values = depth * hidden + per_layer if plan.engine.tuning.recomputes else depth * per_layer
-    return values * plan.engine.hardware.dtype(training=True).itemsize
+    return values * dtype.itemsize
