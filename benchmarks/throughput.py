@@ -77,9 +77,7 @@ class Race:
 
     def close(self) -> None:
         for contender, pool in self.pools.items():
-            if contender not in self.failures:
-                self._stop(contender)
-            pool.shutdown(cancel_futures=True)
+            pool.shutdown(wait=contender not in self.failures, cancel_futures=True)
 
     def _stop(self, contender: Contender) -> None:
         with contextlib.suppress(ProcessLookupError, BrokenProcessPool):
@@ -132,7 +130,8 @@ def measure(name: str, size: str, arguments: argparse.Namespace, deadline: float
             "tokens_per_second": turn.tokens_per_second or None,
             "ratio_to_best_peer": share(turn.tokens_per_second, best_peer),
             "ratio_to_eager_peer": share(turn.tokens_per_second, best_eager_peer),
-            "share_of_matmul_peak": share(turn.flops_per_second, arguments.peak),
+            "gflops": turn.flops_per_second / 1e9 or None,
+            "share_of_matmul_peak": None,  # Filled in when the highest peak so far is known.
             "peak_mib": turn.peak_mib or None,
             **(profiles.get(contender) or Profile())._asdict(),
             "failure": race.failures.get(contender),
@@ -152,11 +151,13 @@ def best_of(rates: list[float]) -> float | None:
     return max(rates) if rates and all(rates) else None
 
 
-def share(part: float, whole: float | None) -> float | None:
+def share(part: float | None, whole: float | None) -> float | None:
     return part / whole if part and whole else None
 
 
 def save(rows: list[Row], facts: Row, arguments: argparse.Namespace) -> None:
+    for row in rows:
+        row["share_of_matmul_peak"] = share(row["gflops"], facts["matmul_peak_gflops"])
     shown = [{key: value for key, value in row.items() if key != "profile"} for row in rows]
     report({"results": shown}, facts, arguments.json)
     profiled = [row for row in rows if row["profile"] and row["ratio_to_eager_peer"]]
@@ -203,11 +204,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments, rows = parse_arguments(), []
     deadline = time.monotonic() + 60 * arguments.minutes
-    arguments.peak = matmul_peak(arguments.device, arguments.precision)
     facts = {
         "device": torch.cuda.get_device_name() if arguments.gpu else "cpu",
         "precision": arguments.precision,
-        "matmul_peak_gflops": arguments.peak / 1e9,
+        "matmul_peak_gflops": 0.0,
         **{name: version(name) for name in ("torch", "transformers")},
     }
     left = [(name, size) for size in arguments.sizes for name in arguments.workloads]
@@ -215,6 +215,9 @@ def main() -> None:
         if arguments.made_up_data:
             vars(arguments).update(make_up_data(Path(folder), with_images="vit" in arguments.workloads))
         while left and time.monotonic() < deadline - _LEAST_SECONDS:
+            # A shared machine has slow spells, and a peak that was measured in one would flatter every row.
+            peak = matmul_peak(arguments.device, arguments.precision) / 1e9
+            facts["matmul_peak_gflops"] = max(facts["matmul_peak_gflops"], peak)
             rows += measure(*left.pop(0), arguments, deadline)
             save(rows, facts | {"left_out": [" ".join(pair) for pair in left]}, arguments)
     if not any(row["tokens_per_second"] for row in rows):
