@@ -21,7 +21,7 @@ test: install
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 test-gpu: install
-	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/test_gpu.py
+	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/engines/test_gpu.py
 
 # It installs nothing, so that it runs where there is no network: in .venv if there is one, else in $(PYTHON).
 bench-gpu:

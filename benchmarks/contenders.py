@@ -19,9 +19,9 @@ sys.path.insert(0, str(ROOT))
 import tencentpretrain
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import Settings, settings
-from tencentpretrain.pretraining.plan import Plan
 from tencentpretrain.training.flops import FlopCounter
 from tencentpretrain.training.run_files import RunFiles
+from tencentpretrain.workflows.pretrain.plan import PretrainPlan
 
 RATE = 1e-4
 PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm")
@@ -57,7 +57,7 @@ class Session:
     def __init__(self, contender: Contender) -> None:
         given = Settings(settings.PRETRAIN, dict(contender.flags))
         self.device = torch.device("cuda:0" if given["gpu_ranks"] else "cpu")
-        self.plan = plan = Plan(given, RunFiles(given), self.device)
+        self.plan = plan = PretrainPlan(given, RunFiles(given), self.device)
         with torch.device("meta"):
             self.flops = FlopCounter(plan.model())
             if contender.peer:  # Its imports do not count as its memory.

@@ -20,7 +20,7 @@ sys.path.insert(0, str(ROOT))
 from tencentpretrain.config import Settings, settings
 from tencentpretrain.config.tools import SamplingConfig
 from tencentpretrain.generation import Request, generate
-from tencentpretrain.tools.loading import Runner
+from tencentpretrain.inference.stored_model import StoredModel
 
 TEXT = (
     "The history of printing begins long before the press, with seals and stamps that were pushed into clay, and it "
@@ -35,7 +35,7 @@ def seconds_and_result(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def measure(name: str, batch_sizes: list[int], new_tokens: int, rounds: int) -> list[Row]:
-    runner = Runner(Settings(settings.RUN_MODEL, {"load_model_path": f"hf:{name}"}))
+    runner = StoredModel(Settings(settings.RUN_MODEL, {"load_model_path": f"hf:{name}"}))
     ours = runner.load(["lm"])
     kind = transformers.AutoModelForSeq2SeqLM if ours.decoder else transformers.AutoModelForCausalLM
     theirs, ids = kind.from_pretrained(name, dtype=torch.float32).eval(), runner.tokenizer.encode(TEXT)

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.batch import Batch, Labels, Layout, Stream
-from tencentpretrain.cache import Cache
+from tencentpretrain.batch.kv_cache import Cache
 from tencentpretrain.config.tools import SamplingConfig
 from tencentpretrain.data.example import Example, Text, collate, join
-from tencentpretrain.distributed import is_sharded
 from tencentpretrain.encoders.transformer import TransformerEncoder
 from tencentpretrain.errors import Diverged
 from tencentpretrain.model import Model
+from tencentpretrain.runtime.distributed import is_sharded
 
 Ids = list[int]
 Ban = Callable[[int], Sequence[int | slice]]

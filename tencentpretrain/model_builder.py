@@ -8,13 +8,13 @@ from torch import nn
 
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.decoders import str2decoder
-from tencentpretrain.distributed import full_shape, whole
 from tencentpretrain.embeddings import DualEmbedding, Embedding
 from tencentpretrain.encoders import str2encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.layers.norms import LayerNorm, RMSNorm, StandardNorm
 from tencentpretrain.model import Model
+from tencentpretrain.runtime.distributed import full_shape, whole
 from tencentpretrain.targets import str2target
 from tencentpretrain.targets.language_model import TokenTarget
 

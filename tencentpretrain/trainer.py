@@ -3,15 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-import torch
-
-from tencentpretrain import distributed
-from tencentpretrain.config import Settings
 from tencentpretrain.objectives import CorpusLoader, DatasetBuilder, PretrainTrainer, str2objective
-from tencentpretrain.pretraining.dry_run import describe_plan
-from tencentpretrain.pretraining.plan import Plan
-from tencentpretrain.training.launch import launch
-from tencentpretrain.training.run_files import RunFiles
+from tencentpretrain.workflows.pretrain import train_and_validate, worker
+
+__all__ = ["str2dataloader", "str2dataset", "str2trainer", "train_and_validate", "worker"]
 
 Part = TypeVar("Part")
 
@@ -35,17 +30,3 @@ class _Column(Mapping[str, Part]):
 str2dataset: Mapping[str, type[DatasetBuilder]] = _Column("dataset")
 str2dataloader: Mapping[str, type[CorpusLoader]] = _Column("dataloader")
 str2trainer: Mapping[str, type[PretrainTrainer]] = _Column("trainer")
-
-
-def train_and_validate(settings: Settings) -> None:
-    launch(worker, settings, only_checks=settings["dry_run"])
-
-
-def worker(device: torch.device, settings: Settings) -> None:
-    """One process of the run."""
-    with RunFiles(settings) as files:
-        plan = Plan(settings, files, device)
-        if plan.config.dry_run:
-            distributed.on_leader(lambda: print(describe_plan(plan)))
-        else:
-            plan.objective.trainer(plan.job()).train()

@@ -21,9 +21,9 @@ from tencentpretrain import cli
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.config import Settings, settings
 from tencentpretrain.config.bundled import find_config
-from tencentpretrain.pretraining.plan import Plan
 from tencentpretrain.trainer import str2dataset, str2trainer
 from tencentpretrain.training.run_files import RunFiles
+from tencentpretrain.workflows.pretrain.plan import PretrainPlan
 from tests import media
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -208,7 +208,7 @@ def plan_for(flags, device="cpu"):
     given = Settings(
         settings.PRETRAIN, parse_flags("", "", settings.PRETRAIN, shlex.split(f"--output_model_path unused {flags}"))
     )
-    return Plan(given, RunFiles(given), torch.device(device))
+    return PretrainPlan(given, RunFiles(given), torch.device(device))
 
 
 def free_port():

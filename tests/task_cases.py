@@ -213,7 +213,7 @@ CASES = {
         least=0,
     ),
 }
-# These have no inference script of this kind; tests/test_retrieval.py and tests/test_media.py cover them.
+# These have no inference script of this kind; the tests of retrieval and of media cover them.
 ELSEWHERE = {"retriever", "zero_shot", "image_tokenizer"}
 
 

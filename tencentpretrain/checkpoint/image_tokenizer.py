@@ -1,6 +1,5 @@
 """Images to codes and back, with a frozen VQModel of diffusers."""
 
-import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,19 +13,14 @@ from tencentpretrain.checkpoint.taming import read_taming
 from tencentpretrain.checkpoint.torch_file import read_tensors
 from tencentpretrain.checkpoint.weights import fingerprint_of, read_checkpoint
 from tencentpretrain.config import Settings
-from tencentpretrain.errors import InputError, import_extra, suggest
+from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.hub import fetch
 from tencentpretrain.files.json_text import read_object
+from tencentpretrain.targets.vq import new_vq_model
 
 STORED_PREFIX = "target.vq.vq."
 """Of the weights in what train_image_tokenizer.py saves."""
 _KEYS = ("image_vocab_size", "frame_size", "is_gumbel", "is_transformer")  # The files themselves show the last two.
-
-
-def new_vq_model(arguments: Mapping[str, Any]) -> Any:
-    model_class = import_extra("diffusers", "vision", "an image tokenizer").VQModel
-    known = inspect.signature(model_class.__init__).parameters
-    return model_class(**{name: value for name, value in arguments.items() if name in known})
 
 
 class ImageTokenizer:

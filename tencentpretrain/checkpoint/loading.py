@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers, list_names, stored_name, stored_tensors
 from tencentpretrain.checkpoint.resolution import resized_positions
 from tencentpretrain.checkpoint.weights import Checkpoint
-from tencentpretrain.distributed import full_shape, whole
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.model import Model
+from tencentpretrain.runtime.distributed import full_shape, whole
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,9 @@ from tencentpretrain.config import Settings
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.errors import InputError, Interrupted, as_failure, suggest
-from tencentpretrain.process import import_plugins, launcher_place, logging_to
+from tencentpretrain.runtime.logs import logging_to
+from tencentpretrain.runtime.place import launcher_place
+from tencentpretrain.runtime.plugins import import_plugins
 from tencentpretrain.version import __version__
 
 

@@ -29,12 +29,12 @@ _WORD_TABLE = (tools.WordTableConfig, data.EncodingConfig, *settings.TOKENIZER)
 
 COMMANDS = {
     "build_vocab": Command(
-        "Build a vocabulary from a corpus.", settings.BUILD_VOCAB, "data.vocabulary_builder:build_vocabulary"
+        "Build a vocabulary from a corpus.", settings.BUILD_VOCAB, "tools.vocabularies:build_vocabulary"
     ),
-    "preprocess": Command("Turn a corpus into a dataset.", settings.PREPROCESS, "pretraining.preprocess:preprocess"),
+    "preprocess": Command("Turn a corpus into a dataset.", settings.PREPROCESS, "workflows.preprocess:preprocess"),
     "pretrain": Command("Pre-train a model on a dataset.", settings.PRETRAIN, "trainer:train_and_validate"),
-    "demo": Command("Pre-train a tiny model on Python's own documentation.", (run.DemoConfig,), "demo:run_demo"),
-    "info": Command("Describe a dataset, checkpoint, state or index.", (tools.InfoConfig,), "info:describe"),
+    "demo": Command("Pre-train a tiny model on Python's own documentation.", (run.DemoConfig,), "tools.demo:run_demo"),
+    "info": Command("Describe a dataset, checkpoint, state or index.", (tools.InfoConfig,), "tools.info:describe"),
     "report": Command("Compare runs on one HTML page.", (tools.ReportConfig,), "tools.report:write_report"),
     "evaluate": Command("Score a model on a dataset or a text.", settings.EVALUATE, "tools.evaluate:evaluate"),
     "generate_lm": Command(
@@ -54,7 +54,7 @@ COMMANDS = {
     "train_image_tokenizer": Command(
         "Train a small image tokenizer for beit and dalle.",
         (tasks.TrainImageTokenizerConfig, *settings.TUNING),
-        "tasks.finetune:finetune:image_tokenizer",
+        "workflows.finetune:finetune:image_tokenizer",
     ),
     "prepare_librispeech_data": Command(
         "List LibriSpeech's recordings in a table.",
@@ -115,12 +115,12 @@ COMMANDS = {
 def _add_task(name: str, what: str, training: Kinds | None, inference: Kinds | None) -> None:
     """None stands for no such command. A group given here replaces the common one that it derives from."""
     for verb, summary, own, common, work in (
-        ("finetune", f"Fine-tune {what}.", training, settings.FINETUNE, "finetune:finetune"),
-        ("infer", f"Predict with {what}.", inference, settings.PREDICT, "predict:predict"),
+        ("finetune", f"Fine-tune {what}.", training, settings.FINETUNE, "workflows.finetune:finetune"),
+        ("infer", f"Predict with {what}.", inference, settings.PREDICT, "tools.predict:predict"),
     ):
         if own is not None:
             kept = (kind for kind in common if not any(issubclass(other, kind) for other in own))
-            COMMANDS[f"{verb} {name}"] = Command(summary, (*own, *kept), f"tasks.{work}:{name}")
+            COMMANDS[f"{verb} {name}"] = Command(summary, (*own, *kept), f"{work}:{name}")
 
 
 _SCORES, _SOFT = tasks.ScoresConfig, tasks.SoftTargetsConfig
@@ -148,7 +148,7 @@ _add_task("speech2text", "a speech recogniser", (tasks.SpeechConfig,), (tasks.Tr
 
 _SWEEPS = {"finetune classifier_cv": "cross_validate", "infer classifier_cv": "predict_with_folds"}
 for _name, _work in (_SWEEPS | {"finetune classifier_grid": "search_grid"}).items():
-    COMMANDS[_name] = COMMANDS[_name]._replace(work=f"tasks.sweeps:{_work}")
+    COMMANDS[_name] = COMMANDS[_name]._replace(work=f"workflows.sweeps:{_work}")
 
 # The original has twins of some scripts for DeepSpeed.
 for _name in ("finetune classifier", "finetune classifier_mt"):

@@ -7,10 +7,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from tencentpretrain import distributed
 from tencentpretrain.batch import Batch
 from tencentpretrain.data.example import Drawn, Example, collate, draw, in_groups
 from tencentpretrain.data.order import Draw, Order
+from tencentpretrain.runtime import distributed
 
 # The same for every run, so that validation losses compare across steps and seeds.
 _HELD_OUT_SEED = 0

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.errors import Failure
-from tencentpretrain.process import exit_with_parent
+from tencentpretrain.runtime.place import exit_with_parent
 
 Input = TypeVar("Input")
 Result = TypeVar("Result")

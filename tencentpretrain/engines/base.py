@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
 from tencentpretrain.checkpoint.weights import host_values
 from tencentpretrain.engines.adversary import Adversary
-from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import Diverged
 from tencentpretrain.layers.tuning import Tuning
 from tencentpretrain.model import Model
 from tencentpretrain.optim import set_rate
+from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.hardware import Hardware
 
 Forward = Callable[[Batch, nn.Module], Terms]
 

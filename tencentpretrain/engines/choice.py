@@ -13,13 +13,13 @@ from tencentpretrain.config.tasks import AdversaryConfig
 from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.deepspeed import DeepSpeedEngine, DeepSpeedSetup
-from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.engines.native import NativeEngine
 from tencentpretrain.engines.prepare import choose_tuning, tune
 from tencentpretrain.errors import InputError
 from tencentpretrain.model import Model
 from tencentpretrain.optim import str2optimizer, str2scheduler
 from tencentpretrain.optim.muon import Muon
+from tencentpretrain.runtime.hardware import Hardware
 
 
 class EngineChoice:

@@ -12,16 +12,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tencentpretrain import distributed
 from tencentpretrain.checkpoint.keys import stored_name
 from tencentpretrain.config import OptimConfig
 from tencentpretrain.config.deepspeed import DeepSpeedFile
 from tencentpretrain.engines.base import Engine
-from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.model import Model
 from tencentpretrain.optim import build_optimizer
 from tencentpretrain.optim.adamw import MOMENTS
+from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.hardware import Hardware
 
 logger = logging.getLogger(__name__)
 

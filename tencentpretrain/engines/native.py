@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tencentpretrain import distributed
 from tencentpretrain.config import OptimConfig
 from tencentpretrain.engines.base import Engine
-from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.model import Model
 from tencentpretrain.optim import build_optimizer
+from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.hardware import Hardware
 
 
 class _WithSpare(nn.Module):

@@ -4,12 +4,12 @@ import logging
 
 import torch
 
-from tencentpretrain import distributed
 from tencentpretrain.config import Settings
-from tencentpretrain.engines.hardware import Hardware
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.tuning import Tunable, Tuning
 from tencentpretrain.model import Model
+from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.hardware import Hardware
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.batch import Ints, Layout, Stream
-from tencentpretrain.cache import Cache
+from tencentpretrain.batch.kv_cache import Cache
 from tencentpretrain.layers.rectangles import EMPTY, Grids, Rectangles, grid_of, group_by_length, pack
 from tencentpretrain.layers.sizing import Sizing, pad_rows
 from tencentpretrain.layers.tuning import let_vary

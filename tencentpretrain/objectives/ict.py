@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from tencentpretrain.batch import Ints, Terms
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import DataConfig, ModelConfig
 from tencentpretrain.data.corpus import CorpusFormat
 from tencentpretrain.data.example import Example
@@ -16,7 +17,6 @@ from tencentpretrain.data.passages import passage_text, retrieval_example, title
 from tencentpretrain.data.sentences import split_sentences
 from tencentpretrain.data.store import Dataset
 from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer, Recipe
-from tencentpretrain.training.meter import Metrics
 
 _LONGEST_SENTENCE = 512
 

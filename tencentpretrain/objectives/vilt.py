@@ -3,6 +3,7 @@
 import numpy as np
 
 from tencentpretrain.batch import Ints, Terms
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.masking import MASKING_SETTINGS
@@ -10,7 +11,6 @@ from tencentpretrain.data.media.images import image_text
 from tencentpretrain.objectives.base import PretrainTrainer
 from tencentpretrain.objectives.masked import MaskingLoader
 from tencentpretrain.objectives.media import MediaDataset, MediaLoader
-from tencentpretrain.training.meter import Metrics
 
 _TRIES = 16  # To find another image; one often has several captions.
 

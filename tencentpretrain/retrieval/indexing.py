@@ -13,10 +13,10 @@ from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
-from tencentpretrain.process import is_spare_rank
 from tencentpretrain.retrieval.approximate import build_faiss, new_faiss
 from tencentpretrain.retrieval.index import IndexWriter, Passage
 from tencentpretrain.retrieval.towers import PASSAGE, Towers
+from tencentpretrain.runtime.place import is_spare_rank
 
 logger = logging.getLogger(__name__)
 

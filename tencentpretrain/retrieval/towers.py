@@ -14,9 +14,9 @@ from tencentpretrain.data.example import Example
 from tencentpretrain.data.passages import encode_passage
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import Diverged, InputError
+from tencentpretrain.inference.stored_model import StoredModel
 from tencentpretrain.targets.retrieval import IctTarget
 from tencentpretrain.tokenizers.base import PROBE
-from tencentpretrain.tools.loading import Runner
 
 QUERY, PASSAGE = 0, 1
 # What shapes a query's vector and leaves no trace in the weights.
@@ -27,7 +27,7 @@ class Towers:
     """A model of one tower serves as both."""
 
     def __init__(self, settings: Settings) -> None:
-        self._runner, self.name = Runner(settings), settings["load_model_path"]
+        self._runner, self.name = StoredModel(settings), settings["load_model_path"]
         if any(name.startswith("target.clr.encoder_") for name in self._runner.start.tensors):
             raise InputError(f"{self.name}: compares its sides through clr projections, so it is no text retriever")
         if self._runner.start.about.get("lacks_sentence_modules"):

@@ -8,6 +8,7 @@ from tencentpretrain.targets.pooled import ChoiceTarget, MultitaskTarget, Siames
 from tencentpretrain.targets.retrieval import IctTarget
 from tencentpretrain.targets.sequence import ClassifierTarget, ClsTarget, SpTarget
 from tencentpretrain.targets.tokens import SpanTarget, TagTarget
+from tencentpretrain.targets.vq import VqTarget
 
 __all__ = ["Read", "Target", "str2target"]
 
@@ -28,5 +29,6 @@ str2target: Registry[type[Target]] = Registry(
         "choice": ChoiceTarget,
         "ner": TagTarget,
         "cmrc": SpanTarget,
+        "vq": VqTarget,
     },
 )

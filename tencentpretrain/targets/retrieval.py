@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, LossTerm, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
+from tencentpretrain.runtime import distributed
 from tencentpretrain.targets.base import Read, Target
 
 

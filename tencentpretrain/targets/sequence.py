@@ -6,12 +6,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from tencentpretrain import distributed
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.feed_forward import str2act
 from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
 from tencentpretrain.layers.pooling import pool, pooled_rows
+from tencentpretrain.runtime import distributed
 from tencentpretrain.targets.base import Read, Target
 
 

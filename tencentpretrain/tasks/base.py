@@ -14,17 +14,17 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Drawn, Example, Text, join
 from tencentpretrain.data.media.listing import media_rows
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import Diverged, InputError, import_extra
+from tencentpretrain.loading.model_config import check_inputs
+from tencentpretrain.loading.source import ModelSource
+from tencentpretrain.loading.tokenizer import choose_tokenizer, no_text_tokenizer
 from tencentpretrain.model import Model
-from tencentpretrain.tokenizers import choose_tokenizer
-from tencentpretrain.tokenizers.loading import no_text_tokenizer
-from tencentpretrain.training.meter import Metrics
-from tencentpretrain.training.start import Start, check_inputs
 
 logger = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Task(ABC):
     encodes_otherwise: ClassVar[bool] = False
     """Whether the original builds this task's inputs in another way."""
 
-    def __init__(self, start: Start, training: bool) -> None:
+    def __init__(self, start: ModelSource, training: bool) -> None:
         self.start, self.settings, self.training = start, start.settings, training
         self.is_original = not training and not start.about
         """Whether the original fine-tuned the model, whose way of encoding must then be kept."""

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tencentpretrain.batch import Batch, Ints
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.records import Record, read_records
@@ -18,7 +19,6 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
 from tencentpretrain.tasks.classifier import accuracy
-from tencentpretrain.training.meter import Metrics
 
 _BLANK = re.compile(r"(#idiom\d+#)")
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import LabelSet, parse_number
@@ -19,7 +20,6 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.cross_entropy import cross_entropy
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
-from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
 

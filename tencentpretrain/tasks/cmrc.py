@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.records import read_records, squad_questions
 from tencentpretrain.data.table import TableRow
@@ -21,7 +22,6 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
 from tencentpretrain.tokenizers.base import Token
 from tencentpretrain.tokenizers.word_piece import has_ideographs
-from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
 

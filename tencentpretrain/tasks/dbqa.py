@@ -4,11 +4,11 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.errors import InputError
 from tencentpretrain.tasks.base import Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask
-from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, LossTerm, Terms
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Answers
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.table import ListCell, TableRow
@@ -15,7 +16,6 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.tasks.base import Cells, Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
-from tencentpretrain.training.meter import Metrics
 
 _MOST_NUMBERED = 100_000
 _NUMBERS = re.compile(r"[\d,;| ]*|\[[\d, ]*\]")

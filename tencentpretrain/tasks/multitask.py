@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import LabelSet
@@ -16,7 +17,6 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 from tencentpretrain.tasks.classifier import classes_of, score_classes
-from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
 

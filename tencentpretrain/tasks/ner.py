@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from tencentpretrain.batch import Batch
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.labels import read_label_ids
@@ -20,7 +21,6 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import TextFile
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
-from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
 

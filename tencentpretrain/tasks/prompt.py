@@ -20,9 +20,9 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.layers.cross_entropy import cross_entropy
+from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.tasks.base import Cells, Item, Table, Task
 from tencentpretrain.tasks.classifier import ClassifierTask
-from tencentpretrain.training.start import Start
 
 _SLOTS = {"[TEXT_A]": "text_a", "[TEXT_B]": "text_b"}
 
@@ -33,7 +33,7 @@ class PromptTask(ClassifierTask):
     name = "classifier_prompt"
     target = "mlm"
 
-    def __init__(self, start: Start, training: bool) -> None:
+    def __init__(self, start: ModelSource, training: bool) -> None:
         super().__init__(start, training)
         prompt = self._find_prompt()
         self._prompt, template = prompt.value, prompt.key("template").text()

@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from torch import nn
 
 from tencentpretrain.batch import Batch, LossTerm, Terms
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Answers
 from tencentpretrain.data.labels import LabelSet, parse_number
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.tasks.base import Cells, Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask
-from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
 

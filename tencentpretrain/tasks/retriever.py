@@ -12,16 +12,16 @@ import torch.nn.functional as F
 from torch import nn
 
 from tencentpretrain.batch import Batch
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Example, Text
 from tencentpretrain.data.passages import encode_passage, retrieval_example
 from tencentpretrain.data.records import Record, read_records, squad_questions
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.targets.retrieval import score_scale
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
-from tencentpretrain.training.meter import Metrics
-from tencentpretrain.training.start import Start
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class RetrieverTask(Task):
     inputs = ("question",)
     needs_dual = True
 
-    def __init__(self, start: Start, training: bool) -> None:
+    def __init__(self, start: ModelSource, training: bool) -> None:
         super().__init__(start, training)
         settings = self.settings
         self._negatives_num: int = settings["train_hard_neg"] * settings["train_with_neg"]

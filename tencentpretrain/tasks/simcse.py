@@ -8,17 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import parse_number
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.cross_entropy import cross_entropy
+from tencentpretrain.runtime import distributed
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 from tencentpretrain.tasks.regression import correlations
-from tencentpretrain.training.meter import Metrics
 
 logger = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Example
 from tencentpretrain.data.media.audio import frames_in, open_audio, speech_text
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.tasks.base import Cells, Item, Result
 from tencentpretrain.tasks.text2text import TextToTextTask
 from tencentpretrain.tokenizers.word_piece import IDEOGRAPHS
-from tencentpretrain.training.meter import Metrics
-from tencentpretrain.training.start import Start
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class SpeechToTextTask(TextToTextTask):
     saves_epochs = True
     scorer = "jiwer"
 
-    def __init__(self, start: Start, training: bool) -> None:
+    def __init__(self, start: ModelSource, training: bool) -> None:
         super().__init__(start, training)
         # The original cuts the transcripts that it trains on at seq_length.
         if training and self.settings.is_given("seq_length") and not self.settings.is_given("tgt_seq_length"):

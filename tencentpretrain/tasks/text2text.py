@@ -7,19 +7,19 @@ from typing import Any, ClassVar, cast
 from torch import nn
 
 from tencentpretrain.batch import Batch
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tools import SamplingConfig
 from tencentpretrain.data.example import Example, Text, join, seq2seq_example
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.generation import Request, generate
+from tencentpretrain.loading.source import ModelSource
+from tencentpretrain.loading.tokenizer import choose_target_tokenizer
 from tencentpretrain.model import Model
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
 from tencentpretrain.tasks.classifier import accuracy
-from tencentpretrain.tokenizers.loading import choose_target_tokenizer
 from tencentpretrain.tokenizers.word_piece import has_ideographs
-from tencentpretrain.training.meter import Metrics
-from tencentpretrain.training.start import Start
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class TextToTextTask(Task):
     optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
     scorer = "sacrebleu"
 
-    def __init__(self, start: Start, training: bool) -> None:
+    def __init__(self, start: ModelSource, training: bool) -> None:
         super().__init__(start, training)
         if self.settings["decoder"] is None:
             raise InputError(f"{self.name} needs a model with a decoder")

@@ -2,17 +2,16 @@
 
 import base64
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tencentpretrain.config import Settings, TokenizerConfig
-from tencentpretrain.config.options import options_of
+from tencentpretrain.config import TokenizerConfig
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.files.text import check_file
 from tencentpretrain.registry import Registry
-from tencentpretrain.tokenizers.base import PROBE, ROLES, Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.base import ROLES, Tokenizer, TokenizerSpec
 from tencentpretrain.tokenizers.bpe import BpeTokenizer
 from tencentpretrain.tokenizers.huggingface import HuggingFaceTokenizer, read_huggingface
 from tencentpretrain.tokenizers.sentence_piece import RenumberedTokenizer, SentencePieceTokenizer, XlmRobertaTokenizer
@@ -39,16 +38,14 @@ str2tokenizer: Registry[Callable[[TokenizerSpec, str], Tokenizer]] = Registry(
     },
 )
 
-Stored = tuple[object, Mapping[str, Any]]
-"""A dataset or checkpoint by name, and what it says about itself."""
 
-# The image tokenizer's codes are added to the model's vocabulary, so these names say only how text is cut, if at all.
-_WITH_CODES = {"text_image": None, "multimodal": None, "image": "virtual", "vqgan": "virtual"}
 _FILES = {"vocabulary": None, "sentencepiece": None, "huggingface": None}
 
 
 def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
-    return _from_flags({name: value for name, value in config.to_dict().items() if value is not None}, None, "", None)
+    return tokenizer_from_flags(
+        {name: value for name, value in config.to_dict().items() if value is not None}, None, "", None
+    )
 
 
 def restore_tokenizer(stored: Mapping[str, Any], source: object) -> Tokenizer:
@@ -59,66 +56,9 @@ def restore_tokenizer(stored: Mapping[str, Any], source: object) -> Tokenizer:
     return str2tokenizer[spec.kind](spec, str(source))
 
 
-def choose_tokenizer(
-    settings: Settings, stored: Sequence[Stored] = (), prefix: str = "", kind: str = "bert"
+def tokenizer_from_flags(
+    flags: Mapping[str, str], base: Tokenizer | None, prefix: str, encoding: str | None
 ) -> Tokenizer:
-    """The one tokenizer on which the stored files and the flags agree.
-
-    `prefix` is `tgt_` for the target side, and `kind` is for a vocabulary of which nothing says more.
-    """
-    flags = {name: settings[prefix + name] for name in options_of(TokenizerConfig) if settings.is_given(prefix + name)}
-    if flags.get("tokenizer") in _WITH_CODES:
-        flags["tokenizer"] = _WITH_CODES[flags["tokenizer"]]
-    flags = {name: value for name, value in flags.items() if value is not None}
-    if flags.get("tokenizer") == "virtual":
-        raise InputError(f"this command reads text, but has {settings.describe(prefix + 'tokenizer')}")
-    key = f"{prefix}tokenizer"
-    candidates = [restore_tokenizer(about[key], source) for source, about in stored if key in about]
-    if flags or not candidates:
-        encoding = settings["encoding"] if settings.is_typed("encoding") else None
-        assumed = {"tokenizer": kind} if not candidates and kind != "bert" else {}
-        candidates.append(_from_flags(assumed | flags, candidates[0] if candidates else None, prefix, encoding))
-    chosen = candidates[0]
-    for other in candidates[1:]:
-        if not _agree(chosen, other):
-            raise InputError(f"the tokenizers of {chosen.source} and {other.source} differ: {_contrast(chosen, other)}")
-    chosen = next((one for one in candidates if one.spec.kind == "hfpretrained"), chosen)  # It exports best.
-    if chosen.spec.kind == "hfpretrained" and flags.get("tokenizer", "hfpretrained") != "hfpretrained":
-        settings.mark_needless([f"{prefix}tokenizer", f"{prefix}merges_path"], "a Hugging Face tokenizer is whole")
-    if not chosen.uses_lower_case:
-        settings.mark_needless([f"{prefix}do_lower_case"], "this tokenizer never changes case")
-    if "spm_model_path" in flags:
-        settings.mark_needless([f"{prefix}vocab_path"], "the SentencePiece model holds the vocabulary")
-    return chosen
-
-
-def no_text_tokenizer(settings: Settings) -> Tokenizer:
-    settings.mark_needless(options_of(TokenizerConfig), "there is no text")
-    return NoTextTokenizer(TokenizerSpec("virtual"), "this model")
-
-
-def choose_target_tokenizer(settings: Settings, stored: Sequence[Stored], source: Tokenizer) -> Tokenizer:
-    """The source side's, unless a file or a flag names another."""
-    files = ("tgt_vocab_path", "tgt_spm_model_path")
-    if any(name in settings and settings[name] for name in files) or any(
-        "tgt_tokenizer" in about for _, about in stored
-    ):
-        # A file that carries only one tokenizer uses it on both sides.
-        sides = [
-            (name, {"tgt_tokenizer": about["tokenizer"], **about})
-            for name, about in stored
-            if "tokenizer" in about and _has_target_side(about)
-        ]
-        return choose_tokenizer(settings, sides, prefix="tgt_")
-    settings.mark_needless([f"tgt_{name}" for name in options_of(TokenizerConfig)], "there is no --tgt_vocab_path")
-    return source
-
-
-def _has_target_side(about: Mapping[str, Any]) -> bool:
-    return "config" not in about or about["config"].get("decoder") is not None
-
-
-def _from_flags(flags: Mapping[str, str], base: Tokenizer | None, prefix: str, encoding: str | None) -> Tokenizer:
     """What the flags leave open is taken from `base`."""
     spec, path = base.spec if base else TokenizerSpec("bert"), flags.get("spm_model_path") or flags.get("vocab_path")
     changes: dict[str, Any] = {"kind": flags.get("tokenizer", spec.kind)}
@@ -150,18 +90,6 @@ def _with_map(spec: TokenizerSpec, flags: Mapping[str, str], source: str) -> Tok
     return str2tokenizer[spec.kind](spec, source)
 
 
-def _agree(first: Tokenizer, second: Tokenizer) -> bool:
-    """A Hugging Face tokenizer may be a vocab.txt in another form, or the same file saved by another version."""
-    if first.spec == second.spec or "hfpretrained" not in (first.spec.kind, second.spec.kind):
-        return first.spec == second.spec
-    one, other = ([own.encode(PROBE), *map(own.find_special, ROLES)] for own in (first, second))
-    return len(first) == len(second) and one == other and _visible(first) == _visible(second)
-
-
-def _visible(tokenizer: Tokenizer) -> list[str]:
-    return ["".join(token.split()) for token in tokenizer.tokens]  # Readers differ on white space within a token.
-
-
 def _read_merges(path: str, encoding: str | None) -> list[str]:
     merges = []
     for number, line in enumerate(read_lines(path, encoding)[1:], 2):  # The first line names a version.
@@ -181,19 +109,3 @@ def _read_map(path: str) -> dict[str, str]:
             raise InputError(f"{path}: {key} must be a string, not {token!r}")
         specials[key.removesuffix("_token")] = token
     return specials
-
-
-def _contrast(first: Tokenizer, second: Tokenizer) -> str:
-    one, other = first.spec, second.spec
-    if one.kind != other.kind:
-        return f"{one.kind} against {other.kind}"
-    if len(first) != len(second):
-        return f"{len(first)} tokens against {len(second)}"
-    for number, (token, rival) in enumerate(zip(first.tokens, second.tokens, strict=True)):
-        if token != rival:
-            return f"id {number} is {token!r} against {rival!r}"
-    if one.lower_case != other.lower_case:
-        return f"do_lower_case {one.lower_case} against {other.lower_case}".lower()
-    if one.special_tokens != other.special_tokens:
-        return f"special tokens {[*one.special_tokens.values()]} against {[*other.special_tokens.values()]}"
-    return "they have the same tokens but split text by different rules"

@@ -17,10 +17,10 @@ from tencentpretrain.config.tools import AverageConfig, MergeConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
+from tencentpretrain.loading.source import FREE_TO_CHANGE, ModelSource
+from tencentpretrain.loading.tokenizer import choose_tokenizer, no_text_tokenizer
 from tencentpretrain.model import Model
-from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer
-from tencentpretrain.tokenizers.loading import no_text_tokenizer
-from tencentpretrain.training.start import FREE_TO_CHANGE, Start
+from tencentpretrain.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def convert_from_huggingface(settings: Settings) -> None:
 def convert_to_huggingface(settings: Settings) -> None:
     folder = Path(settings["output_model_path"])
     check_output(folder / "config.json", settings.inputs_besides("output_model_path"), create=False)
-    start = Start.trained(settings, "input_model_path")
+    start = ModelSource.trained(settings, "input_model_path")
     is_retriever = settings["encoder"] == "dual" and "clr" not in settings["target"]
     model, tokenizer, checkpoint = (_shared_tower if is_retriever else _whole_model)(start)
     settings.mark_needless(["precision"], "weights are exported in fp32")
@@ -59,7 +59,7 @@ def convert_to_huggingface(settings: Settings) -> None:
     logger.info("Wrote %s, a %s", folder, architecture)
 
 
-def _whole_model(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
+def _whole_model(start: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
     assert start.checkpoint is not None
     settings = start.settings
     checkpoint, tensors = start.checkpoint, start.checkpoint.tensors
@@ -99,7 +99,7 @@ def _whole_model(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
     return start.trained_model(config), tokenizer, checkpoint
 
 
-def _shared_tower(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
+def _shared_tower(start: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
     """The one tower of a retriever, with what sentence-transformers must know to give the same vectors."""
     settings, path = start.settings, start.stored[0]
     tokenizer = choose_tokenizer(settings, [start.stored])
@@ -121,7 +121,7 @@ def _shared_tower(start: Start) -> tuple[Model, Tokenizer | None, Checkpoint]:
     )
 
 
-def _stored_heads(settings: Settings, start: Start) -> tuple[str, ...]:
+def _stored_heads(settings: Settings, start: ModelSource) -> tuple[str, ...]:
     """The original's config names the targets of pre-training, even for a model that was fine-tuned since."""
     names = start.tensors
     if "output_layer_2.weight" in names:

@@ -6,22 +6,28 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import OptimConfig, Settings
 from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig
 from tencentpretrain.config.tools import EvaluateConfig
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.engines.native import NativeEngine
 from tencentpretrain.errors import InputError
+from tencentpretrain.inference.predictor import Predictor
+from tencentpretrain.inference.stored_model import StoredModel
 from tencentpretrain.objectives import str2objective
-from tencentpretrain.pretraining.datasets import arranged, build_loader, find_labels, open_dataset, settle_data_config
-from tencentpretrain.pretraining.fit import check_fit
-from tencentpretrain.pretraining.preprocess import open_corpus, write_dataset
-from tencentpretrain.pretraining.recipe import choose_recipe, with_image_tokenizer
 from tencentpretrain.tasks.base import Item
 from tencentpretrain.tasks.classifier import ClassifierTask
-from tencentpretrain.tasks.predict import Predictor
-from tencentpretrain.tools.loading import Runner
-from tencentpretrain.training.meter import Metrics
+from tencentpretrain.workflows.preprocess import open_corpus, write_dataset
+from tencentpretrain.workflows.pretrain.datasets import (
+    arranged,
+    build_loader,
+    find_labels,
+    open_dataset,
+    settle_data_config,
+)
+from tencentpretrain.workflows.pretrain.fit import check_fit
+from tencentpretrain.workflows.recipe import choose_recipe, with_image_tokenizer
 
 
 def evaluate(settings: Settings) -> None:
@@ -29,7 +35,7 @@ def evaluate(settings: Settings) -> None:
     corpus = config.corpus_path + config.test_path
     if bool(corpus) == bool(config.dataset_path):
         raise InputError("give either --dataset_path or --corpus_path")
-    runner = Runner(settings, chooses_tokenizer=False)
+    runner = StoredModel(settings, chooses_tokenizer=False)
     if corpus and "output_layer_2.weight" in runner.start.tensors:
         scores = _score_table(runner, corpus)
     else:
@@ -37,7 +43,7 @@ def evaluate(settings: Settings) -> None:
     print(json.dumps(scores))
 
 
-def _score_table(runner: Runner, paths: Sequence[str]) -> Metrics:
+def _score_table(runner: StoredModel, paths: Sequence[str]) -> Metrics:
     predictor, items = Predictor(ClassifierTask, runner.start), list[Item]()
     for path in paths:
         table = predictor.task.table(path, "test")
@@ -48,7 +54,7 @@ def _score_table(runner: Runner, paths: Sequence[str]) -> Metrics:
     return predictor.task.score(list(predictor.results(items))) | {"examples": len(items)}
 
 
-def _score_objective(runner: Runner, corpus: tuple[str, ...], dataset_path: str | None) -> Metrics:
+def _score_objective(runner: StoredModel, corpus: tuple[str, ...], dataset_path: str | None) -> Metrics:
     settings, stored = runner.settings, [runner.start.stored]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(dataset_path or Path(folder, "dataset"))
@@ -83,7 +89,7 @@ def _score_objective(runner: Runner, corpus: tuple[str, ...], dataset_path: str 
     return objective.trainer.held_out_metrics(terms, model.config) | counts
 
 
-def _processor_for_text(runner: Runner) -> str:
+def _processor_for_text(runner: StoredModel) -> str:
     """The model's own objective, but plain masking for those that would need documents and pairs."""
     settings, about = runner.settings, runner.start.about
     own = settings["data_processor"] if settings.is_given("data_processor") else about.get("data_processor")

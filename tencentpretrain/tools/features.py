@@ -1,8 +1,7 @@
 """Tools that run an encoder over lines of text: sentence vectors, filled-in masks and words in context."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from typing import cast
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -13,52 +12,18 @@ from tencentpretrain.checkpoint.torch_file import write_torch_file
 from tencentpretrain.config import Settings
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.inference.encoding import embed, frame_text, load_embedder
+from tencentpretrain.inference.stored_model import StoredModel
 from tencentpretrain.tokenizers import Tokenizer
-from tencentpretrain.tools.loading import Runner
 from tencentpretrain.tools.words import print_neighbours, read_tokens
 
 logger = logging.getLogger(__name__)
 
 
-def load_embedder(runner: Runner) -> None:
-    runner.settings.inherit(runner.start.about.get("sentence", {}), runner.settings["load_model_path"])
-    cast(Encoder, runner.load([], decoder=None).encoder).check_pooling(
-        runner.settings["pooling"]
-    )  # It refuses dual models.
-
-
-def embed(runner: Runner, texts: Iterable[str], tally: Tally) -> Tensor:
-    framed = (_framed(runner, runner.tokenizer.encode(text), tally) for text in texts)
-    batches = runner.batches(Example({"src": Text(join(ids))}, {}) for ids in framed)
-    return torch.cat(
-        [
-            runner.model.pooled(batch.streams["src"], "src", runner.settings["pooling"]).float().cpu()
-            for batch in batches
-        ]
-    )
-
-
-def fill_mask(runner: Runner, text: str, count: int) -> list[tuple[str, float]]:
-    """The likeliest tokens for the one mask token that `text` spells, with their probabilities."""
-    tokenizer, mask = runner.tokenizer, runner.tokenizer.special("mask")
-    before, spelled, after = text.partition(tokenizer.tokens[mask])
-    ids = _framed(runner, [*tokenizer.encode(before.rstrip()), mask, *tokenizer.encode(after)], Tally())
-    if not spelled or spelled in after or mask not in ids:
-        raise InputError(f"{text[:40]!r} must spell {tokenizer.tokens[mask]} once, within seq_length")
-    example = Example({"src": Text(join(ids))}, {"mlm": Answers.from_position(ids.index(mask), [mask])})
-    (logits,) = (runner.model(batch, predict=True)["mlm"][0, : len(tokenizer)] for batch in runner.batches([example]))
-    chances, best = logits.float().softmax(0).topk(min(count, len(tokenizer)))
-    return [
-        (tokenizer.decode([number]).strip(), chance)
-        for number, chance in zip(best.tolist(), chances.tolist(), strict=True)
-    ]
-
-
 def extract_features(settings: Settings) -> None:
-    runner, tally = Runner(settings), Tally()
+    runner, tally = StoredModel(settings), Tally()
     load_embedder(runner)
     features = embed(runner, (line for _, line in runner.lines()), tally)
     if size := settings["whitening_size"]:
@@ -70,7 +35,7 @@ def extract_features(settings: Settings) -> None:
 
 def cloze_test(settings: Settings) -> None:
     """A line that spells the mask token is asked about that place; in any other, a random token is hidden."""
-    runner = Runner(settings)
+    runner = StoredModel(settings)
     model, tokenizer, tally = runner.load(["mlm"]), runner.tokenizer, Tally()
     mask, rng = tokenizer.special("mask"), np.random.default_rng(settings["seed"])
     examples = []
@@ -79,7 +44,7 @@ def cloze_test(settings: Settings) -> None:
         if tokenizer.tokens[mask] in after:
             raise InputError(f"{settings['test_path']}:{number}: has several mask tokens; ask about one per line")
         ids = [*tokenizer.encode(before.rstrip()), *[mask] * bool(spelled), *tokenizer.encode(after)]
-        ids = _framed(runner, ids, tally)
+        ids = frame_text(runner, ids, tally)
         places = range(len(tokenizer.opening), len(ids) - (ids[-1] == tokenizer.special("sep")))
         if not places or (spelled and mask not in ids):
             raise InputError(f"{settings['test_path']}:{number}: has no token to hide within --seq_length")
@@ -103,7 +68,7 @@ def cloze_test(settings: Settings) -> None:
 
 def topn_words_dep(settings: Settings) -> None:
     """Rank words by how like the given one they look to the encoder, when they take its place in a sentence."""
-    runner = Runner(settings)
+    runner = StoredModel(settings)
     model, tokenizer, path = runner.load([], decoder=None), runner.tokenizer, settings["test_path"]
     if settings["cand_vocab_path"]:
         words = read_tokens(settings["cand_vocab_path"])
@@ -142,14 +107,6 @@ def _substitutions(ids: list[int], place: int, tried: list[int]) -> Iterator[Exa
     for number in tried:
         text = Text(join(ids[:place], number, ids[place + 1 :]))
         yield Example({"src": text}, {"word": Answers.from_position(place, [number])})
-
-
-def _framed(runner: Runner, ids: list[int], tally: Tally) -> list[int]:
-    framed = runner.tokenizer.frame([ids], runner.settings["seq_length"])
-    tally.count_tokens(ids, runner.tokenizer.find_special("unk"))
-    tally.read += 1
-    tally.truncated += framed.was_cut
-    return framed.ids
 
 
 def _whiten(features: Tensor, size: int) -> Tensor:

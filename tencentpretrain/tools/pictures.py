@@ -15,15 +15,15 @@ from tencentpretrain.data.media.images import read_image
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.generation import Ids, Request, generate
+from tencentpretrain.inference.stored_model import StoredModel, numbered_lines
 from tencentpretrain.tools.generate import sampling_config
-from tencentpretrain.tools.loading import Runner, numbered_lines
 
 logger = logging.getLogger(__name__)
 
 
 class _Painter:
     def __init__(self, settings: Settings) -> None:
-        self.runner, self._sampling = Runner(settings), sampling_config(settings, "seq_length")
+        self.runner, self._sampling = StoredModel(settings), sampling_config(settings, "seq_length")
         self.tokenizer, self.coder = self.runner.tokenizer, ImageTokenizer.choose(settings, self.runner.start.about)
         self.model = self.runner.load(["lm"], image_tokenizer=self.coder.model_setting(settings["image_tokenizer"]))
         config = self.model.config

@@ -12,13 +12,13 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tencentpretrain.checkpoint.state import STATE_FILE, read_state
 from tencentpretrain.config import Settings
 from tencentpretrain.config.tools import ReportConfig
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.files.json_text import parse_object
 from tencentpretrain.files.text import TextFile
-from tencentpretrain.training.run_files import STATE_FILE, read_state
 
 logger = logging.getLogger(__name__)
 

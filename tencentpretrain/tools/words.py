@@ -15,9 +15,10 @@ from tencentpretrain.config.tools import AdaptVocabConfig, DiffVocabConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.files.hub import is_huggingface
-from tencentpretrain.tokenizers import Tokenizer, choose_tokenizer, load_tokenizer, restore_tokenizer, str2tokenizer
+from tencentpretrain.inference.stored_model import numbered_lines
+from tencentpretrain.loading.tokenizer import choose_tokenizer
+from tencentpretrain.tokenizers import Tokenizer, load_tokenizer, restore_tokenizer, str2tokenizer
 from tencentpretrain.tokenizers.vocabulary import read_vocabulary
-from tencentpretrain.tools.loading import numbered_lines
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import math
 from torch import nn
 
 from tencentpretrain.batch import Batch
-from tencentpretrain.distributed import full_shape
 from tencentpretrain.encoders.transformer import TransformerEncoder
 from tencentpretrain.layers.transformer import TransformerLayer
 from tencentpretrain.model import Model
+from tencentpretrain.runtime.distributed import full_shape
 
 
 class FlopCounter:

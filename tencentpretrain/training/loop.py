@@ -20,9 +20,10 @@ import numpy as np
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from tencentpretrain import distributed
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
+from tencentpretrain.batch.metrics import Metrics, metrics_of
 from tencentpretrain.checkpoint import save_checkpoint
+from tencentpretrain.checkpoint.state import Progress, State
 from tencentpretrain.checkpoint.weights import host_tensors
 from tencentpretrain.config import ModelConfig, OptimConfig, RunConfig
 from tencentpretrain.data.loader import DataLoader
@@ -31,12 +32,12 @@ from tencentpretrain.engines.base import Engine, Outcome
 from tencentpretrain.engines.prepare import CompileClock
 from tencentpretrain.errors import Diverged, Interrupted
 from tencentpretrain.optim import Schedule
+from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.signals import StopRequest
 from tencentpretrain.training.feed import Deal, deal_examples, deal_tokens
 from tencentpretrain.training.flops import FlopCounter
-from tencentpretrain.training.meter import Metrics, metrics_of
 from tencentpretrain.training.prefetch import prefetch, workers_for
-from tencentpretrain.training.run_files import Progress, RunFiles, State
-from tencentpretrain.training.signals import StopRequest
+from tencentpretrain.training.run_files import RunFiles
 
 logger = logging.getLogger(__name__)
 

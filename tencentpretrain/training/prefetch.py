@@ -10,10 +10,10 @@ from concurrent.futures.process import BrokenProcessPool
 
 import torch
 
-from tencentpretrain import distributed
 from tencentpretrain.batch import Batch
 from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.workers import map_in_order
+from tencentpretrain.runtime import distributed
 from tencentpretrain.training.feed import Deal
 
 logger = logging.getLogger(__name__)

@@ -1,0 +1,189 @@
+"""What flows between the data and the model. There is no padding: B sequences lie end to end in T rows.
+
+Shapes are noted as: T real tokens, B sequences, L the longest of them, D any width, N labels.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from tencentpretrain.batch.kv_cache import Cache
+
+Ints = npt.NDArray[np.int64]
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from ordinary memory to a GPU would first wait for all its queued work."""
+    return (
+        tensor.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda" and tensor.is_cpu
+        else tensor.to(device)
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each sequence lies in the flat stream. Lengths stay on the host, so no shape waits for the device."""
+
+    lengths: Ints  # [B]
+    positions: Tensor  # [T], each token's position in its sequence
+    width: int  # The seq_length that the original would have padded to. Backward RNNs depend on it.
+
+    @classmethod
+    def of(cls, lengths: npt.ArrayLike, width: int | None = None) -> "Layout":
+        lengths = np.asarray(lengths, dtype=np.int64)
+        positions = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
+        return cls(lengths, torch.from_numpy(positions), max(width or 0, int(lengths.max(initial=0))))
+
+    @functools.cached_property
+    def offsets(self) -> Ints:
+        """[B + 1]: sequence b is rows offsets[b] to offsets[b + 1]."""
+        return np.concatenate([[0], self.lengths.cumsum()])
+
+    @property
+    def tokens(self) -> int:
+        return len(self.positions)
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max(initial=0))
+
+    @property
+    def is_full(self) -> bool:
+        """Whether every sequence has the whole width, so that the stream is a rectangle as it lies."""
+        return self.tokens == len(self.lengths) * self.width
+
+    def tensor(self, host: npt.NDArray[np.generic]) -> Tensor:
+        return send(torch.from_numpy(host), self.positions.device)
+
+    def slots(self, width: int) -> Tensor:
+        """[T]: where each token lies in a flattened [B, width] rectangle."""
+        return self.tensor(np.flatnonzero(np.arange(width) < self.lengths[:, None]))
+
+    def pad(self, flat: Tensor, fill: float = 0, width: int | None = None) -> Tensor:
+        """[T, ...] -> [B, L, ...]"""
+        width = width or self.longest
+        padded = flat.new_full((len(self.lengths) * width, *flat.shape[1:]), fill)
+        return padded.index_copy(0, self.slots(width), flat).unflatten(0, (len(self.lengths), width))
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        """[B, L, ...] -> [T, ...]"""
+        return padded.flatten(0, 1).index_select(0, self.slots(padded.shape[1]))
+
+    def to(self, device: torch.device) -> "Layout":
+        return Layout(self.lengths, send(self.positions, device), self.width)
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One input of the model."""
+
+    ids: Tensor  # [T]
+    segments: Tensor  # [T], 1 or 2
+    layout: Layout
+    cache: Cache | None = None
+    """In generation: what attention has seen of these sequences."""
+    media: Tensor | None = None
+    """Images [B, C, h, w], as bytes or already normalised; or speech features [B, frames, bins], padded with zeros."""
+    frames: Tensor | None = None  # [B], of the speech.
+
+    def with_padding(self, pad_id: int) -> "Stream":
+        """The same sequences with their padding spelled out as tokens of segment 0."""
+        width = self.layout.width
+        full = Layout.of(np.full_like(self.layout.lengths, width)).to(self.ids.device)
+        ids, segments = self.layout.pad(self.ids, pad_id, width), self.layout.pad(self.segments, 0, width)
+        return Stream(ids.flatten(), segments.flatten(), full)
+
+    def split(self, size: int) -> Iterator["Stream"]:
+        """In parts of `size` sequences."""
+        layout = self.layout
+        for first in range(0, len(layout.lengths), size):
+            lengths = layout.lengths[first : first + size]
+            rows = slice(layout.offsets[first], layout.offsets[first + len(lengths)])
+            media, frames = (
+                None if whole is None else whole[first : first + size] for whole in (self.media, self.frames)
+            )
+            own = Layout(lengths, layout.positions[rows], layout.width)
+            yield Stream(self.ids[rows], self.segments[rows], own, None, media, frames)
+
+    def to(self, device: torch.device) -> "Stream":
+        media, frames = (None if tensor is None else send(tensor, device) for tensor in (self.media, self.frames))
+        return Stream(
+            send(self.ids, device), send(self.segments, device), self.layout.to(device), self.cache, media, frames
+        )
+
+
+@dataclass(frozen=True)
+class Labels:
+    """What to predict, and at which rows of the output stream. A sequence's label sits at its first row."""
+
+    rows: Tensor  # [N]
+    values: Tensor  # [N]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def to(self, device: torch.device) -> "Labels":
+        return Labels(send(self.rows, device), send(self.values, device))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Streams are `src`, with `tgt` for a decoder, or `src_0` and `src_1`. Labels go by their loss term's name."""
+
+    streams: Mapping[str, Stream]
+    labels: Mapping[str, Labels]
+    is_filler: bool = False
+    """Whether it counts for nothing, and only keeps a rank without examples in step with the others."""
+
+    @property
+    def output(self) -> str:
+        """The stream that the labels' rows refer to."""
+        return "tgt" if "tgt" in self.streams else next(iter(self.streams))
+
+    @property
+    def tokens(self) -> int:
+        return 0 if self.is_filler else sum(stream.layout.tokens for stream in self.streams.values())
+
+    def to(self, device: torch.device) -> "Batch":
+        streams = {name: stream.to(device) for name, stream in self.streams.items()}
+        return Batch(streams, {name: labels.to(device) for name, labels in self.labels.items()}, self.is_filler)
+
+
+class LossTerm(NamedTuple):
+    """A sum and a count, never a mean: terms then add exactly across uneven batches.
+
+    It is a tuple because DeepSpeed hooks the backward pass onto the tensors that it finds in a module's output.
+    """
+
+    total: Tensor
+    count: int  # type: ignore[assignment]
+    correct: Tensor
+    """The hits. A term that tallies more than those makes it a vector that begins with them."""
+
+    @classmethod
+    def of(cls, total: float, count: float, correct: float, *more: float) -> "LossTerm":
+        tallies = torch.tensor([correct, *more] if more else correct, dtype=torch.float64).long()
+        return cls(torch.tensor(total, dtype=torch.float64), int(count), tallies)
+
+    def numbers(self) -> list[float]:
+        """What `of` takes."""
+        return [self.total.item(), self.count, *self.correct.flatten().tolist()]
+
+
+Terms = dict[str, LossTerm]
+
+
+def add_terms(sums: Terms, terms: Terms) -> Terms:
+    """A running sum, outside autograd."""
+    added = {}
+    for name, term in terms.items():
+        total, count, correct = sums.get(name, (0, 0, 0))
+        added[name] = LossTerm(total + term.total.detach().double(), count + term.count, correct + term.correct)
+    return added

@@ -1,0 +1,1 @@
+"""A stored model in use: predicting, generating, embedding and filling masks."""

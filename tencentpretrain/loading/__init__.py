@@ -1,0 +1,1 @@
+"""Which config, tokenizer and weights a command starts from."""

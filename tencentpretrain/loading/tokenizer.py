@@ -1,0 +1,105 @@
+"""Choose the one tokenizer on which the flags and the stored files agree."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tencentpretrain.config import Settings, TokenizerConfig
+from tencentpretrain.config.options import options_of
+from tencentpretrain.errors import InputError
+from tencentpretrain.tokenizers.base import PROBE, ROLES, Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.loading import restore_tokenizer, tokenizer_from_flags
+from tencentpretrain.tokenizers.simple import NoTextTokenizer
+
+Stored = tuple[object, Mapping[str, Any]]
+"""A dataset or checkpoint by name, and what it says about itself."""
+# The image tokenizer's codes are added to the model's vocabulary, so these names say only how text is cut, if at all.
+_WITH_CODES = {"text_image": None, "multimodal": None, "image": "virtual", "vqgan": "virtual"}
+
+
+def choose_tokenizer(
+    settings: Settings, stored: Sequence[Stored] = (), prefix: str = "", kind: str = "bert"
+) -> Tokenizer:
+    """The one tokenizer on which the stored files and the flags agree.
+
+    `prefix` is `tgt_` for the target side, and `kind` is for a vocabulary of which nothing says more.
+    """
+    flags = {name: settings[prefix + name] for name in options_of(TokenizerConfig) if settings.is_given(prefix + name)}
+    if flags.get("tokenizer") in _WITH_CODES:
+        flags["tokenizer"] = _WITH_CODES[flags["tokenizer"]]
+    flags = {name: value for name, value in flags.items() if value is not None}
+    if flags.get("tokenizer") == "virtual":
+        raise InputError(f"this command reads text, but has {settings.describe(prefix + 'tokenizer')}")
+    key = f"{prefix}tokenizer"
+    candidates = [restore_tokenizer(about[key], source) for source, about in stored if key in about]
+    if flags or not candidates:
+        encoding = settings["encoding"] if settings.is_typed("encoding") else None
+        assumed = {"tokenizer": kind} if not candidates and kind != "bert" else {}
+        candidates.append(
+            tokenizer_from_flags(assumed | flags, candidates[0] if candidates else None, prefix, encoding)
+        )
+    chosen = candidates[0]
+    for other in candidates[1:]:
+        if not _agree(chosen, other):
+            raise InputError(f"the tokenizers of {chosen.source} and {other.source} differ: {_contrast(chosen, other)}")
+    chosen = next((one for one in candidates if one.spec.kind == "hfpretrained"), chosen)  # It exports best.
+    if chosen.spec.kind == "hfpretrained" and flags.get("tokenizer", "hfpretrained") != "hfpretrained":
+        settings.mark_needless([f"{prefix}tokenizer", f"{prefix}merges_path"], "a Hugging Face tokenizer is whole")
+    if not chosen.uses_lower_case:
+        settings.mark_needless([f"{prefix}do_lower_case"], "this tokenizer never changes case")
+    if "spm_model_path" in flags:
+        settings.mark_needless([f"{prefix}vocab_path"], "the SentencePiece model holds the vocabulary")
+    return chosen
+
+
+def no_text_tokenizer(settings: Settings) -> Tokenizer:
+    settings.mark_needless(options_of(TokenizerConfig), "there is no text")
+    return NoTextTokenizer(TokenizerSpec("virtual"), "this model")
+
+
+def choose_target_tokenizer(settings: Settings, stored: Sequence[Stored], source: Tokenizer) -> Tokenizer:
+    """The source side's, unless a file or a flag names another."""
+    files = ("tgt_vocab_path", "tgt_spm_model_path")
+    if any(name in settings and settings[name] for name in files) or any(
+        "tgt_tokenizer" in about for _, about in stored
+    ):
+        # A file that carries only one tokenizer uses it on both sides.
+        sides = [
+            (name, {"tgt_tokenizer": about["tokenizer"], **about})
+            for name, about in stored
+            if "tokenizer" in about and _has_target_side(about)
+        ]
+        return choose_tokenizer(settings, sides, prefix="tgt_")
+    settings.mark_needless([f"tgt_{name}" for name in options_of(TokenizerConfig)], "there is no --tgt_vocab_path")
+    return source
+
+
+def _has_target_side(about: Mapping[str, Any]) -> bool:
+    return "config" not in about or about["config"].get("decoder") is not None
+
+
+def _agree(first: Tokenizer, second: Tokenizer) -> bool:
+    """A Hugging Face tokenizer may be a vocab.txt in another form, or the same file saved by another version."""
+    if first.spec == second.spec or "hfpretrained" not in (first.spec.kind, second.spec.kind):
+        return first.spec == second.spec
+    one, other = ([own.encode(PROBE), *map(own.find_special, ROLES)] for own in (first, second))
+    return len(first) == len(second) and one == other and _visible(first) == _visible(second)
+
+
+def _visible(tokenizer: Tokenizer) -> list[str]:
+    return ["".join(token.split()) for token in tokenizer.tokens]  # Readers differ on white space within a token.
+
+
+def _contrast(first: Tokenizer, second: Tokenizer) -> str:
+    one, other = first.spec, second.spec
+    if one.kind != other.kind:
+        return f"{one.kind} against {other.kind}"
+    if len(first) != len(second):
+        return f"{len(first)} tokens against {len(second)}"
+    for number, (token, rival) in enumerate(zip(first.tokens, second.tokens, strict=True)):
+        if token != rival:
+            return f"id {number} is {token!r} against {rival!r}"
+    if one.lower_case != other.lower_case:
+        return f"do_lower_case {one.lower_case} against {other.lower_case}".lower()
+    if one.special_tokens != other.special_tokens:
+        return f"special tokens {[*one.special_tokens.values()]} against {[*other.special_tokens.values()]}"
+    return "they have the same tokens but split text by different rules"

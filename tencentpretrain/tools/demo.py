@@ -1,0 +1,56 @@
+"""A whole run in a couple of minutes, on the language reference that ships with Python."""
+
+import re
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from tencentpretrain.config import Settings, settings
+from tencentpretrain.config.run import DemoConfig
+from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.inference.encoding import fill_mask
+from tencentpretrain.inference.stored_model import StoredModel
+from tencentpretrain.tools.vocabularies import build_vocabulary
+from tencentpretrain.workflows.preprocess import preprocess
+from tencentpretrain.workflows.pretrain import train_and_validate
+
+_PROMPTS = (
+    "If the key is not found, an exception is [MASK].",
+    "The function returns a new [MASK].",
+    "This method is [MASK] when the attribute is deleted.",
+    "A class definition is an executable [MASK].",
+    "The expression is evaluated from left to [MASK].",
+)
+
+
+def run_demo(given: Settings) -> None:
+    config = given.build(DemoConfig)
+    folder = Path(config.output_dir)
+    corpus, vocabulary, dataset, model = (folder / name for name in ("corpus.txt", "vocab.txt", "dataset.pt", "model"))
+    with write_atomically(corpus) as file:
+        file.write(_python_reference().encode())
+    flags = {"corpus_path": corpus, "output_path": vocabulary, "delimiter": "wordpiece", "vocab_size": 2000}
+    build_vocabulary(Settings(settings.BUILD_VOCAB, flags))
+    flags = {"corpus_path": corpus, "vocab_path": vocabulary, "dataset_path": dataset, "data_processor": "mlm"}
+    preprocess(Settings(settings.PREPROCESS, flags | {"seq_length": 32}))
+    flags = {"dataset_path": dataset, "output_model_path": model, "config_path": "fast/bert_tiny", "overwrite": True}
+    flags |= {"batch_size": 64, "report_steps": 250, "eval_steps": 500}  # Its rows are short sentences.
+    train_and_validate(Settings(settings.PRETRAIN, flags | {"total_steps": config.total_steps}))
+
+    runner = StoredModel(Settings(settings.RUN_MODEL, {"load_model_path": f"{model}-{config.total_steps}"}))
+    runner.load(["mlm"])
+    for prompt in _PROMPTS:
+        print(f"{prompt}\n    {', '.join(f'{word} ({chance:.0%})' for word, chance in fill_mask(runner, prompt, 3))}")
+
+
+def _python_reference() -> str:
+    """One document per topic and one sentence per line, without tables, code or the passages that topics share."""
+    seen: set[str] = set()
+    documents = []
+    for text in topics.values():
+        paragraphs = (" ".join(paragraph.split()) for paragraph in re.sub('["*]', "", text).split("\n\n"))
+        prose = (paragraph for paragraph in paragraphs if not re.search(r"::=|>>>|[-=]{3}|\|", paragraph))
+        sentences = (sentence for paragraph in prose for sentence in re.split(r"(?<=\.) (?=[A-Z])", paragraph))
+        new = [sentence for sentence in dict.fromkeys(sentences) if sentence.endswith(".") and sentence not in seen]
+        seen.update(new)
+        documents.append("\n".join(new))
+    return "\n\n".join(filter(None, documents)) + "\n"

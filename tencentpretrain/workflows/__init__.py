@@ -1,0 +1,1 @@
+"""From settings to finished work: writing a dataset, pre-training and fine-tuning."""

@@ -1,0 +1,170 @@
+"""From a corpus to a dataset file, in one streaming pass.
+
+Worker processes only tokenize. Examples are cut here, in corpus order, so the file does not depend on their number.
+"""
+
+import contextlib
+import functools
+import logging
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from pathlib import Path
+from typing import cast
+
+from tencentpretrain.config import DataConfig, Settings
+from tencentpretrain.config.data import CorpusConfig, FolderConfig, PreprocessConfig, ReadingConfig
+from tencentpretrain.config.options import options_of
+from tencentpretrain.data.columns import ColumnWriter
+from tencentpretrain.data.corpus import Corpus, Row
+from tencentpretrain.data.media.corpus import MediaCorpus
+from tencentpretrain.data.store import Dataset, DatasetWriter
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.data.workers import map_corpus
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.loading.tokenizer import Stored
+from tencentpretrain.objectives import DatasetBuilder, str2objective
+from tencentpretrain.objectives.base import Line
+from tencentpretrain.objectives.media import MediaDataset
+from tencentpretrain.workflows.recipe import choose_recipe, describe_tokenizers
+
+logger = logging.getLogger(__name__)
+
+# Blank lines rarer than this are strays, not the ends of documents.
+_LINES_PER_DOCUMENT = 1000
+_LEAST_MARKED_DOCUMENTS = 3
+
+Encoded = dict[str, list[int]] | str
+"""A row's ids by column, or why it has none."""
+Blocks = Iterable[tuple[list[Row], list[Encoded]]]
+
+
+def preprocess(settings: Settings) -> None:
+    config, data = settings.build(PreprocessConfig), settings.build(DataConfig)
+    builder, corpus = open_corpus(settings, settings.build(CorpusConfig), data, config)
+    others = set(settings.inputs_besides("dataset_path")) - set(settings["corpus_path"])
+    check_output(config.dataset_path, [*(file.path for file in corpus.files), *others])
+    if not builder.draws_at_random:
+        settings.mark_needless(["seed", "dup_factor"], "masks and pairs are drawn anew in every epoch of training")
+    settings.mark_needless(["titles"] * (not builder.format.has_titles), "only ict has titles")
+    settings.log_needless()
+    write_dataset(builder, corpus, Path(config.dataset_path))
+
+
+def image_folder_dataset(settings: Settings, folder: str) -> Dataset:
+    """Megatron trains straight from a folder. Listing it is quick, as long as no image is decoded."""
+    data = settings.build(DataConfig)
+    if str2objective[data.data_processor].dataset.has_text:
+        raise InputError(f"{folder}: is a folder, which only vit and beit train from; preprocess.py makes a dataset")
+    builder, corpus = open_corpus(settings, CorpusConfig(corpus_path=(folder,)), data, PreprocessConfig())
+    cast(MediaDataset, builder).checks_files = False
+    with tempfile.TemporaryDirectory() as scratch:
+        write_dataset(builder, corpus, Path(scratch, "dataset"))
+        dataset = Dataset(Path(scratch, "dataset"))
+    dataset.path = Path(folder)
+    return dataset
+
+
+def open_corpus(
+    settings: Settings, corpus: CorpusConfig, data: DataConfig, config: PreprocessConfig, stored: Sequence[Stored] = ()
+) -> tuple[DatasetBuilder, Corpus]:
+    builder_class, reading = str2objective[data.data_processor].dataset, ReadingConfig()
+    if "encoding" in settings:
+        reading = settings.build(ReadingConfig)
+    builder = builder_class(choose_recipe(settings, data, builder_class, stored), config, Tally(reading.skip_bad_rows))
+    if not (builder.format.has_media and any(Path(name).is_dir() for name in corpus.corpus_path)):
+        settings.mark_needless(options_of(FolderConfig), "the corpus is no folder of images")
+    if not builder.format.has_media:
+        return builder, Corpus(corpus, reading, builder.format, builder.tally)
+    folders = settings.build(FolderConfig) if "classes_fraction" in settings else FolderConfig()
+    return builder, MediaCorpus(corpus, reading, builder.format, builder.tally, folders)
+
+
+def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:
+    blocks = map_corpus(corpus, functools.partial(_encode_block, builder), builder.preprocessing.processes_num)
+    with write_atomically(path) as file, DatasetWriter(path.parent) as writer, contextlib.closing(blocks):
+        documents, held_out = _write_examples(builder, _lines(builder, blocks), corpus, writer)
+        _check_yield(builder, corpus, writer, len(documents) - 1)
+        used = ("data_processor", "seq_length", *builder.settings)
+        about: dict[str, object] = {
+            "settings": {name: getattr(builder.config, name) for name in used},
+            **describe_tokenizers(builder.recipe),
+        }
+        if builder.format.has_media:
+            about |= {"directory": str(Path.cwd()), "held_out_documents": held_out}
+        writer.write(file, documents, about | ({"labels": list(builder.labels)} if builder.labels else {}))
+    builder.tally.log(corpus.name)
+    counts = f"{len(writer.tokens)} tokens in {len(documents) - 1} documents"
+    if builder.format.has_media:
+        counts = f"{writer.examples_num} examples" + f", {held_out} of them for validation" * bool(held_out)
+    logger.info("Wrote %s: %s, %d bytes", path, counts, path.stat().st_size)
+
+
+def _encode_block(builder: DatasetBuilder, rows: list[Row]) -> list[Encoded]:
+    encoded: list[Encoded] = []
+    for row in rows:
+        try:
+            encoded.append(builder.encode(row.cells))
+        except InputError as error:
+            if not row.place or isinstance(error.__cause__, ImportError):
+                raise
+            encoded.append(f"{row.place}: {error}")
+    return encoded
+
+
+def _lines(builder: DatasetBuilder, blocks: Blocks) -> Iterator[tuple[int, Line]]:
+    """Each line that has any token, with the number of its document."""
+    unknown_id = functools.cache(lambda column: builder.tokenizer_of(column).find_special("unk"))
+    for rows, encoded in blocks:
+        for row, ids in zip(rows, encoded, strict=True):
+            if isinstance(ids, str):
+                builder.tally.read -= 1  # It is counted again.
+                builder.tally.bad_row(ids)
+                continue
+            for column in ids.keys() - {"path", "duration"}:
+                builder.tally.count_tokens(ids[column], unknown_id(column))
+            if any(ids.values()):
+                yield row.document, Line(row.cells, ids)
+            else:
+                builder.tally.dropped += 1
+
+
+def _write_examples(
+    builder: DatasetBuilder, lines: Iterator[tuple[int, Line]], corpus: Corpus, writer: DatasetWriter
+) -> tuple[ColumnWriter, int]:
+    """The offsets of the documents, and how many the corpus holds out.
+
+    Where a corpus marks no documents, each line is one; that shows only at its end.
+    """
+    by_blank_line, by_line, held_out = writer.new_column([0]), writer.new_column([0]), 0
+    for number, numbered in groupby(lines, itemgetter(0)):
+        held_out += corpus.held_out_from is not None and number >= corpus.held_out_from
+        document, document_start = (line for _, line in numbered), writer.examples_num
+        for unit in [document] if builder.format.has_documents else ([line] for line in document):
+            unit_start = writer.examples_num
+            for example in builder.examples(unit):
+                writer.add_example(example)
+            if writer.examples_num > unit_start:
+                by_line.extend((writer.examples_num,))
+        if writer.examples_num > document_start:
+            by_blank_line.extend((writer.examples_num,))
+    least = max(_LEAST_MARKED_DOCUMENTS, len(by_line) // _LINES_PER_DOCUMENT)
+    return (by_blank_line if corpus.has_separators and len(by_blank_line) - 1 >= least else by_line), held_out
+
+
+def _check_yield(builder: DatasetBuilder, corpus: Corpus, writer: DatasetWriter, documents_num: int) -> None:
+    tally, config = builder.tally, builder.config
+    expected = f"the {config.data_processor} processor expects {builder.format.description}"
+    if not writer.examples_num:
+        cause = (
+            f" ({tally.dropped} rows were dropped; is seq_length too small?)" if tally.dropped > tally.skipped else ""
+        )
+        raise InputError(f"{corpus.name}: yields no example{cause}; {expected}")
+    if documents_num < builder.least_documents:
+        raise InputError(f"{corpus.name}: is one single document; {expected}")
+    if 2 * tally.skipped > tally.read and not tally.skip_bad_rows:
+        raise InputError(f"{corpus.name}: most lines have the wrong number of columns; {expected}")
+    if builder.format.has_documents and not builder.format.has_titles and 2 * documents_num > tally.read:
+        logger.warning("%s: most documents have a single line; %s", corpus.name, expected)

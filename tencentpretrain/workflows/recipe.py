@@ -1,0 +1,51 @@
+"""Settle the tokenizers and data settings that an objective works with."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
+from tencentpretrain.config import DataConfig, Settings
+from tencentpretrain.config.data import TargetTokenizerConfig
+from tencentpretrain.config.options import options_of
+from tencentpretrain.loading.source import ModelSource
+from tencentpretrain.loading.tokenizer import Stored, choose_target_tokenizer, choose_tokenizer, no_text_tokenizer
+from tencentpretrain.objectives import DatasetBuilder
+from tencentpretrain.objectives.base import Recipe
+
+
+def choose_recipe(
+    settings: Settings, config: DataConfig, builder: type[DatasetBuilder], stored: Sequence[Stored] = ()
+) -> Recipe:
+    tokenizer = tgt_tokenizer = choose_tokenizer(settings, stored) if builder.has_text else no_text_tokenizer(settings)
+    unread = options_of(DataConfig).keys() - {"data_processor", "seq_length", *builder.settings}
+    unread |= set() if builder.has_text else {"seq_length"}
+    if builder.has_target_tokenizer:
+        tgt_tokenizer = choose_target_tokenizer(settings, stored, tokenizer)
+    else:
+        unread |= options_of(TargetTokenizerConfig).keys()
+    if config.whole_word_masking:
+        settings.mark_needless(["span_masking", "span_geo_prob", "span_max_length"], "whole-word masking wins")
+    settings.mark_needless(unread, f"the {config.data_processor} processor has no use for it")
+    recipe = Recipe(config, tokenizer, tgt_tokenizer)
+    builder.check(recipe)
+    return recipe
+
+
+def describe_tokenizers(recipe: Recipe) -> dict[str, Any]:
+    """As datasets and checkpoints carry them."""
+    about = {"tokenizer": recipe.tokenizer.to_dict()}
+    if recipe.tgt_tokenizer is not recipe.tokenizer:
+        about["tgt_tokenizer"] = recipe.tgt_tokenizer.to_dict()
+    return about | (recipe.image_tokenizer.about() if recipe.image_tokenizer else {})
+
+
+def with_image_tokenizer(
+    recipe: Recipe, builder: type[DatasetBuilder], start: ModelSource
+) -> tuple[Recipe, dict[str, Any]]:
+    """Also returns what that decides of the model."""
+    if not builder.has_image_codes:
+        return recipe, {}
+    chosen = ImageTokenizer.choose(start.settings, start.about)
+    setting = chosen.model_setting(start.settings["image_tokenizer"])
+    return dataclasses.replace(recipe, image_tokenizer=chosen), {"image_tokenizer": setting}

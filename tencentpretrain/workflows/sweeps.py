@@ -1,0 +1,188 @@
+"""Several runs of the classifier under one command: cross-validation, and a grid search."""
+
+import functools
+import itertools
+import json
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from tencentpretrain.config import Settings
+from tencentpretrain.config.tasks import FoldsConfig, GridConfig
+from tencentpretrain.data.table import TableRow
+from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.json_text import read_object
+from tencentpretrain.inference.predictor import Predictor
+from tencentpretrain.loading.source import ModelSource
+from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.launch import launch
+from tencentpretrain.runtime.place import is_spare_rank
+from tencentpretrain.tasks.base import Result, Table
+from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.workflows.finetune import run_task
+
+logger = logging.getLogger(__name__)
+
+
+class _LastModelTask(ClassifierTask):
+    keeps_last = True  # Picking an epoch by the score that is then reported would flatter it.
+
+
+class _FoldTask(_LastModelTask):
+    def __init__(self, fold: int, start: ModelSource, training: bool) -> None:
+        super().__init__(start, training)
+        self._fold = fold
+        self.row_numbers: dict[int, int] = {}
+        """By the id of a row's cells. Skipped rows count, so that features stay aligned with the table."""
+        self.rows_num = 0
+
+    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+        for row in super().labelled_rows(path, split, tally):
+            self.row_numbers[id(row.cells)] = len(self.row_numbers) + tally.skipped
+            yield row
+        self.rows_num = len(self.row_numbers) + tally.skipped
+
+    def tables(self) -> dict[str, Table]:
+        self._whole = whole = self.table(self.settings["train_path"], "train")
+        count, folds = len(whole.rows), self.settings["folds_num"]
+        if count < folds:
+            raise InputError(f"{whole.name}: has {count} rows, too few for --folds_num {folds}")
+        size = count // folds + 1  # The original's blocks, unless they would leave the last fold empty.
+        start, stop = (
+            at * size if size * (folds - 1) < count else at * count // folds for at in (self._fold, self._fold + 1)
+        )
+        held_out = Table(f"{whole.name}, fold {self._fold}", whole.rows[start:stop], Tally(whole.tally.skip_bad_rows))
+        return {"train": whole._replace(rows=whole.rows[:start] + whole.rows[stop:]), "dev": held_out}
+
+    def learn(self, tables: dict[str, Table]) -> None:
+        super().learn({"train": self._whole})
+
+    def about(self) -> dict[str, Any]:
+        about = super().about()
+        about["settings"]["folds_num"] = self.settings["folds_num"]
+        return about
+
+
+def cross_validate(settings: Settings) -> None:
+    launch(_run_folds, settings, prefers_gpu=True)
+
+
+def _run_folds(device: torch.device, settings: Settings) -> None:
+    config = settings.build(FoldsConfig)
+    check_output(config.train_features_path, settings.inputs_besides("train_features_path"))
+    _refuse_flags_of_one_run(settings)
+    chances: dict[int, torch.Tensor] = {}
+    scores = []
+    for fold in range(config.folds_num):
+        own = settings.replace(output_model_path=_fold_path(config.output_model_path, fold))
+        trainer = run_task(functools.partial(_FoldTask, fold), device, own)
+        if not trainer.progress.finished:
+            return
+        trainer.load_saved_model()
+        logger.info("Fold %d:", fold)
+        task = cast(_FoldTask, trainer.task)
+        scores.append(task.score(results := trainer.results("dev")))
+        chances |= {task.row_numbers[id(result.item.cells)]: result.outputs[0].softmax(0) for result in results}
+        del trainer  # Its model would stay beside the next.
+    means = (sum(own[name] for own in scores) / len(scores) for name in ("acc", "f1"))
+    logger.info("Mean over the folds: Acc. : %.4f, Macro F1 : %.4f", *means)
+    skipped = torch.full((len(task.labels),), torch.nan)
+    features = [chances.get(number, skipped) for number in range(task.rows_num)]
+    distributed.on_leader(lambda: _save_array(config.train_features_path, features))
+
+
+def predict_with_folds(settings: Settings) -> None:
+    if is_spare_rank():
+        return
+    if settings["load_model_path"] is None:
+        raise InputError("--load_model_path is required")
+    for output in filter(settings.__getitem__, ("test_features_path", "prediction_path")):
+        check_output(settings[output], settings.inputs_besides(output))
+    folds: list[list[Result | None]] = []
+    own = settings  # Each fold's checkpoint says how many there are.
+    while len(folds) < own["folds_num"]:
+        own = settings.replace(load_model_path=_fold_path(settings["load_model_path"], len(folds)))
+        if not settings["prediction_path"]:
+            own.mark_needless(["output_logits", "output_prob"], "there is no --prediction_path")
+        predictor = Predictor(ClassifierTask, ModelSource.trained(own, "load_model_path"))
+        rows = predictor.rows_of(own["test_path"], Tally(own["skip_bad_rows"]))
+        folds.append([result and Result(result.item._replace(examples=()), result.outputs) for result in rows])
+    skipped = torch.full((predictor.task.config.require("labels_num"),), torch.nan)
+    means = [
+        torch.stack([one.outputs[0].softmax(0) if one else skipped for one in row]).mean(0)
+        for row in zip(*folds, strict=True)
+    ]
+    _save_array(settings["test_features_path"], means)
+    if path := settings["prediction_path"]:
+        with write_atomically(path) as file:
+            predictor.task.write(
+                file, (one and Result(one.item, [mean.log()]) for one, mean in zip(folds[0], means, strict=True))
+            )
+
+
+def search_grid(settings: Settings) -> None:
+    launch(_run_grid, settings, prefers_gpu=True)
+
+
+def _run_grid(device: torch.device, settings: Settings) -> None:
+    """No model is kept. The scores so far are, so that --resume need not repeat a finished run."""
+    grid, output = settings.build(GridConfig), settings["output_model_path"]
+    _refuse_flags_of_one_run(settings)
+    if settings["test_path"]:
+        raise InputError(
+            "a grid search keeps no model to score on --test_path; run the best settings with run_classifier.py"
+        )
+    names, scratch, record = (
+        ("batch_size", "learning_rate", "epochs_num"),
+        Path(f"{output}.grid"),
+        Path(f"{output}.grid.json"),
+    )
+    if given := [settings.describe(name) for name in names if settings.is_given(name)]:
+        logger.info("%s is needless: the lists decide that", ", ".join(given))
+    scores = read_object(record) if settings["resume"] and record.exists() else {}
+    trials = {}
+    for values in itertools.product(grid.batch_size_list, grid.learning_rate_list, grid.epochs_num_list):
+        trials[" ".join(f"--{name} {value}" for name, value in zip(names, values, strict=True))] = values
+
+    def keep_scores() -> None:
+        with write_atomically(record) as file:
+            file.write(json.dumps(scores, indent=2).encode())
+        shutil.rmtree(scratch)
+
+    for trial, values in trials.items():
+        if trial not in scores:
+            logger.info("Trying %s", trial)
+            own = settings.replace(
+                **dict(zip(names, values, strict=True)), output_model_path=scratch / "-".join(map(str, values))
+            )
+            progress = run_task(_LastModelTask, device, own).progress
+            if not progress.finished:
+                return
+            scores[trial] = [row for row in map(json.loads, progress.rows) if row["split"] == "dev"][-1]["acc"]
+            distributed.on_leader(keep_scores)
+    best = max(trials, key=scores.__getitem__)
+    logger.info("Best Acc. is: %.4f, on configuration %s", scores[best], best)
+
+
+def _refuse_flags_of_one_run(settings: Settings) -> None:
+    if settings["tensorboard_dir"]:
+        raise InputError("--tensorboard_dir holds one run, but this command makes several")
+    if settings["resume_from_checkpoint"]:
+        raise InputError("--resume_from_checkpoint names one run, but this command makes several; use --resume")
+
+
+def _fold_path(path: str, fold: int) -> str:
+    return str(Path(path).with_stem(f"{Path(path).stem}-fold_{fold}"))
+
+
+def _save_array(path: str, rows: Sequence[torch.Tensor]) -> None:
+    with write_atomically(path) as file:
+        np.save(file, np.array([row.tolist() for row in rows]))
+    logger.info("Wrote %s", path)
