@@ -18,7 +18,8 @@ sys.path.insert(0, str(ROOT))
 
 import tencentpretrain
 from tencentpretrain.batch import Batch
-from tencentpretrain.config import Settings, settings
+from tencentpretrain.config import groups
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.training.flops import FlopCounter
 from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
@@ -55,7 +56,7 @@ class Session:
     """A contender with its model built."""
 
     def __init__(self, contender: Contender) -> None:
-        given = Settings(settings.PRETRAIN, dict(contender.flags))
+        given = Settings(groups.PRETRAIN, dict(contender.flags))
         self.device = torch.device("cuda:0" if given["gpu_ranks"] else "cpu")
         self.plan = plan = PretrainPlan(given, RunFiles(given), self.device)
         with torch.device("meta"):

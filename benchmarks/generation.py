@@ -17,7 +17,8 @@ from common import ROOT, Row, new_parser, report
 
 sys.path.insert(0, str(ROOT))
 
-from tencentpretrain.config import Settings, settings
+from tencentpretrain.config import groups
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import SamplingConfig
 from tencentpretrain.generation import Request, generate
 from tencentpretrain.inference.stored_model import StoredModel
@@ -35,7 +36,7 @@ def seconds_and_result(work: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def measure(name: str, batch_sizes: list[int], new_tokens: int, rounds: int) -> list[Row]:
-    runner = StoredModel(Settings(settings.RUN_MODEL, {"load_model_path": f"hf:{name}"}))
+    runner = StoredModel(Settings(groups.RUN_MODEL, {"load_model_path": f"hf:{name}"}))
     ours = runner.load(["lm"])
     kind = transformers.AutoModelForSeq2SeqLM if ours.decoder else transformers.AutoModelForCausalLM
     theirs, ids = kind.from_pretrained(name, dtype=torch.float32).eval(), runner.tokenizer.encode(TEXT)

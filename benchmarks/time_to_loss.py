@@ -28,7 +28,8 @@ from common import CHINESE, ENGLISH, ROOT, Row, command, new_parser, padded_inpu
 sys.path.insert(0, str(ROOT))
 
 import tencentpretrain
-from tencentpretrain.config import Settings, settings
+from tencentpretrain.config import groups
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
 
@@ -89,7 +90,7 @@ def train_baseline(flags: Flags, seed: int, rate: float, steps: int, validates: 
     transformers.logging.set_verbosity_error()
     device = torch.device("cuda" if "gpu_ranks" in flags else "cpu")
     given = Settings(
-        settings.PRETRAIN, flags | {"output_model_path": "unused", "seed": seed, "batch_size": 32, "mask_prob": 0.15}
+        groups.PRETRAIN, flags | {"output_model_path": "unused", "seed": seed, "batch_size": 32, "mask_prob": 0.15}
     )
     plan = PretrainPlan(given, RunFiles(given), device)
     ours, sizes = sum(one.numel() for one in plan.model().parameters()), plan.model_config
@@ -162,7 +163,7 @@ def count_steps(flags: Flags, arguments: Any, pool: ProcessPoolExecutor) -> Iter
     best = min(sweep, key=lambda rate: sweep[rate].result()[0])
     runs = [sweep[best], *(pool.submit(train_baseline, flags, seed, best, steps) for seed in arguments.seeds[1:])]
     targets = [one.result()[0] for one in runs]
-    guess = steps // 6 * 32 // Settings(settings.PRETRAIN, flags)["batch_size"]
+    guess = steps // 6 * 32 // Settings(groups.PRETRAIN, flags)["batch_size"]
     found = [
         pool.submit(steps_to_reach, flags, seed, target, guess)
         for seed, target in zip(arguments.seeds, targets, strict=True)
@@ -175,7 +176,7 @@ def count_steps(flags: Flags, arguments: Any, pool: ProcessPoolExecutor) -> Iter
 
 def ablate(flags: Flags, seeds: list[int], pool: ProcessPoolExecutor) -> Iterator[Row]:
     """Validation loss after the same number of rows, with one choice changed."""
-    own = Settings(settings.PRETRAIN, flags)
+    own = Settings(groups.PRETRAIN, flags)
     runs = {
         name: [
             pool.submit(train_ours, flags | change, seed, ABLATION_ROWS // change.get("batch_size", own["batch_size"]))

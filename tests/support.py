@@ -19,8 +19,9 @@ import torch
 
 from tencentpretrain import cli
 from tencentpretrain.cli.parser import parse_flags
-from tencentpretrain.config import Settings, settings
+from tencentpretrain.config import groups
 from tencentpretrain.config.bundled import find_config
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.trainer import str2dataset, str2trainer
 from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
@@ -206,7 +207,7 @@ def wait_until(condition, process, seconds=120):
 def plan_for(flags, device="cpu"):
     """What pretrain.py makes of these flags, short of training."""
     given = Settings(
-        settings.PRETRAIN, parse_flags("", "", settings.PRETRAIN, shlex.split(f"--output_model_path unused {flags}"))
+        groups.PRETRAIN, parse_flags("", "", groups.PRETRAIN, shlex.split(f"--output_model_path unused {flags}"))
     )
     return PretrainPlan(given, RunFiles(given), torch.device(device))
 

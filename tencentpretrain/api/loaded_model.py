@@ -11,9 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tencentpretrain.cli.commands import COMMANDS, Kinds
-from tencentpretrain.config import Settings, settings
+from tencentpretrain.config import groups
 from tencentpretrain.config.options import merged_options
 from tencentpretrain.config.retrieval import TowerConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import FeaturesConfig, SamplingConfig, TargetSideConfig
 from tencentpretrain.data.table import ListCell, TableRow
 from tencentpretrain.data.tally import Tally
@@ -29,10 +30,10 @@ from tencentpretrain.tasks import str2task
 
 logger = logging.getLogger(__name__)
 
-_GENERATING = (SamplingConfig, TargetSideConfig, *settings.RUN_MODEL)
-_EMBEDDING = (FeaturesConfig, *settings.RUN_MODEL)
+_GENERATING: Kinds = (SamplingConfig, TargetSideConfig, *groups.RUN_MODEL)
+_EMBEDDING: Kinds = (FeaturesConfig, *groups.RUN_MODEL)
 _PREDICTING = {name.split()[1]: command.kinds for name, command in COMMANDS.items() if name.startswith("infer ")}
-_PREDICTING |= {"simcse": settings.PREDICT, "dbqa": _PREDICTING["classifier"]}
+_PREDICTING |= {"simcse": groups.PREDICT, "dbqa": _PREDICTING["classifier"]}
 _PROBLEMS = {"regression": "regression", "multi_label_classification": "classifier_multi_label"}
 _LISTS, _TEXTS_OR_LISTS = ("choice", "candidates"), ("content",)
 _BY_INPUT = {"patch": "image_classifier", "masked_patch": "image_classifier", "speech": "speech2text"}
@@ -41,13 +42,13 @@ _BY_INPUT = {"patch": "image_classifier", "masked_patch": "image_classifier", "s
 class LoadedModel:
     def __init__(self, path: str, task: str | None, flags: Mapping[str, Any]) -> None:
         self.path, self._flags = path, {**flags, "load_model_path": path}
-        known = merged_options([*_GENERATING, *_EMBEDDING, *(kind for kinds in _PREDICTING.values() for kind in kinds)])
+        known = merged_options(sum(_PREDICTING.values(), start=_GENERATING + _EMBEDDING))
         for name in flags.keys() - known.keys() - {"plugins"}:
             raise InputError(f"unknown keyword {name!r}{suggest(name, known)}")
         import_plugins(flags.get("plugins", ()))
-        start = ModelSource.trained(self._settings(settings.RUN_MODEL), "load_model_path")
-        self._is_dual = start.settings["encoder"] == "dual"
-        self.task: str | None = task or _task_of(start)
+        source = ModelSource.trained(self._settings(groups.RUN_MODEL), "load_model_path")
+        self._is_dual = source.settings["encoder"] == "dual"
+        self.task: str | None = task or _task_of(source)
         """What `predict` does, if anything."""
 
     def predict(self, inputs: Iterable[Any]) -> list[Any]:
@@ -124,7 +125,7 @@ class LoadedModel:
 
     @functools.cached_property
     def _towers(self) -> Towers:
-        return Towers(self._settings((TowerConfig, *settings.RUN_MODEL)))
+        return Towers(self._settings((TowerConfig, *groups.RUN_MODEL)))
 
     @functools.cached_property
     def _writer(self) -> TextGenerator:
@@ -132,7 +133,7 @@ class LoadedModel:
 
     @functools.cached_property
     def _masked_model(self) -> StoredModel:
-        (runner := StoredModel(self._settings(settings.RUN_MODEL))).load(["mlm"])
+        (runner := StoredModel(self._settings(groups.RUN_MODEL))).load(["mlm"])
         return runner
 
     def _own_flags(self, kinds: Kinds) -> dict[str, Any]:
@@ -142,12 +143,12 @@ class LoadedModel:
         return Settings(kinds, self._own_flags(kinds))
 
 
-def _task_of(start: ModelSource) -> str | None:
-    about, given = start.about, start.settings
+def _task_of(source: ModelSource) -> str | None:
+    about, given = source.about, source.settings
     by_input = next((_BY_INPUT[part] for part in given["embedding"] if part in _BY_INPUT), None)
     stated = by_input or _PROBLEMS.get(about.get("problem_type", "")) or about.get("task")
     return stated or (
-        "zero_shot" if "clr" in given["target"] else "classifier" if "output_layer_2.weight" in start.tensors else None
+        "zero_shot" if "clr" in given["target"] else "classifier" if "output_layer_2.weight" in source.tensors else None
     )
 
 

@@ -12,7 +12,6 @@ from tencentpretrain.checkpoint.keys import list_names
 from tencentpretrain.checkpoint.taming import read_taming
 from tencentpretrain.checkpoint.torch_file import read_tensors
 from tencentpretrain.checkpoint.weights import fingerprint_of, read_checkpoint
-from tencentpretrain.config import Settings
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.hub import fetch
 from tencentpretrain.files.json_text import read_object
@@ -46,23 +45,6 @@ class ImageTokenizer:
         self.channels: int = self._model.config.in_channels
         self.stride: int = 2 ** (len(self._model.config.block_out_channels) - 1)
         """Pixels per code, along each side."""
-
-    @classmethod
-    def choose(cls, settings: Settings, about: Mapping[str, Any]) -> "ImageTokenizer":
-        """That of the flags, else the one that a checkpoint remembers. Then the model's settings agree with it."""
-        stored = about.get("vqgan", {})
-        paths = settings["vqgan_model_path"], settings["vqgan_config_path"]
-        if not (paths[0] or stored):
-            raise InputError(
-                "this needs an image tokenizer in --vqgan_model_path; scripts/train_image_tokenizer.py makes one"
-            )
-        chosen = cls(*(paths if paths[0] else (stored["model_path"], stored["config_path"])))
-        if stored and stored["fingerprint"] != chosen.fingerprint:
-            raise InputError(
-                f"{chosen.path}: is not the image tokenizer that the model learned, {stored['model_path']} as it was"
-            )
-        settings.mark_used(["vqgan_model_path", "vqgan_config_path"])
-        return chosen
 
     def model_setting(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
         """The model's `image_tokenizer`."""

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from tencentpretrain.cli.commands import COMMANDS, Command
 from tencentpretrain.cli.parser import parse_flags
-from tencentpretrain.config import Settings
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import ProcessConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError, Interrupted, as_failure, suggest
 from tencentpretrain.runtime.logs import logging_to
 from tencentpretrain.runtime.place import launcher_place

@@ -4,8 +4,9 @@ import importlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tencentpretrain.config import Settings, data, inactive, run, settings, tasks, tools
+from tencentpretrain.config import data, groups, inactive, retrieval, run, tasks, tools
 from tencentpretrain.config.options import Config
+from tencentpretrain.config.settings import Settings
 
 Kinds = tuple[type[Config], ...]
 
@@ -23,25 +24,31 @@ class Command(NamedTuple):
         getattr(importlib.import_module(f"tencentpretrain.{module}"), name)(*words, given)
 
 
-_ON_LINES = (tools.LinesConfig, *settings.RUN_MODEL)
-_SAMPLER = (tools.SamplingConfig, *settings.RUN_MODEL)
-_WORD_TABLE = (tools.WordTableConfig, data.EncodingConfig, *settings.TOKENIZER)
+_ON_LINES = (tools.LinesConfig, *groups.RUN_MODEL)
+_SAMPLER = (tools.SamplingConfig, *groups.RUN_MODEL)
+_WORD_TABLE = (tools.WordTableConfig, data.EncodingConfig, *groups.TOKENIZER)
 
 COMMANDS = {
     "build_vocab": Command(
-        "Build a vocabulary from a corpus.", settings.BUILD_VOCAB, "tools.vocabularies:build_vocabulary"
+        "Build a vocabulary from a corpus.", groups.BUILD_VOCAB, "tools.vocabularies:build_vocabulary"
     ),
-    "preprocess": Command("Turn a corpus into a dataset.", settings.PREPROCESS, "workflows.preprocess:preprocess"),
-    "pretrain": Command("Pre-train a model on a dataset.", settings.PRETRAIN, "trainer:train_and_validate"),
+    "preprocess": Command("Turn a corpus into a dataset.", groups.PREPROCESS, "workflows.preprocess:preprocess"),
+    "pretrain": Command("Pre-train a model on a dataset.", groups.PRETRAIN, "trainer:train_and_validate"),
     "demo": Command("Pre-train a tiny model on Python's own documentation.", (run.DemoConfig,), "tools.demo:run_demo"),
     "info": Command("Describe a dataset, checkpoint, state or index.", (tools.InfoConfig,), "tools.info:describe"),
     "report": Command("Compare runs on one HTML page.", (tools.ReportConfig,), "tools.report:write_report"),
-    "evaluate": Command("Score a model on a dataset or a text.", settings.EVALUATE, "tools.evaluate:evaluate"),
+    "evaluate": Command(
+        "Score a model on a dataset or a text.",
+        (tools.EvaluateConfig, tools.LoadConfig, data.ReadingConfig, *groups.EXAMPLES, *groups.MODEL),
+        "tools.evaluate:evaluate",
+    ),
     "generate_lm": Command(
-        "Continue prompts with a language model.", settings.GENERATE_LM, "tools.generate:generate_lm"
+        "Continue prompts with a language model.", (tools.LinesConfig, *_SAMPLER), "tools.generate:generate_lm"
     ),
     "generate_seq2seq": Command(
-        "Write targets with an encoder-decoder.", settings.GENERATE_SEQ2SEQ, "tools.generate:generate_seq2seq"
+        "Write targets with an encoder-decoder.",
+        (tools.LinesConfig, *_SAMPLER, tools.TargetSideConfig),
+        "tools.generate:generate_seq2seq",
     ),
     "generate_image": Command(
         "Draw captions with a dalle model.", (tools.DrawConfig, *_SAMPLER), "tools.pictures:generate_image"
@@ -53,7 +60,7 @@ COMMANDS = {
     ),
     "train_image_tokenizer": Command(
         "Train a small image tokenizer for beit and dalle.",
-        (tasks.TrainImageTokenizerConfig, *settings.TUNING),
+        (tasks.TrainImageTokenizerConfig, *groups.TUNING),
         "workflows.finetune:finetune:image_tokenizer",
     ),
     "prepare_librispeech_data": Command(
@@ -61,18 +68,26 @@ COMMANDS = {
         (tools.LibriSpeechConfig,),
         "tools.librispeech:prepare_librispeech_data",
     ),
-    "build_index": Command("Encode passages into an index.", settings.BUILD_INDEX, "retrieval.indexing:build_index"),
-    "search": Command("Find the passages that answer queries.", settings.SEARCH, "retrieval.search:search"),
+    "build_index": Command(
+        "Encode passages into an index.", (retrieval.IndexConfig, *groups.RETRIEVER), "retrieval.indexing:build_index"
+    ),
+    "search": Command(
+        "Find the passages that answer queries.",
+        (retrieval.QueryConfig, retrieval.LookupConfig, *groups.RETRIEVER),
+        "retrieval.search:search",
+    ),
     "evaluate_retriever": Command(
         "Score a retriever on questions, beside BM25.",
-        settings.EVALUATE_RETRIEVER,
+        (retrieval.QuestionsConfig, *groups.RETRIEVER),
         "retrieval.evaluate:evaluate_retriever",
     ),
     "convert_from_huggingface": Command(
         "Save a Hugging Face model as a checkpoint.", (tools.ConvertConfig,), "tools.convert:convert_from_huggingface"
     ),
     "convert_to_huggingface": Command(
-        "Save a checkpoint as a Hugging Face folder.", settings.EXPORT, "tools.convert:convert_to_huggingface"
+        "Save a checkpoint as a Hugging Face folder.",
+        (tools.ConvertConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL),
+        "tools.convert:convert_to_huggingface",
     ),
     "convert_model_into_blocks": Command(
         "Cut a checkpoint into shards.",
@@ -92,7 +107,7 @@ COMMANDS = {
     ),
     "topn_words_dep": Command(
         "List the nearest words in context.",
-        (tools.NeighboursConfig, tools.CandidatesConfig, *settings.RUN_MODEL),
+        (tools.NeighboursConfig, tools.CandidatesConfig, *groups.RUN_MODEL),
         "tools.features:topn_words_dep",
     ),
     "topn_words_indep": Command(
@@ -115,8 +130,8 @@ COMMANDS = {
 def _add_task(name: str, what: str, training: Kinds | None, inference: Kinds | None) -> None:
     """None stands for no such command. A group given here replaces the common one that it derives from."""
     for verb, summary, own, common, work in (
-        ("finetune", f"Fine-tune {what}.", training, settings.FINETUNE, "workflows.finetune:finetune"),
-        ("infer", f"Predict with {what}.", inference, settings.PREDICT, "tools.predict:predict"),
+        ("finetune", f"Fine-tune {what}.", training, groups.FINETUNE, "workflows.finetune:finetune"),
+        ("infer", f"Predict with {what}.", inference, groups.PREDICT, "tools.predict:predict"),
     ):
         if own is not None:
             kept = (kind for kind in common if not any(issubclass(other, kind) for other in own))

@@ -6,6 +6,6 @@ Nothing here imports torch, so `--help` and a mistyped flag answer at once.
 from tencentpretrain.config.data import DataConfig, TokenizerConfig
 from tencentpretrain.config.model import ModelConfig
 from tencentpretrain.config.run import OptimConfig, RunConfig
-from tencentpretrain.config.settings import Settings, read_model_config
+from tencentpretrain.config.settings import read_model_config
 
-__all__ = ["DataConfig", "ModelConfig", "OptimConfig", "RunConfig", "Settings", "TokenizerConfig", "read_model_config"]
+__all__ = ["DataConfig", "ModelConfig", "OptimConfig", "RunConfig", "TokenizerConfig", "read_model_config"]

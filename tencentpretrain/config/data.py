@@ -1,14 +1,11 @@
 """Settings of tokenizers, corpora and the examples drawn from them."""
 
-from dataclasses import dataclass
-
 from tencentpretrain.config.options import REQUIRED, Config, option
 
 _NO_CODES = "only training beit and dalle, and generating with the latter, use an image tokenizer"
 _SPAN = {"span_masking": True}
 
 
-@dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(Config):
     """Tokenizer (datasets and checkpoints carry their own)"""
 
@@ -20,7 +17,6 @@ class TokenizerConfig(Config):
     special_tokens_map: str | None = option(None, "JSON file that names the special tokens, if they are unusual")
 
 
-@dataclass(frozen=True, kw_only=True)
 class TargetTokenizerConfig(Config):
     """Target-side tokenizer of mt"""
 
@@ -32,7 +28,6 @@ class TargetTokenizerConfig(Config):
     tgt_special_tokens_map: str | None = option(None, "as --special_tokens_map")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ImageTokenizerConfig(Config):
     """Image tokenizer of beit and dalle (checkpoints remember theirs)"""
 
@@ -46,29 +41,28 @@ class ImageTokenizerConfig(Config):
     )
 
 
-@dataclass(frozen=True, kw_only=True)
 class EncodingConfig(Config):
     """Reading text"""
 
     encoding: str | None = option(None, "encoding of the files that are not Unicode, if detection is unsure")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReadingConfig(EncodingConfig):
     """Reading text"""
 
     skip_bad_rows: bool = option(False, "count and skip unreadable rows instead of stopping")
 
 
-@dataclass(frozen=True, kw_only=True)
 class DataConfig(Config):
     """Examples (stored in the dataset)"""
 
-    data_processor: str = option("bert", "objective, such as bert, mlm or lm")
-    seq_length: int = option(128, "most tokens in an example", minimum=2)
-    tgt_seq_length: int = option(128, "most tokens on the decoder's side", minimum=3)
-    full_sentences: bool = option(False, "join lines, so that every row is full")
-    sentence_selection_strategy: str = option("lead", "which sentences gsg hides", choices=("lead", "random"))
+    data_processor: str = option("bert", "objective, such as bert, mlm or lm", fixed_by_dataset=True)
+    seq_length: int = option(128, "most tokens in an example", minimum=2, fixed_by_dataset=True)
+    tgt_seq_length: int = option(128, "most tokens on the decoder's side", minimum=3, fixed_by_dataset=True)
+    full_sentences: bool = option(False, "join lines, so that every row is full", fixed_by_dataset=True)
+    sentence_selection_strategy: str = option(
+        "lead", "which sentences gsg hides", choices=("lead", "random"), fixed_by_dataset=True
+    )
     short_seq_prob: float = option(0.1, "share of sentence pairs that aim at a shorter length", minimum=0, maximum=1)
     isolate_documents: bool = option(
         False, "in a full row, no token sees another document", when={"full_sentences": True}
@@ -81,11 +75,12 @@ class DataConfig(Config):
     span_geo_prob: float = option(0.2, "chance that a span ends at each token", minimum=1e-6, maximum=1, when=_SPAN)
     span_max_length: int = option(10, "longest span", minimum=1, when=_SPAN)
     query_in_block_prob: float = option(0.1, "chance that ict leaves the query in its block", minimum=0, maximum=1)
-    use_one_sent_docs: bool = option(False, "ict also takes documents and blocks of one sentence")
+    use_one_sent_docs: bool = option(
+        False, "ict also takes documents and blocks of one sentence", fixed_by_dataset=True
+    )
     mask_same_document: bool = option(False, "other blocks of an ict query's document are no negatives")
 
 
-@dataclass(frozen=True, kw_only=True)
 class CorpusConfig(Config):
     """Corpus"""
 
@@ -94,7 +89,6 @@ class CorpusConfig(Config):
     titles: bool = option(False, "for ict, the first line of each document is its title")
 
 
-@dataclass(frozen=True, kw_only=True)
 class FolderConfig(Config):
     """Folders of images"""
 
@@ -102,7 +96,6 @@ class FolderConfig(Config):
     data_per_class_fraction: float = option(1.0, "and of each class's training images", minimum=0, maximum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PreprocessConfig(Config):
     """Preprocessing"""
 
@@ -114,7 +107,6 @@ class PreprocessConfig(Config):
     docs_buffer_size: int = option(100000, needless="preprocessing streams, and pairs draw on all documents")
 
 
-@dataclass(frozen=True, kw_only=True)
 class VocabularyConfig(Config):
     """Vocabulary"""
 

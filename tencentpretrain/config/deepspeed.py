@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tencentpretrain.config.bundled import MODELS_FOLDER
-from tencentpretrain.config.settings import Settings
+from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.json_text import read_object
 
@@ -129,10 +129,10 @@ class DeepSpeedFile:
                 del section[key]
 
     def _settle(self, key: str, name: str, value: Any) -> None:
-        if self._settings.is_given(name) or self._settings.is_inherited(name):  # A resumed run stays as it was.
+        if self._settings.source_of(name) > Source.DEEPSPEED_FILE:  # A resumed run stays as it was.
             self._report_loss(key, name, value)
         elif value is not None:
-            self._settings.inherit({name: value}, self.name)
+            self._settings.add(Source.DEEPSPEED_FILE, {name: value}, self.name)
             logger.info("%s: %s sets %s", self.name, key, self._settings.describe(name))
 
     def _report_loss(self, key: str, name: str, value: Any) -> None:

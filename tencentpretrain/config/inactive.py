@@ -1,18 +1,14 @@
 """Settings of the original that do nothing here. Each is logged as needless or refused, with its reason."""
 
-from dataclasses import dataclass
-
 from tencentpretrain.config.options import Config, option
 
 _ONE_PREDICTOR = "prediction runs in one process, without DeepSpeed"
 
 
-@dataclass(frozen=True, kw_only=True)
 class InactiveModelConfig(Config):
     layer_number_scale: bool = option(False, needless="it divides scores by a number and multiplies them back")
 
 
-@dataclass(frozen=True, kw_only=True)
 class InactiveEngineConfig(Config):
     world_size: int = option(1, needless=_ONE_PREDICTOR)
     local_rank: int | None = option(None, needless=_ONE_PREDICTOR)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from tencentpretrain.config.options import Config, option, options_of
@@ -25,7 +24,6 @@ _AUDIO_STEPS = ("normalize_means", "normalize_vars", "ceptral_normalize")
 _LORA = {"use_lora": True}
 
 
-@dataclass(frozen=True, kw_only=True)
 class ModelConfig(Config):
     """Model (usually set by the config file)"""
 
@@ -33,8 +31,8 @@ class ModelConfig(Config):
     embedding: tuple[str, ...] = option(("word",), "embedding parts to sum, such as word pos seg")
     encoder: str = option("transformer", "encoder, such as transformer, lstm or gatedcnn")
     tgt_embedding: tuple[str, ...] = option(("word",), "embedding parts of the decoder", when=_DECODER)
-    decoder: str | None = option(None, "decoder: transformer, or none")
-    target: tuple[str, ...] = option(("mlm",), "heads whose losses are summed, such as mlm sp")
+    decoder: str | None = option(None, "decoder: transformer, or none", free_to_change=True)
+    target: tuple[str, ...] = option(("mlm",), "heads whose losses are summed, such as mlm sp", free_to_change=True)
 
     # Sizes. A part asks with `require` for those that it needs.
     emb_size: int | None = option(None, "width of the embeddings", minimum=1)
@@ -46,11 +44,15 @@ class ModelConfig(Config):
     local_kv_heads_num: int | None = option(None, "key and value heads, if fewer", minimum=1, when=_ATTENTION)
     attention_head_size: int | None = option(None, "width of a head, if not hidden_size / heads_num", minimum=1)
     max_seq_length: int = option(512, "rows of the position table", minimum=1)
-    labels_num: int | None = option(None, "classes of a classification head", minimum=1, also=("num_classes",))
+    labels_num: int | None = option(
+        None, "classes of a classification head", minimum=1, also=("num_classes",), free_to_change=True
+    )
     vocab_size: int | None = option(None, "taken from the tokenizer", minimum=0)
     tgt_vocab_size: int | None = option(None, "taken from the target-side tokenizer", minimum=1)
     pad_id: int = option(0, "taken from the tokenizer", minimum=0)
-    dropout: float = option(0.1, "rate of every dropout site", minimum=0, maximum=0.99, also=("hidden_dropout",))
+    dropout: float = option(
+        0.1, "rate of every dropout site", minimum=0, maximum=0.99, also=("hidden_dropout",), free_to_change=True
+    )
     init_method_std: float = option(0.02, "deviation of the initial weights", minimum=0)
     zero_init_outputs: bool = option(False, "the last layer of each attention and feed-forward block starts at zero")
     init_method_xavier_uniform: bool = option(False, "start linear layers from Xavier's uniform distribution instead")
@@ -64,9 +66,11 @@ class ModelConfig(Config):
     tie_weights: bool = option(False, "the output layer is the word table; dual sides are one model")
 
     # Images.
-    image_height: int = option(256, "images are resized to this", minimum=1, when=_IMAGES, also=("img_h",))
-    image_width: int = option(256, "and to this", minimum=1, when=_IMAGES, also=("img_w",))
-    img_dim: int | None = option(None, "both of those at once", minimum=1, when=_IMAGES)
+    image_height: int = option(
+        256, "images are resized to this", minimum=1, when=_IMAGES, also=("img_h",), free_to_change=True
+    )
+    image_width: int = option(256, "and to this", minimum=1, when=_IMAGES, also=("img_w",), free_to_change=True)
+    img_dim: int | None = option(None, "both of those at once", minimum=1, when=_IMAGES, free_to_change=True)
     patch_size: int = option(
         16, "side of a patch", minimum=1, when={"embedding": _IMAGES["embedding"]}, also=("patch_dim",)
     )
@@ -78,7 +82,7 @@ class ModelConfig(Config):
         ("crop", "normalize"), "the first four augment, in training only", choices=_IMAGE_STEPS, when=_IMAGES
     )
     image_crop_scale: float = option(
-        0.08, "least share of the area that crop keeps", minimum=0.001, maximum=1, when=_IMAGES
+        0.08, "least share of the area that crop keeps", minimum=0.001, maximum=1, when=_IMAGES, free_to_change=True
     )
     image_resample: str = option("bilinear", "filter for resizing", choices=("bilinear", "bicubic"), when=_IMAGES)
     image_mean: tuple[float, ...] = option(
@@ -97,7 +101,9 @@ class ModelConfig(Config):
     audio_preprocess: tuple[str, ...] = option(
         _AUDIO_STEPS, "the last turns on the others", choices=_AUDIO_STEPS, when=_SPEECH
     )
-    max_audio_frames: int = option(6000, "longest recording, in frames of 10 ms", minimum=1, when=_SPEECH)
+    max_audio_frames: int = option(
+        6000, "longest recording, in frames of 10 ms", minimum=1, when=_SPEECH, free_to_change=True
+    )
     conv_layers_num: int = option(2, "convolutions that each halve the length", minimum=1, when=_SPEECH)
     conv_channels: tuple[int, ...] = option(
         (1024,), "their outputs; gated if the last is twice emb_size", minimum=1, when=_SPEECH
@@ -106,7 +112,9 @@ class ModelConfig(Config):
     exact_speech_length: bool = option(
         False, "keep the last frames, and convolve no padding, as transformers does", when=_SPEECH
     )
-    specaugment: dict[str, Any] | None = option(None, "masks and time warp for training", when=_SPEECH)
+    specaugment: dict[str, Any] | None = option(
+        None, "masks and time warp for training", when=_SPEECH, free_to_change=True
+    )
 
     # Transformer layers.
     mask: str = option(
@@ -157,49 +165,65 @@ class ModelConfig(Config):
     remove_dual_layernorm: bool = option(False, "no second norm and dropout after each side's embedding", when=_DUAL)
 
     # Targets.
-    pooling: str = option("first", "how a text becomes one vector", choices=("mean", "max", "first", "last"))
+    pooling: str = option(
+        "first", "how a text becomes one vector", choices=("mean", "max", "first", "last"), free_to_change=True
+    )
     unweighted_pooling: bool = option(False, "the second segment does not count twice in pooling")
     cls_head: str = option(
         "tanh",
         "a classifier's hidden layer: BERT's, ModernBERT's, none, or none but with a bias",
         choices=("tanh", "norm", "linear", "affine"),
+        free_to_change=True,
     )
     scale_output: bool = option(False, "divide states by sqrt(hidden_size) before the output layer", when=_LM)
     logit_softcap: float | None = option(
         None, "squash logits to within this by tanh", minimum=1e-3, when={"target": ("mlm", "lm", "bilm")}
     )
     has_lmtarget_bias: bool = option(False, "a bias in the language model's output layer", when=_LM)
-    prefix_lm_loss: bool = option(False, "learn to predict the second segment only", when=_LM)
-    label_smoothing: float | None = option(None, "share spread over other tokens", minimum=0, maximum=1, when=_LM)
-    ignore_index: bool = option(False, "with label_smoothing, PAD targets cost nothing", when=_LM)
+    prefix_lm_loss: bool = option(False, "learn to predict the second segment only", when=_LM, free_to_change=True)
+    label_smoothing: float | None = option(
+        None, "share spread over other tokens", minimum=0, maximum=1, when=_LM, free_to_change=True
+    )
+    ignore_index: bool = option(False, "with label_smoothing, PAD targets cost nothing", when=_LM, free_to_change=True)
     projection: bool = option(False, "project both sides before comparing them", when=_CLR)
     feature_size: int | None = option(None, "width of that projection", minimum=1, when={"projection": True})
 
-    labels_num_list: tuple[int, ...] = option((), "classes of each task", minimum=1, when={"target": "classifier_mt"})
-    crf_target: bool = option(False, "a conditional random field over the tags", when={"target": "ner"})
+    labels_num_list: tuple[int, ...] = option(
+        (), "classes of each task", minimum=1, when={"target": "classifier_mt"}, free_to_change=True
+    )
+    crf_target: bool = option(
+        False, "a conditional random field over the tags", when={"target": "ner"}, free_to_change=True
+    )
 
     # Retrievers.
     biencoder_shared_query_context_model: bool = option(False, "one tower for queries and passages", when=_DUAL)
     biencoder_projection_dim: int = option(
         0, "width of a linear layer after each tower; 0 is none", minimum=0, when=_ICT
     )
-    retriever_score_scaling: bool = option(False, "divide scores by sqrt(hidden_size)", when=_ICT)
+    retriever_score_scaling: bool = option(False, "divide scores by sqrt(hidden_size)", when=_ICT, free_to_change=True)
     retriever_temperature: float | None = option(
         None, "score by the cosine divided by this; 0 is off", minimum=0, when=_ICT
     )
-    retriever_report_topk_accuracies: tuple[int, ...] = option((), "report top<k>_acc for each k", minimum=1, when=_ICT)
+    retriever_report_topk_accuracies: tuple[int, ...] = option(
+        (), "report top<k>_acc for each k", minimum=1, when=_ICT, free_to_change=True
+    )
 
     # LoRA.
-    use_lora: bool = option(False, "train only low-rank adapters, and a task's head")
+    use_lora: bool = option(False, "train only low-rank adapters, and a task's head", free_to_change=True)
     lora_targets: tuple[str, ...] = option(
         ("query", "value"),
         "projections to adapt",
         choices=("query", "key", "value", "output", "gate", "up", "down"),
         when=_LORA,
+        free_to_change=True,
     )
-    lora_r: int = option(8, "rank of the adapters", minimum=1, when=_LORA)
-    lora_alpha: int = option(16, "adapters are scaled by lora_alpha / lora_r", minimum=1, when=_LORA)
-    lora_dropout: float = option(0.0, "dropout on the adapters' input", minimum=0, maximum=0.99, when=_LORA)
+    lora_r: int = option(8, "rank of the adapters", minimum=1, when=_LORA, free_to_change=True)
+    lora_alpha: int = option(
+        16, "adapters are scaled by lora_alpha / lora_r", minimum=1, when=_LORA, free_to_change=True
+    )
+    lora_dropout: float = option(
+        0.0, "dropout on the adapters' input", minimum=0, maximum=0.99, when=_LORA, free_to_change=True
+    )
 
     huggingface_type: str | None = option(None, "the model_type to export as, where several fit")
     plugin_options: dict[str, Any] | None = option(None, "free-form settings for parts from --plugins")
@@ -226,15 +250,17 @@ class ModelConfig(Config):
 
     @property
     def reads_only_patches(self) -> bool:
+        """Whether the input is an image alone."""
         return "patch" in self.embedding or "masked_patch" in self.embedding
 
     @property
     def patch_grid(self) -> tuple[int, int]:
+        """The rows and columns of patches in an image."""
         return self.image_height // self.patch_size, self.image_width // self.patch_size
 
     @property
     def patches_num(self) -> int:
-        """With the class token."""
+        """The length of an image as a sequence, with the class token."""
         return 1 + math.prod(self.patch_grid)
 
     @property
@@ -243,14 +269,14 @@ class ModelConfig(Config):
         return next((part for part in self.embedding if part in (*_PATCH_PARTS, "speech", "dual")), "text")
 
     def require(self, name: str) -> Any:
-        """The value of a setting that has no default."""
+        """Return the value of a setting that has no default."""
         value = getattr(self, name)
         if value is None:
             raise InputError(f"this model needs {name}, which neither the config nor a flag sets")
         return value
 
     def side(self, index: int) -> "ModelConfig":
-        """One side of a dual model: these settings overlaid with `stream_<index>`."""
+        """Return one side of a dual model: these settings overlaid with `stream_<index>`."""
         overlay = self.require(f"stream_{index}")
         known = options_of(ModelConfig)
         for key in overlay:
@@ -263,16 +289,17 @@ class ModelConfig(Config):
             raise InputError(f"stream_{index} must name its own embedding and encoder")
         return side
 
+    @property
+    def sides(self) -> list["ModelConfig"]:
+        """Both sides of a dual model; of any other, the model itself."""
+        return [self.side(0), self.side(1)] if self.encoder == "dual" else [self]
+
     def check_length(self, length: int, name: str = "seq_length") -> None:
-        """Only a learned position table limits the length."""
+        """Refuse a length that the learned position table, if there is one, cannot hold."""
         if self.encoder == "dual":
-            for index in (0, 1):
-                self.side(index).check_length(length, name)
+            for side in self.sides:
+                side.check_length(length, name)
         parts = self.embedding if name == "seq_length" else self.tgt_embedding
-        if (
-            "pos" in parts
-            and length > self.max_seq_length
-            and not self.reads_only_patches
-            and "speech" not in self.embedding
-        ):
+        counts_tokens = not self.reads_only_patches and "speech" not in self.embedding
+        if "pos" in parts and counts_tokens and length > self.max_seq_length:
             raise InputError(f"{name} {length} is above the model's max_seq_length {self.max_seq_length}")

@@ -1,22 +1,28 @@
 """How a setting is declared and checked."""
 
 import dataclasses
+import functools
 import math
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, cast, dataclass_transform
 
 from tencentpretrain.errors import InputError
 
 REQUIRED: Any = dataclasses.MISSING
+OPTION_NAMES: set[str] = set()
+"""Of every declared group."""
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string", bool: "true or false", dict: "an object"}
+_LASTING_RULES = ("on_resume", "counts_steps", "free_to_change", "fixed_by_dataset")  # They survive a redeclaration.
 
 
 @dataclass(frozen=True)
 class Option:
+    """One setting: at once a flag, a keyword of the API and a key in a JSON config."""
+
     name: str
     default: Any
     type: type
@@ -37,6 +43,14 @@ class Option:
     refused: str | None = None
     """Why only the default is accepted."""
     is_positional: bool = False
+    on_resume: Literal["inherit", "forget"] = "inherit"
+    """A resumed run forgets the settings that only say what to do now."""
+    counts_steps: bool = False
+    """The value is a number of batches, so it is rescaled when a run resumes with other accumulation."""
+    free_to_change: bool = False
+    """Changing it does not make stored weights mean something else."""
+    fixed_by_dataset: bool = False
+    """It decided how the corpus was cut, so training cannot change it."""
 
     def check(self, value: Any) -> Any:
         """Return `value` in its canonical type, or raise."""
@@ -85,36 +99,38 @@ def option(default: Any, help: str = "", **rules: Any) -> Any:
     return dataclasses.field(default=default, metadata={"help": help, **rules})
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+@dataclass(frozen=True)
 class Config:
-    """A group of settings. The first line of a subclass's docstring heads its group in `--help`."""
+    """A group of settings, as a frozen dataclass. The first line of a subclass's docstring heads it in `--help`."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("tencentpretrain.config."):  # Any other subclass brings its own decorator.
+            OPTION_NAMES.update(options_of(dataclass(frozen=True, kw_only=True)(cls)))
 
     def __post_init__(self) -> None:
         for name, declared in options_of(type(self)).items():
             object.__setattr__(self, name, declared.check(getattr(self, name)))
 
     def to_dict(self) -> dict[str, Any]:
-        """The settings as JSON would hold them."""
+        """Return the settings as JSON would hold them."""
         values = dataclasses.asdict(self)
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-_OPTIONS: dict[type[Config], dict[str, Option]] = {}
-
-
-def options_of(kind: type[Config]) -> dict[str, Option]:
-    if kind not in _OPTIONS:
-        _OPTIONS[kind] = _read_fields(kind)
-    return _OPTIONS[kind]
-
-
 def merged_options(kinds: Sequence[type[Config]]) -> dict[str, Option]:
-    """Where two groups share a name, the earlier one's declaration counts."""
+    """Return the declarations of several groups. Where two share a name, the earlier one's counts."""
     return {name: option for kind in reversed(kinds) for name, option in options_of(kind).items()}
 
 
+def options_of(kind: type[Config]) -> dict[str, Option]:
+    """Return a group's declarations by name."""
+    return _read_fields(cast(Hashable, kind))
+
+
+@functools.cache
 def _read_fields(kind: type[Config]) -> dict[str, Option]:
-    options = {}
+    options, inherited = {}, merged_options([base for base in kind.__bases__ if issubclass(base, Config)])
     for field in dataclasses.fields(kind):
         annotation: Any = field.type
         is_nullable = isinstance(annotation, types.UnionType)
@@ -122,9 +138,12 @@ def _read_fields(kind: type[Config]) -> dict[str, Option]:
             annotation = typing.get_args(annotation)[0]
         is_list = typing.get_origin(annotation) is tuple
         value_type = typing.get_args(annotation)[0] if is_list else typing.get_origin(annotation) or annotation
-        options[field.name] = Option(field.name, field.default, value_type, is_list, is_nullable, **field.metadata)
+        rules = {rule: getattr(inherited[field.name], rule) for rule in _LASTING_RULES if field.name in inherited}
+        rules.update(field.metadata)
+        options[field.name] = Option(field.name, field.default, value_type, is_list, is_nullable, **rules)
     return options
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Return a list-valued setting as it is, and any other as a tuple of one."""
     return value if isinstance(value, tuple) else (value,)

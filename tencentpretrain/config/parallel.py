@@ -1,7 +1,5 @@
 """Settings that choose devices, processes and the engine."""
 
-from dataclasses import dataclass
-
 from tencentpretrain.config.options import Config, option
 from tencentpretrain.errors import InputError
 
@@ -10,7 +8,6 @@ _FROM_LAUNCHER = "the launcher's environment gives the ranks"
 _DEEPSPEED = {"deepspeed": True, "enable_zero3": True}
 
 
-@dataclass(frozen=True, kw_only=True)
 class ParallelConfig(Config):
     """Devices and processes (torchrun and deepspeed set the first three)"""
 

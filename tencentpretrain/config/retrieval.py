@@ -1,14 +1,11 @@
 """Settings of indexing and search."""
 
-from dataclasses import dataclass
-
 from tencentpretrain.config.options import REQUIRED, Config, option
 from tencentpretrain.config.tools import LoadConfig
 
 _FAISS = {"faiss": True}
 
 
-@dataclass(frozen=True, kw_only=True)
 class TowerConfig(LoadConfig):
     """Model"""
 
@@ -19,7 +16,6 @@ class TowerConfig(LoadConfig):
     index_path: str = option(REQUIRED, "the index", also=("embedding_path",))
 
 
-@dataclass(frozen=True, kw_only=True)
 class IndexConfig(Config):
     """Indexing"""
 
@@ -30,7 +26,6 @@ class IndexConfig(Config):
     faiss_factory: str | None = option(None, "its kind (default: IVF with 4 sqrt(N) lists, SQ8)", when=_FAISS)
 
 
-@dataclass(frozen=True, kw_only=True)
 class LookupConfig(Config):
     """Search"""
 
@@ -39,7 +34,6 @@ class LookupConfig(Config):
     faiss_probes: int = option(32, "lists that it visits per query", minimum=1, when=_FAISS)
 
 
-@dataclass(frozen=True, kw_only=True)
 class QueryConfig(Config):
     """Queries (one of the first two)"""
 
@@ -48,7 +42,6 @@ class QueryConfig(Config):
     output_path: str | None = option(None, "JSON Lines file for the results (default: standard output)")
 
 
-@dataclass(frozen=True, kw_only=True)
 class QuestionsConfig(LookupConfig):
     """Evaluation"""
 

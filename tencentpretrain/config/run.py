@@ -2,7 +2,6 @@
 
 import math
 import re
-from dataclasses import dataclass
 
 from tencentpretrain.config.options import REQUIRED, Config, option
 from tencentpretrain.errors import InputError
@@ -12,7 +11,6 @@ _ADAM, _MUON = {"optimizer": ("adamw", "muon")}, {"optimizer": "muon"}
 _LOG_LEVELS = ("ERROR", "INFO", "DEBUG", "NOTSET")
 
 
-@dataclass(frozen=True, kw_only=True)
 class OptimConfig(Config):
     """Optimisation"""
 
@@ -34,7 +32,6 @@ class OptimConfig(Config):
     head_lr_mult: float = option(1.0, "the heads' own weights learn this many times as fast", minimum=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ModelRunConfig(Config):
     """What every command that runs a model has."""
 
@@ -44,24 +41,27 @@ class ModelRunConfig(Config):
     allow_partial_load: bool = option(False, "load a checkpoint whose layers differ from the model's")
 
 
-@dataclass(frozen=True, kw_only=True)
 class RunConfig(ModelRunConfig):
     """What pre-training and fine-tuning share."""
 
     pretrained_model_path: str | None = option(None, "checkpoint to start from", also=("bert_load", "ict_load"))
-    output_model_path: str = option(REQUIRED, "path from which the names of all output files derive")
+    output_model_path: str = option(
+        REQUIRED, "path from which the names of all output files derive", on_resume="forget"
+    )
     batch_size: int = option(32, "examples per step and process", minimum=1)
     accumulation_steps: int = option(1, "steps per update", minimum=1)
-    report_steps: int = option(100, "steps between log lines", minimum=1)
-    save_checkpoint_steps: int = option(10000, "steps between saves", minimum=1)
+    report_steps: int = option(100, "steps between log lines", minimum=1, counts_steps=True)
+    save_checkpoint_steps: int = option(10000, "steps between saves", minimum=1, counts_steps=True)
     tensorboard_dir: str | None = option(None, "also write the metrics there, for TensorBoard")
-    eval_steps: int | None = option(None, "steps between validations", minimum=1)
+    eval_steps: int | None = option(None, "steps between validations", minimum=1, counts_steps=True)
     patience: int | None = option(None, "stop after this many validations without a better score", minimum=1)
     seed: int = option(7, "seed of initialisation, data order, masking and dropout", minimum=0, maximum=2**63 - 1)
-    resume: bool = option(False, "continue this output path's run, or start it if there is none")
-    resume_from_checkpoint: str | None = option(None, "continue the run in another .state folder")
-    stop_at_step: int | None = option(None, "save and exit there, leaving the schedule as it is", minimum=1)
-    overwrite: bool = option(False, "start afresh over an unfinished run")
+    resume: bool = option(False, "continue this output path's run, or start it if there is none", on_resume="forget")
+    resume_from_checkpoint: str | None = option(None, "continue the run in another .state folder", on_resume="forget")
+    stop_at_step: int | None = option(
+        None, "save and exit there, leaving the schedule as it is", minimum=1, on_resume="forget"
+    )
+    overwrite: bool = option(False, "start afresh over an unfinished run", on_resume="forget")
     checkpoint_activations: bool = option(False, "recompute transformer layers in the backward pass, to save memory")
     contrastive_chunk_size: int | None = option(
         None,
@@ -72,13 +72,17 @@ class RunConfig(ModelRunConfig):
         True, "on a GPU, use only kernels that repeat bit for bit; --no_deterministic is faster"
     )
     peak_tflops: float | None = option(
-        None, "a device's peak rate, for the metric mfu; known for A100, H100 and H200", minimum=1e-6
+        None,
+        "a device's peak rate, for the metric mfu; known for A100, H100 and H200",
+        minimum=1e-6,
+        on_resume="forget",
     )
     loader_workers: int | None = option(
         None,
         "processes that prepare batches ahead (default: some for media or a GPU, if cores are spare)",
         minimum=0,
         also=("num_workers",),
+        on_resume="forget",
     )
     compile: bool = option(False, "torch.compile each transformer layer, the token loss and Muon's iteration")
     fast_paths: tuple[str, ...] = option(
@@ -93,7 +97,6 @@ class RunConfig(ModelRunConfig):
             raise InputError("--resume and --overwrite contradict each other")
 
 
-@dataclass(frozen=True, kw_only=True)
 class PretrainConfig(RunConfig):
     """Pre-training"""
 
@@ -105,13 +108,13 @@ class PretrainConfig(RunConfig):
     )
     split: str | None = option(None, "shares of the documents for training, validation and test, such as 98,2,0")
     valid_dataset_path: str | None = option(None, "a separate dataset for validation")
-    total_steps: int = option(100000, "batches to train on, per process", minimum=1)
+    total_steps: int = option(100000, "batches to train on, per process", minimum=1, counts_steps=True)
     batch_tokens: int | None = option(
         None, "fill each batch with up to this many tokens, in place of --batch_size", minimum=2
     )
     keep_checkpoints: int = option(0, "keep only this many numbered checkpoints; 0 keeps all", minimum=0)
     deep_init: bool = option(False, "scale the initial output projections down by depth")
-    dry_run: bool = option(False, "check everything and print the plan, without allocating weights")
+    dry_run: bool = option(False, "check everything and print the plan, without allocating weights", on_resume="forget")
     instances_buffer_size: int = option(25600, needless="the dataset is memory-mapped and shuffled whole")
 
     def __post_init__(self) -> None:
@@ -133,7 +136,6 @@ class PretrainConfig(RunConfig):
         return train, valid, test
 
 
-@dataclass(frozen=True, kw_only=True)
 class FinetuneConfig(RunConfig):
     """Fine-tuning"""
 
@@ -145,7 +147,6 @@ class FinetuneConfig(RunConfig):
     seq_length: int = option(128, "most tokens in an example", minimum=2)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PredictConfig(ModelRunConfig):
     """Prediction"""
 
@@ -156,7 +157,6 @@ class PredictConfig(ModelRunConfig):
     seq_length: int = option(128, "most tokens in an example; checkpoints carry theirs", minimum=2)
 
 
-@dataclass(frozen=True, kw_only=True)
 class DemoConfig(Config):
     """Demo"""
 
@@ -164,7 +164,6 @@ class DemoConfig(Config):
     total_steps: int = option(1000, "batches to train on", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ProcessConfig(Config):
     """Logging and plugins"""
 

@@ -1,7 +1,5 @@
 """Settings of single fine-tuning tasks."""
 
-from dataclasses import dataclass
-
 from tencentpretrain.config.options import REQUIRED, Config, option
 from tencentpretrain.config.run import FinetuneConfig, PredictConfig
 
@@ -9,7 +7,6 @@ _ADVERSARY = {"use_adv": True}
 _NEGATIVES = {"train_with_neg": True}
 
 
-@dataclass(frozen=True, kw_only=True)
 class ScoresConfig(Config):
     """More columns"""
 
@@ -17,7 +14,6 @@ class ScoresConfig(Config):
     output_prob: bool = option(False, "add a column of probabilities")
 
 
-@dataclass(frozen=True, kw_only=True)
 class RetrieverConfig(FinetuneConfig):
     """Fine-tuning a retriever"""
 
@@ -34,7 +30,6 @@ class RetrieverConfig(FinetuneConfig):
     val_av_rank_other_neg: int = option(30, "and ordinary ones", minimum=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class TextToTextConfig(Config):
     """Writing"""
 
@@ -42,14 +37,12 @@ class TextToTextConfig(Config):
     beam_width: int = option(1, "search with this many beams; 1 is greedy", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class SpeechConfig(TextToTextConfig):
     """Transcripts"""
 
     tgt_seq_length: int = option(50, "most tokens in a transcript", minimum=2)
 
 
-@dataclass(frozen=True, kw_only=True)
 class TranscribeConfig(Config):
     """Transcripts"""
 
@@ -57,7 +50,6 @@ class TranscribeConfig(Config):
     beam_width: int = option(10, "search with this many beams; 1 is greedy", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ZeroShotConfig(ScoresConfig):
     """Classes (one of the first two)"""
 
@@ -66,7 +58,6 @@ class ZeroShotConfig(ScoresConfig):
     templates: tuple[str, ...] = option(("a photo of a {}",), "captions, whose vectors are averaged; {} is the name")
 
 
-@dataclass(frozen=True, kw_only=True)
 class TrainImageTokenizerConfig(FinetuneConfig):
     """Training an image tokenizer"""
 
@@ -77,7 +68,6 @@ class TrainImageTokenizerConfig(FinetuneConfig):
     image_vocab_size: int = option(256, "codes, a power of 2", minimum=4, maximum=1 << 16)
 
 
-@dataclass(frozen=True, kw_only=True)
 class AdversaryConfig(Config):
     """Adversarial training"""
 
@@ -89,7 +79,6 @@ class AdversaryConfig(Config):
     pgd_alpha: float = option(0.3, "length of each", minimum=0, when=_ADVERSARY)
 
 
-@dataclass(frozen=True, kw_only=True)
 class SoftTargetsConfig(Config):
     """Soft targets"""
 
@@ -97,7 +86,6 @@ class SoftTargetsConfig(Config):
     soft_alpha: float = option(0.5, "weight of their squared error", minimum=0, maximum=1, when={"soft_targets": True})
 
 
-@dataclass(frozen=True, kw_only=True)
 class FoldsConfig(FinetuneConfig):
     """Cross-validation"""
 
@@ -110,7 +98,6 @@ class FoldsConfig(FinetuneConfig):
     folds_num: int = option(5, "folds, of consecutive rows", minimum=2)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PredictFoldsConfig(PredictConfig):
     """Prediction with every fold's model"""
 
@@ -119,7 +106,6 @@ class PredictFoldsConfig(PredictConfig):
     folds_num: int = option(5, "folds; checkpoints carry it", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class GridConfig(Config):
     """Grid search"""
 
@@ -128,7 +114,6 @@ class GridConfig(Config):
     epochs_num_list: tuple[int, ...] = option((3, 5, 8), "lengths to try", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class MultitaskConfig(FinetuneConfig):
     """Fine-tuning on several tasks"""
 
@@ -141,7 +126,6 @@ class MultitaskConfig(FinetuneConfig):
     soft_alpha: float = option(0.5, needless="there are no soft targets")
 
 
-@dataclass(frozen=True, kw_only=True)
 class PromptConfig(Config):
     """Prompt (checkpoints carry theirs)"""
 
@@ -149,7 +133,6 @@ class PromptConfig(Config):
     prompt_id: str = option("chnsenticorp_char", "which of them")
 
 
-@dataclass(frozen=True, kw_only=True)
 class SimcseConfig(FinetuneConfig):
     """SimCSE"""
 
@@ -157,35 +140,30 @@ class SimcseConfig(FinetuneConfig):
     eval_steps: int | None = option(200, "steps between validations", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class TagsConfig(Config):
     """Tags"""
 
     label2id_path: str | None = option(None, "JSON object from tag to id (default: the tags of the training file)")
 
 
-@dataclass(frozen=True, kw_only=True)
 class WindowsConfig(Config):
     """Long passages"""
 
     doc_stride: int = option(128, "most tokens from one window's start to the next's", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ChoicesConfig(Config):
     """Choices"""
 
     max_choices_num: int = option(4, "what the original filled a question's choices up to", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class IdiomsConfig(Config):
     """Idioms"""
 
     max_choices_num: int = option(10, needless="every candidate is scored, and no others")
 
 
-@dataclass(frozen=True, kw_only=True)
 class IdiomAnswersConfig(IdiomsConfig):
     """Answers"""
 

@@ -1,13 +1,10 @@
 """Settings of the commands in scripts/."""
 
-from dataclasses import dataclass
-
 from tencentpretrain.config.data import TargetTokenizerConfig
 from tencentpretrain.config.options import REQUIRED, Config, option
 from tencentpretrain.config.run import ModelRunConfig
 
 
-@dataclass(frozen=True, kw_only=True)
 class LoadConfig(ModelRunConfig):
     """Model"""
 
@@ -16,7 +13,6 @@ class LoadConfig(ModelRunConfig):
     seq_length: int = option(128, "most tokens in a text", minimum=2)
 
 
-@dataclass(frozen=True, kw_only=True)
 class LinesConfig(Config):
     """Input and output"""
 
@@ -24,7 +20,6 @@ class LinesConfig(Config):
     prediction_path: str = option(REQUIRED, "file to write")
 
 
-@dataclass(frozen=True, kw_only=True)
 class SamplingConfig(Config):
     """Generation"""
 
@@ -44,7 +39,6 @@ class SamplingConfig(Config):
         return self.greedy or self.temperature == 0 or self.top_k == 1
 
 
-@dataclass(frozen=True, kw_only=True)
 class TargetSideConfig(TargetTokenizerConfig):
     """Target side (without --tgt_vocab_path, the source's tokenizer serves)"""
 
@@ -52,7 +46,6 @@ class TargetSideConfig(TargetTokenizerConfig):
     tgt_seq_length: int = option(128, "most tokens in a target", minimum=2)
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvaluateConfig(Config):
     """What to score (one of these)"""
 
@@ -61,7 +54,6 @@ class EvaluateConfig(Config):
     test_path: tuple[str, ...] = option((), "the same as --corpus_path")
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeaturesConfig(Config):
     """Features"""
 
@@ -69,7 +61,6 @@ class FeaturesConfig(Config):
     whitening_size: int | None = option(None, "keep this many whitened principal components", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ClozeConfig(Config):
     """Cloze test"""
 
@@ -77,7 +68,6 @@ class ClozeConfig(Config):
     seed: int = option(7, "picks the token to hide in a line that has no mask token", minimum=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class NeighboursConfig(Config):
     """Nearest words"""
 
@@ -85,28 +75,24 @@ class NeighboursConfig(Config):
     topn: int = option(15, "neighbours to list", minimum=1)
 
 
-@dataclass(frozen=True, kw_only=True)
 class CandidatesConfig(Config):
     """Candidates"""
 
     cand_vocab_path: str | None = option(None, "words to try in the sentence (default: the whole vocabulary)")
 
 
-@dataclass(frozen=True, kw_only=True)
 class WordTableConfig(Config):
     """Word table"""
 
     load_model_path: str = option(REQUIRED, "checkpoint, Hugging Face folder or hf:NAME")
 
 
-@dataclass(frozen=True, kw_only=True)
 class EmbeddingsConfig(Config):
     """Output"""
 
     word_embedding_path: str = option(REQUIRED, "word2vec text file to write")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ConvertConfig(Config):
     """Conversion"""
 
@@ -114,7 +100,6 @@ class ConvertConfig(Config):
     output_model_path: str = option(REQUIRED, "file or folder to write")
 
 
-@dataclass(frozen=True, kw_only=True)
 class RenameConfig(Config):
     """Conversion"""
 
@@ -123,14 +108,12 @@ class RenameConfig(Config):
     config_path: str | None = option(None, needless="the names show what they are")
 
 
-@dataclass(frozen=True, kw_only=True)
 class BlocksConfig(Config):
     """Shards"""
 
     block_size: int = option(10, "a shard is closed once it has this many times 500 million weights", minimum=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class AverageConfig(Config):
     """Averaging"""
 
@@ -138,7 +121,6 @@ class AverageConfig(Config):
     output_model_path: str = option(REQUIRED, "file to write")
 
 
-@dataclass(frozen=True, kw_only=True)
 class DiffVocabConfig(Config):
     """Vocabularies"""
 
@@ -146,7 +128,6 @@ class DiffVocabConfig(Config):
     vocab_2: str = option(REQUIRED, "another")
 
 
-@dataclass(frozen=True, kw_only=True)
 class AdaptVocabConfig(Config):
     """Changing the vocabulary"""
 
@@ -157,7 +138,6 @@ class AdaptVocabConfig(Config):
     seed: int = option(7, "seed of the new tokens' vectors", minimum=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class DrawConfig(Config):
     """Captions (one of the first two) and pictures"""
 
@@ -167,7 +147,6 @@ class DrawConfig(Config):
     output_dir: str = option(".", "folder for output-0.png, output-1.png and so on")
 
 
-@dataclass(frozen=True, kw_only=True)
 class Talk2FaceConfig(Config):
     """Talk2Face"""
 
@@ -179,7 +158,6 @@ class Talk2FaceConfig(Config):
     seq_length: int = option(48, "most tokens of text", minimum=2)
 
 
-@dataclass(frozen=True, kw_only=True)
 class LibriSpeechConfig(Config):
     """LibriSpeech"""
 
@@ -191,7 +169,6 @@ class LibriSpeechConfig(Config):
     seed: int = option(7, "seed of that sample", minimum=0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class MergeConfig(Config):
     """Merging"""
 
@@ -204,7 +181,6 @@ class MergeConfig(Config):
     lora_r: int = option(8, needless="an adapter's shapes show its rank")
 
 
-@dataclass(frozen=True, kw_only=True)
 class InfoConfig(Config):
     """Description"""
 
@@ -213,7 +189,6 @@ class InfoConfig(Config):
     vocab_path: str | None = option(None, "vocabulary to decode a dataset that carries none")
 
 
-@dataclass(frozen=True, kw_only=True)
 class ReportConfig(Config):
     """Report"""
 

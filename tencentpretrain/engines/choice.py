@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import torch
 
-from tencentpretrain.config import OptimConfig, Settings
+from tencentpretrain.config import OptimConfig
 from tencentpretrain.config.deepspeed import DeepSpeedFile
 from tencentpretrain.config.parallel import ParallelConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tasks import AdversaryConfig
 from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.base import Engine
@@ -38,7 +39,7 @@ class EngineChoice:
                 f"ZeRO stage {self.zero_stage} flattens the weights, which only adamw is known to bear; "
                 f"with {settings.describe('optimizer')} use stage 0, or leave out --deepspeed"
             )
-        self._adversary = settings.build(AdversaryConfig) if settings.get("use_adv") else None
+        self._adversary = settings.build(AdversaryConfig) if settings.build(AdversaryConfig).use_adv else None
         if self._adversary:
             others = ["pgd_k", "pgd_epsilon", "pgd_alpha"] if settings["adv_type"] == "fgm" else ["fgm_epsilon"]
             settings.mark_needless(others, f"adv_type is {settings['adv_type']}")

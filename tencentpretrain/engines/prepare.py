@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.tuning import Tunable, Tuning
 from tencentpretrain.model import Model

@@ -6,6 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.encoders import Encoder
@@ -14,7 +15,7 @@ from tencentpretrain.inference.stored_model import StoredModel
 
 
 def load_embedder(runner: StoredModel) -> None:
-    runner.settings.inherit(runner.start.about.get("sentence", {}), runner.settings["load_model_path"])
+    runner.settings.add(Source.DERIVED, runner.source.about.get("sentence", {}), runner.settings["load_model_path"])
     cast(Encoder, runner.load([], decoder=None).encoder).check_pooling(
         runner.settings["pooling"]
     )  # It refuses dual models.

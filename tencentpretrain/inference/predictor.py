@@ -13,6 +13,7 @@ from tqdm import tqdm
 from tencentpretrain.data.example import Drawn, Example, collate, draw, in_groups
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.loading.source import ModelSource
+from tencentpretrain.loading.weights import trained_model
 from tencentpretrain.runtime.hardware import inference_hardware
 from tencentpretrain.tasks import Task
 from tencentpretrain.tasks.base import Item, Result
@@ -28,11 +29,11 @@ Mode = Callable[[], AbstractContextManager[Any]]
 class Predictor:
     """A fine-tuned model, with the tokenizer and labels that it was trained on."""
 
-    def __init__(self, task_class: type[Task], start: ModelSource) -> None:
-        self.task = task = task_class(start, training=False)
+    def __init__(self, task_class: type[Task], source: ModelSource) -> None:
+        self.task = task = task_class(source, training=False)
         task.restore()
         self._hardware = inference_hardware(task.settings["precision"])
-        self._model = start.trained_model(task.config).to(self._hardware.device)
+        self._model = trained_model(source, task.config).to(self._hardware.device)
         task.settings.mark_needless(["dropout"], "prediction has no dropout")
         task.settings.log_needless()
 

@@ -4,14 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tencentpretrain.batch import Batch
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import Example, collate, in_groups
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.text import TextFile
-from tencentpretrain.loading.model_config import check_inputs
+from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.tokenizer import choose_tokenizer
+from tencentpretrain.loading.towers import choose_towers
+from tencentpretrain.loading.weights import trained_model
 from tencentpretrain.model import Model
 from tencentpretrain.runtime.hardware import inference_hardware
 from tencentpretrain.tokenizers import Tokenizer
@@ -23,9 +25,9 @@ class StoredModel:
     model: Model
 
     def __init__(self, settings: Settings, chooses_tokenizer: bool = True) -> None:
-        self.settings, self.start = settings, ModelSource.trained(settings, "load_model_path")
+        self.settings, self.source = settings, ModelSource.trained(settings, "load_model_path")
         if chooses_tokenizer:
-            self.tokenizer = choose_tokenizer(settings, [self.start.stored])
+            self.tokenizer = choose_tokenizer(settings, [self.source.stored])
         self.hardware = inference_hardware(settings["precision"])
         if "prediction_path" in settings:
             check_output(settings["prediction_path"], settings.inputs_besides("prediction_path"))
@@ -42,12 +44,12 @@ class StoredModel:
         settings.mark_needless(["target"], "this command chooses its own head")
         settings.mark_needless(["dropout"], "nothing is trained")
         if towers:
-            decided |= self.start.towers() if len(reads) == 1 else {}
+            decided |= choose_towers(self.source) if len(reads) == 1 else {}
         elif settings["encoder"] == "dual":
             raise InputError("this command has one input, but the dual encoder takes two")
-        config = self.start.model_config(self.tokenizer, tgt_tokenizer, target=tuple(targets), **decided)
+        config = settle_model_config(self.source, self.tokenizer, tgt_tokenizer, target=tuple(targets), **decided)
         check_inputs(config, reads, "this command")
-        self.model = self.start.trained_model(config).to(self.hardware.device)
+        self.model = trained_model(self.source, config).to(self.hardware.device)
         settings.log_needless()
         return self.model
 

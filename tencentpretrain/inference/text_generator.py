@@ -22,7 +22,7 @@ class TextGenerator:
         if runner.settings["image_tokenizer"]:
             raise InputError(f"{runner.settings['load_model_path']}: writes images; use generate_image.py")
         if self.has_decoder:
-            self.tokenizer = choose_target_tokenizer(runner.settings, [runner.start.stored], runner.tokenizer)
+            self.tokenizer = choose_target_tokenizer(runner.settings, [runner.source.stored], runner.tokenizer)
         self._model = runner.load(["lm"], None if self.tokenizer is runner.tokenizer else self.tokenizer)
         if self.has_decoder:
             self._model.config.check_length(runner.settings["seq_length"])

@@ -3,8 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tencentpretrain.config import Settings, TokenizerConfig
+from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
+from tencentpretrain.config import TokenizerConfig
+from tencentpretrain.config.data import ImageTokenizerConfig
 from tencentpretrain.config.options import options_of
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
 from tencentpretrain.tokenizers.base import PROBE, ROLES, Tokenizer, TokenizerSpec
 from tencentpretrain.tokenizers.loading import restore_tokenizer, tokenizer_from_flags
@@ -19,7 +22,7 @@ _WITH_CODES = {"text_image": None, "multimodal": None, "image": "virtual", "vqga
 def choose_tokenizer(
     settings: Settings, stored: Sequence[Stored] = (), prefix: str = "", kind: str = "bert"
 ) -> Tokenizer:
-    """The one tokenizer on which the stored files and the flags agree.
+    """Return the one tokenizer on which the stored files and the flags agree.
 
     `prefix` is `tgt_` for the target side, and `kind` is for a vocabulary of which nothing says more.
     """
@@ -52,16 +55,15 @@ def choose_tokenizer(
 
 
 def no_text_tokenizer(settings: Settings) -> Tokenizer:
+    """Return the stand-in of a model that reads no text."""
     settings.mark_needless(options_of(TokenizerConfig), "there is no text")
     return NoTextTokenizer(TokenizerSpec("virtual"), "this model")
 
 
 def choose_target_tokenizer(settings: Settings, stored: Sequence[Stored], source: Tokenizer) -> Tokenizer:
-    """The source side's, unless a file or a flag names another."""
-    files = ("tgt_vocab_path", "tgt_spm_model_path")
-    if any(name in settings and settings[name] for name in files) or any(
-        "tgt_tokenizer" in about for _, about in stored
-    ):
+    """Return the source side's tokenizer, unless a file or a flag names another."""
+    names_files = any(name in settings and settings[name] for name in ("tgt_vocab_path", "tgt_spm_model_path"))
+    if names_files or any("tgt_tokenizer" in about for _, about in stored):
         # A file that carries only one tokenizer uses it on both sides.
         sides = [
             (name, {"tgt_tokenizer": about["tokenizer"], **about})
@@ -71,6 +73,25 @@ def choose_target_tokenizer(settings: Settings, stored: Sequence[Stored], source
         return choose_tokenizer(settings, sides, prefix="tgt_")
     settings.mark_needless([f"tgt_{name}" for name in options_of(TokenizerConfig)], "there is no --tgt_vocab_path")
     return source
+
+
+def choose_image_tokenizer(settings: Settings, about: Mapping[str, Any]) -> ImageTokenizer:
+    """Open the image tokenizer of the flags, or else the one that a checkpoint remembers."""
+    config, stored = settings.build(ImageTokenizerConfig), about.get("vqgan", {})
+    if config.vqgan_model_path:
+        chosen = ImageTokenizer(config.vqgan_model_path, config.vqgan_config_path)
+    elif stored:
+        chosen = ImageTokenizer(stored["model_path"], stored["config_path"])
+    else:
+        raise InputError(
+            "this needs an image tokenizer in --vqgan_model_path; scripts/train_image_tokenizer.py makes one"
+        )
+    if stored and stored["fingerprint"] != chosen.fingerprint:
+        raise InputError(
+            f"{chosen.path}: is not the image tokenizer that the model learned, {stored['model_path']} as it was"
+        )
+    settings.mark_used(options_of(ImageTokenizerConfig))
+    return chosen
 
 
 def _has_target_side(about: Mapping[str, Any]) -> bool:

@@ -6,8 +6,8 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tencentpretrain.config import Settings
 from tencentpretrain.config.retrieval import QuestionsConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import import_extra
 from tencentpretrain.retrieval.answers import Question, matcher, read_questions

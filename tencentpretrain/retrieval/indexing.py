@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from tencentpretrain.config import Settings
 from tencentpretrain.config.retrieval import IndexConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from tencentpretrain.config import Settings
 from tencentpretrain.config.retrieval import QueryConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import in_groups
 from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally

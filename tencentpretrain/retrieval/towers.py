@@ -9,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import Example
 from tencentpretrain.data.passages import encode_passage
 from tencentpretrain.data.tally import Tally
@@ -28,9 +28,9 @@ class Towers:
 
     def __init__(self, settings: Settings) -> None:
         self._runner, self.name = StoredModel(settings), settings["load_model_path"]
-        if any(name.startswith("target.clr.encoder_") for name in self._runner.start.tensors):
+        if any(name.startswith("target.clr.encoder_") for name in self._runner.source.tensors):
             raise InputError(f"{self.name}: compares its sides through clr projections, so it is no text retriever")
-        if self._runner.start.about.get("lacks_sentence_modules"):
+        if self._runner.source.about.get("lacks_sentence_modules"):
             raise InputError(f"{self.name}: its vectors need modules, such as Dense, that cannot be imported")
         self._model = self._runner.load(["ict"], towers=True)
         self._model.config.check_length(settings["seq_length"])

@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 import torch
 from tqdm import tqdm
 
-from tencentpretrain.config import Settings
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.run import ProcessConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError, Interrupted, RankLost, as_failure
 from tencentpretrain.runtime.group import joined
 from tencentpretrain.runtime.hardware import default_device, requested_device

@@ -21,9 +21,11 @@ from tencentpretrain.data.media.listing import media_rows
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import Diverged, InputError, import_extra
-from tencentpretrain.loading.model_config import check_inputs
+from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.tokenizer import choose_tokenizer, no_text_tokenizer
+from tencentpretrain.loading.towers import choose_towers
+from tencentpretrain.loading.weights import starting_model
 from tencentpretrain.model import Model
 
 logger = logging.getLogger(__name__)
@@ -78,16 +80,16 @@ class Task(ABC):
     encodes_otherwise: ClassVar[bool] = False
     """Whether the original builds this task's inputs in another way."""
 
-    def __init__(self, start: ModelSource, training: bool) -> None:
-        self.start, self.settings, self.training = start, start.settings, training
-        self.is_original = not training and not start.about
+    def __init__(self, source: ModelSource, training: bool) -> None:
+        self.source, self.settings, self.training = source, source.settings, training
+        self.is_original = not training and not source.about
         """Whether the original fine-tuned the model, whose way of encoding must then be kept."""
-        has_head = any(name.startswith("output_layer") for name in start.tensors)
-        if training and self.encodes_otherwise and has_head and not start.about:
+        has_head = any(name.startswith("output_layer") for name in source.tensors)
+        if training and self.encodes_otherwise and has_head and not source.about:
             logger.warning(
                 "%s: the original fine-tuned it on inputs encoded otherwise, so it scores lower until it is trained "
                 "here; inference keeps the original's encoding",
-                start.stored[0],
+                source.stored[0],
             )
         # A missing library must not show only after the first epoch.
         self.library: Any = (
@@ -97,11 +99,13 @@ class Task(ABC):
         kind = self.original_tokenizer if self.is_original else "bert"
         has_text = self.reads != ("patch",)
         self.tokenizer = (
-            choose_tokenizer(self.settings, [start.stored], kind=kind) if has_text else no_text_tokenizer(self.settings)
+            choose_tokenizer(self.settings, [source.stored], kind=kind)
+            if has_text
+            else no_text_tokenizer(self.settings)
         )
         self.settings.mark_needless(["seq_length"] * (not has_text), "there is no text")
         self.seq_length: int = self.settings["seq_length"]
-        self.columns: dict[str, bool] | None = None if training else start.about.get("columns")
+        self.columns: dict[str, bool] | None = None if training else source.about.get("columns")
         """The inputs that the model was trained on, if that is known, and whether every row had each."""
 
     # Reading.
@@ -153,8 +157,8 @@ class Task(ABC):
 
     def restore(self) -> None:
         """Take the same from the checkpoint."""
-        if (stored := self.start.about.get("task", self.name)) != self.name:
-            raise InputError(f"{self.start.stored[0]}: is a model for {stored}, not for {self.name}")
+        if (stored := self.source.about.get("task", self.name)) != self.name:
+            raise InputError(f"{self.source.stored[0]}: is a model for {stored}, not for {self.name}")
 
     def about(self) -> dict[str, Any]:
         """What `restore` will read."""
@@ -166,7 +170,7 @@ class Task(ABC):
     def choose_towers(self) -> dict[str, Any]:
         if self.settings["encoder"] == "dual" and not self.needs_dual:
             raise InputError("this task has one input, but the dual encoder takes two")
-        return self.start.towers(self.shares_towers) if self.needs_dual and len(self.reads) == 1 else {}
+        return choose_towers(self.source, self.shares_towers) if self.needs_dual and len(self.reads) == 1 else {}
 
     @functools.cached_property
     def config(self) -> ModelConfig:
@@ -181,7 +185,7 @@ class Task(ABC):
         self.settings.mark_needless(unused, "the task brings its own head")
         if self.target != "ner":  # A checkpoint may come with one.
             decided["crf_target"] = False
-        config = self.start.model_config(self.tokenizer, **decided)
+        config = settle_model_config(self.source, self.tokenizer, **decided)
         check_inputs(config, self.reads, "this task")
         config.check_length(self.seq_length)
         return config
@@ -189,12 +193,12 @@ class Task(ABC):
     def new_model(self, is_resumed: bool) -> Model:
         """With its starting weights."""
         fresh_heads = [self.target] * (not is_resumed and not self.keeps_stored_head())
-        return self.start.model(self.config, self.settings["seed"], fresh_heads=fresh_heads)
+        return starting_model(self.source, self.config, self.settings["seed"], fresh_heads=fresh_heads)
 
     def keeps_stored_head(self) -> bool:
         """Whether a head in the starting checkpoint means what this run's does."""
         own = self.about()
-        return all(self.start.about.get(key, own.get(key)) == own.get(key) for key in ("task", "labels"))
+        return all(self.source.about.get(key, own.get(key)) == own.get(key) for key in ("task", "labels"))
 
     def forward(self, batch: Batch, model: nn.Module) -> Terms:
         return model(batch)

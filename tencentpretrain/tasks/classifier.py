@@ -53,7 +53,7 @@ class ClassifierTask(Task):
         return classes_of(table.name, table.rows)
 
     def restore(self) -> None:
-        path, about, head = self.start.stored[0], self.start.about, self.start.tensors.get(self.class_layer)
+        path, about, head = self.source.stored[0], self.source.about, self.source.tensors.get(self.class_layer)
         if head is None:
             layer = self.class_layer.removesuffix(".weight")
             raise InputError(f"{path}: has no {self.target} head ({layer}); fine-tune it first")
@@ -72,7 +72,7 @@ class ClassifierTask(Task):
         return super().model_config(labels_num=len(self.labels), **decided)
 
     def keeps_stored_head(self) -> bool:
-        head, about = self.start.tensors.get(self.class_layer), self.start.about
+        head, about = self.source.tensors.get(self.class_layer), self.source.about
         fits = head is None or len(head) == len(self.labels)
         return fits and about.get("labels", self.labels.names) == self.labels.names
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example, collate
 from tencentpretrain.data.labels import LabelSet, read_label_ids
 from tencentpretrain.data.media.images import image_text, open_image
@@ -33,7 +34,7 @@ class ImageClassifierTask(ClassifierTask):
     reads = ("patch",)
 
     def restore(self) -> None:
-        if "target.cls.linear_2.weight" in self.start.tensors:  # vit pre-training is classification too.
+        if "target.cls.linear_2.weight" in self.source.tensors:  # vit pre-training is classification too.
             self.target, self.class_layer = "cls", "target.cls.linear_2.weight"
         super().restore()
 
@@ -41,7 +42,7 @@ class ImageClassifierTask(ClassifierTask):
         if self.is_original and self.target == "classifier" and not self.settings.is_typed("image_preprocess"):
             self.settings.mark_needless(["image_preprocess"], "the original's classifier only resizes")
             decided["image_preprocess"] = ()
-        elif not (self.settings.is_given("image_preprocess") or self.settings.is_inherited("image_preprocess")):
+        elif self.settings.source_of("image_preprocess") is Source.DEFAULT:
             decided["image_preprocess"] = ("normalize",)  # The original's script does not crop either.
         parts = self.settings["embedding"]
         decided["embedding"] = tuple("patch" if part == "masked_patch" else part for part in parts)

@@ -60,8 +60,8 @@ class ImageTokenizerTask(Task):
     def new_model(self, is_resumed: bool) -> Model:
         torch.manual_seed(self.settings["seed"])
         model = Model(self.config, nn.Identity(), nn.Identity(), None, None, {"vq": VqTarget(self.config)})
-        if self.start.checkpoint is not None:
-            load_weights(model, self.start.checkpoint)
+        if self.source.checkpoint is not None:
+            load_weights(model, self.source.checkpoint)
         return model
 
     def encode(self, cells: Cells, tally: Tally) -> Item:

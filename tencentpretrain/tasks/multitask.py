@@ -45,11 +45,11 @@ class MultitaskTask(Task):
 
     def restore(self) -> None:
         super().restore()
-        layers = [self.start.tensors.get(f"output_layers_2.{at}.weight") for at in range(len(self.start.tensors))]
+        layers = [self.source.tensors.get(f"output_layers_2.{at}.weight") for at in range(len(self.source.tensors))]
         if not (counts := [len(layer) for layer in layers if layer is not None]):
-            raise InputError(f"{self.start.stored[0]}: has no {self.name} head (output_layers_2); fine-tune it first")
+            raise InputError(f"{self.source.stored[0]}: has no {self.name} head (output_layers_2); fine-tune it first")
         self.labels = list(
-            map(LabelSet, self.start.about["labels"]) if self.start.about else map(LabelSet.numbered, counts)
+            map(LabelSet, self.source.about["labels"]) if self.source.about else map(LabelSet.numbered, counts)
         )
 
     def about(self) -> dict[str, Any]:

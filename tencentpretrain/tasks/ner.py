@@ -13,6 +13,7 @@ from torch import nn
 from tencentpretrain.batch import Batch
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.labels import read_label_ids
 from tencentpretrain.data.table import TableRow
@@ -46,8 +47,8 @@ class NerTask(Task):
 
     def learn(self, tables: dict[str, Table]) -> None:
         rows = [words_of(row.cells["label"]) for row in tables["train"].rows]
-        seen, stored = {tag for row in rows for tag in row}, self.start.about.get("labels", [])
-        is_known = self.start.about.get("task") == self.name and seen <= set(stored)
+        seen, stored = {tag for row in rows for tag in row}, self.source.about.get("labels", [])
+        is_known = self.source.about.get("task") == self.name and seen <= set(stored)
         listed = self._listed_tags()
         if is_known and (not listed or listed[:-1] == stored):
             self.tags = stored
@@ -63,18 +64,18 @@ class NerTask(Task):
 
     def restore(self) -> None:
         super().restore()
-        path, about, listed = self.start.stored[0], self.start.about, self._listed_tags()
+        path, about, listed = self.source.stored[0], self.source.about, self._listed_tags()
         self.tags, self._is_strict = about.get("labels") or listed, about.get("is_strict_bio", False)
         if not self.tags:
             raise InputError(f"{path}: does not say its tags; name them with --label2id_path")
         if listed and listed[:-1] != [tag for tag in self.tags if tag != _PAD_TAG]:
             raise InputError(f"{path}: has other tags than {self.settings['label2id_path']}: {', '.join(self.tags)}")
-        has_crf = "crf.transitions" in self.start.tensors
+        has_crf = "crf.transitions" in self.source.tensors
         if self.settings.is_given("crf_target") and self.settings["crf_target"] != has_crf:
             raise InputError(
                 f"{path}: has {'a' if has_crf else 'no'} CRF, at odds with {self.settings.describe('crf_target')}"
             )
-        self.settings.inherit({"crf_target": has_crf}, path)
+        self.settings.add(Source.DERIVED, {"crf_target": has_crf}, path)
 
     def about(self) -> dict[str, Any]:
         return super().about() | {"labels": self.tags, "is_strict_bio": self._is_strict}

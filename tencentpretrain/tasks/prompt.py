@@ -33,8 +33,8 @@ class PromptTask(ClassifierTask):
     name = "classifier_prompt"
     target = "mlm"
 
-    def __init__(self, start: ModelSource, training: bool) -> None:
-        super().__init__(start, training)
+    def __init__(self, source: ModelSource, training: bool) -> None:
+        super().__init__(source, training)
         prompt = self._find_prompt()
         self._prompt, template = prompt.value, prompt.key("template").text()
         if template.count("[ANS]") != 1 or template.count("[TEXT_A]") != 1 or template.count("[TEXT_B]") > 1:
@@ -104,8 +104,8 @@ class PromptTask(ClassifierTask):
 
     def _find_prompt(self) -> Record:
         settings = self.settings
-        if "prompt" in self.start.about and not (settings.is_given("prompt_path") or settings.is_given("prompt_id")):
-            return Record(f"{self.start.stored[0]}: prompt", self.start.about["prompt"])
+        if "prompt" in self.source.about and not (settings.is_given("prompt_path") or settings.is_given("prompt_id")):
+            return Record(f"{self.source.stored[0]}: prompt", self.source.about["prompt"])
         path, name = Path(settings["prompt_path"]), settings["prompt_id"]
         prompts = read_object(
             MODELS_FOLDER / path.name if str(path) == PromptConfig.prompt_path and not path.exists() else path

@@ -36,8 +36,8 @@ class RetrieverTask(Task):
     inputs = ("question",)
     needs_dual = True
 
-    def __init__(self, start: ModelSource, training: bool) -> None:
-        super().__init__(start, training)
+    def __init__(self, source: ModelSource, training: bool) -> None:
+        super().__init__(source, training)
         settings = self.settings
         self._negatives_num: int = settings["train_hard_neg"] * settings["train_with_neg"]
         settings.mark_needless(["train_with_neg"] * (not settings["train_hard_neg"]), "--train_hard_neg is 0")

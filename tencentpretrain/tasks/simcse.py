@@ -10,6 +10,7 @@ from torch import nn
 
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import parse_number
 from tencentpretrain.data.table import TableRow, read_table
@@ -31,8 +32,8 @@ class SimcseTask(Task):
     inputs = ("text_a", "text_b")
 
     def choose_towers(self) -> dict[str, Any]:
-        if sentence := self.start.about.get("sentence"):
-            self.settings.inherit({"pooling": sentence["pooling"]}, self.start.stored[0])
+        if sentence := self.source.about.get("sentence"):
+            self.settings.add(Source.DERIVED, {"pooling": sentence["pooling"]}, self.source.stored[0])
         return super().choose_towers()
 
     def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:

@@ -31,8 +31,8 @@ class SpeechToTextTask(TextToTextTask):
     saves_epochs = True
     scorer = "jiwer"
 
-    def __init__(self, start: ModelSource, training: bool) -> None:
-        super().__init__(start, training)
+    def __init__(self, source: ModelSource, training: bool) -> None:
+        super().__init__(source, training)
         # The original cuts the transcripts that it trains on at seq_length.
         if training and self.settings.is_given("seq_length") and not self.settings.is_given("tgt_seq_length"):
             self.tgt_seq_length = self.seq_length

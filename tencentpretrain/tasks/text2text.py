@@ -31,11 +31,11 @@ class TextToTextTask(Task):
     optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
     scorer = "sacrebleu"
 
-    def __init__(self, start: ModelSource, training: bool) -> None:
-        super().__init__(start, training)
+    def __init__(self, source: ModelSource, training: bool) -> None:
+        super().__init__(source, training)
         if self.settings["decoder"] is None:
             raise InputError(f"{self.name} needs a model with a decoder")
-        self.tgt_tokenizer = choose_target_tokenizer(self.settings, [start.stored], self.tokenizer)
+        self.tgt_tokenizer = choose_target_tokenizer(self.settings, [source.stored], self.tokenizer)
         self.tgt_seq_length: int = self.settings["tgt_seq_length"]
 
     def restore(self) -> None:

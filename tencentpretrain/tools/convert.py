@@ -12,13 +12,18 @@ from tencentpretrain.checkpoint.huggingface.sentence import DENSE
 from tencentpretrain.checkpoint.huggingface.writing import write_model
 from tencentpretrain.checkpoint.keys import list_names
 from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
-from tencentpretrain.config import ModelConfig, Settings
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.options import options_of
+from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.config.tools import AverageConfig, MergeConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
-from tencentpretrain.loading.source import FREE_TO_CHANGE, ModelSource
+from tencentpretrain.loading.model_config import settle_model_config
+from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.tokenizer import choose_tokenizer, no_text_tokenizer
+from tencentpretrain.loading.towers import choose_towers
+from tencentpretrain.loading.weights import trained_model
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer
 
@@ -47,9 +52,9 @@ def convert_from_huggingface(settings: Settings) -> None:
 def convert_to_huggingface(settings: Settings) -> None:
     folder = Path(settings["output_model_path"])
     check_output(folder / "config.json", settings.inputs_besides("output_model_path"), create=False)
-    start = ModelSource.trained(settings, "input_model_path")
+    source = ModelSource.trained(settings, "input_model_path")
     is_retriever = settings["encoder"] == "dual" and "clr" not in settings["target"]
-    model, tokenizer, checkpoint = (_shared_tower if is_retriever else _whole_model)(start)
+    model, tokenizer, checkpoint = (_shared_tower if is_retriever else _whole_model)(source)
     settings.mark_needless(["precision"], "weights are exported in fp32")
     settings.log_needless()
     try:
@@ -59,16 +64,16 @@ def convert_to_huggingface(settings: Settings) -> None:
     logger.info("Wrote %s, a %s", folder, architecture)
 
 
-def _whole_model(start: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
-    assert start.checkpoint is not None
-    settings = start.settings
-    checkpoint, tensors = start.checkpoint, start.checkpoint.tensors
+def _whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
+    assert source.checkpoint is not None
+    settings = source.settings
+    checkpoint, tensors = source.checkpoint, source.checkpoint.tensors
     decided: dict[str, Any] = (
-        {} if start.about or settings.is_typed("target") else {"target": _stored_heads(settings, start)}
+        {} if source.about or settings.is_typed("target") else {"target": _stored_heads(settings, source)}
     )
     if settings["target"] == ("vector",):  # SimCSE's head has no weights.
         decided["target"] = ()
-    if not start.about and "ner" in settings["target"]:
+    if not source.about and "ner" in settings["target"]:
         logger.warning(
             "%s: the original trains a tagger without [CLS] and [SEP] and stores no tag names; give the export text "
             "with add_special_tokens=False, and put the names into its config.json as id2label",
@@ -80,36 +85,36 @@ def _whole_model(start: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoin
         decided["labels_num"] = len(head)
     tokenizer: Tokenizer | None
     if {"patch", "masked_patch"} & {*settings["embedding"]}:
-        tokenizer, config = None, start.model_config(no_text_tokenizer(settings), **decided)
-    elif "tokenizer" in start.about or settings["vocab_path"] or settings["spm_model_path"]:
-        tokenizer = choose_tokenizer(settings, [start.stored])
+        tokenizer, config = None, settle_model_config(source, no_text_tokenizer(settings), **decided)
+    elif "tokenizer" in source.about or settings["vocab_path"] or settings["spm_model_path"]:
+        tokenizer = choose_tokenizer(settings, [source.stored])
         sizes = len(tensors.get("tgt_embedding.word.embedding.weight", ()))
-        config = start.model_config(tokenizer, **decided)
+        config = settle_model_config(source, tokenizer, **decided)
         if sizes not in (0, config.vocab_size):
             raise InputError(f"{checkpoint.path}: no Hugging Face family has a tgt_vocab_size of its own")
     else:
         logger.warning("%s: carries no tokenizer, so none is exported; --vocab_path names one", checkpoint.path)
         tokenizer, table = None, next((one for name, one in tensors.items() if ".word.embedding" in name), ())
         config = settings.build(ModelConfig, **decided, vocab_size=len(table))
-    if "sentence" in start.about and settings.is_given("pooling"):
-        about = {**start.about, "sentence": start.about["sentence"] | {"pooling": config.pooling}}
+    if "sentence" in source.about and settings.is_given("pooling"):
+        about = {**source.about, "sentence": source.about["sentence"] | {"pooling": config.pooling}}
         checkpoint = dataclasses.replace(checkpoint, about=about)
     elif not {"classifier", "cls"} & set(config.target):
         settings.mark_needless(["pooling"], "the model has no head that pools")
-    return start.trained_model(config), tokenizer, checkpoint
+    return trained_model(source, config), tokenizer, checkpoint
 
 
-def _shared_tower(start: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
+def _shared_tower(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
     """The one tower of a retriever, with what sentence-transformers must know to give the same vectors."""
-    settings, path = start.settings, start.stored[0]
-    tokenizer = choose_tokenizer(settings, [start.stored])
-    config = start.model_config(tokenizer, target=("ict",), **start.towers())
+    settings, path = source.settings, source.stored[0]
+    tokenizer = choose_tokenizer(settings, [source.stored])
+    config = settle_model_config(source, tokenizer, target=("ict",), **choose_towers(source))
     side = config.side(0)
     if not config.tie_weights or side.pooling != config.side(1).pooling:
         raise InputError(f"{path}: has two towers, but sentence-transformers has one; train with --tie_weights")
     if not (config.remove_dual_layernorm or side.remove_embedding_layernorm):
         raise InputError(f"{path}: normalises its embeddings twice, which no Hugging Face family does")
-    both = start.trained_model(config)
+    both = trained_model(source, config)
     embedding, encoder = map(both.get_submodule, ("embedding.dual.embedding_0", "encoder.encoder_0"))
     tower = Model(dataclasses.replace(side, target=()), embedding, encoder, None, None, {})
     projection = both.get_submodule("target.ict.query_projection").state_dict(prefix=f"{DENSE}.")
@@ -117,17 +122,17 @@ def _shared_tower(start: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoi
     return (
         tower,
         tokenizer,
-        Checkpoint(Path(str(path)), projection, {"sentence": sentence | start.about.get("settings", {})}),
+        Checkpoint(Path(str(path)), projection, {"sentence": sentence | source.about.get("settings", {})}),
     )
 
 
-def _stored_heads(settings: Settings, start: ModelSource) -> tuple[str, ...]:
+def _stored_heads(settings: Settings, source: ModelSource) -> tuple[str, ...]:
     """The original's config names the targets of pre-training, even for a model that was fine-tuned since."""
-    names = start.tensors
+    names = source.tensors
     if "output_layer_2.weight" in names:
         return ("classifier",)
     if "output_layer.weight" in names:
-        raise InputError(f"{start.stored[0]}: say what its output_layer is, with --target ner or --target cmrc")
+        raise InputError(f"{source.stored[0]}: say what its output_layer is, with --target ner or --target cmrc")
     return tuple(head for head in settings["target"] if any(name.startswith(f"target.{head}.") for name in names))
 
 
@@ -145,7 +150,7 @@ def merge_lora(settings: Settings) -> None:
     if adapter is None:
         raise InputError(f"{base.path}: is no LoRA adapter; name one here, or as --lora_pretrained_model_path")
     check_output(config.output_model_path, [base.path, adapter.path])
-    settings.inherit(adapter.about.get("config", {}), adapter.path)
+    settings.add(Source.STORED, adapter.about.get("config", {}), adapter.path)
     settings.log_needless()
     merged = with_adapter(base, adapter, settings["lora_alpha"])
     write_checkpoint(config.output_model_path, merged.tensors, merged.about)
@@ -173,5 +178,6 @@ def average_models(settings: Settings) -> None:
 def _disagreements(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
     """Shapes do not show everything: not the number of heads, say."""
     one, other = ({**about.get("config", {}), **about} for about in (first, second))
-    names = ("tokenizer", "labels", *first.get("config", {}).keys() - FREE_TO_CHANGE)
+    free = {name for name, option in options_of(ModelConfig).items() if option.free_to_change}
+    names = ("tokenizer", "labels", *first.get("config", {}).keys() - free)
     return sorted(name for name in names if name in one and name in other and one[name] != other[name])

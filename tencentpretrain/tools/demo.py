@@ -4,8 +4,9 @@ import re
 from pathlib import Path
 from pydoc_data.topics import topics
 
-from tencentpretrain.config import Settings, settings
+from tencentpretrain.config import groups
 from tencentpretrain.config.run import DemoConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.inference.encoding import fill_mask
 from tencentpretrain.inference.stored_model import StoredModel
@@ -29,14 +30,14 @@ def run_demo(given: Settings) -> None:
     with write_atomically(corpus) as file:
         file.write(_python_reference().encode())
     flags = {"corpus_path": corpus, "output_path": vocabulary, "delimiter": "wordpiece", "vocab_size": 2000}
-    build_vocabulary(Settings(settings.BUILD_VOCAB, flags))
+    build_vocabulary(Settings(groups.BUILD_VOCAB, flags))
     flags = {"corpus_path": corpus, "vocab_path": vocabulary, "dataset_path": dataset, "data_processor": "mlm"}
-    preprocess(Settings(settings.PREPROCESS, flags | {"seq_length": 32}))
+    preprocess(Settings(groups.PREPROCESS, flags | {"seq_length": 32}))
     flags = {"dataset_path": dataset, "output_model_path": model, "config_path": "fast/bert_tiny", "overwrite": True}
     flags |= {"batch_size": 64, "report_steps": 250, "eval_steps": 500}  # Its rows are short sentences.
-    train_and_validate(Settings(settings.PRETRAIN, flags | {"total_steps": config.total_steps}))
+    train_and_validate(Settings(groups.PRETRAIN, flags | {"total_steps": config.total_steps}))
 
-    runner = StoredModel(Settings(settings.RUN_MODEL, {"load_model_path": f"{model}-{config.total_steps}"}))
+    runner = StoredModel(Settings(groups.RUN_MODEL, {"load_model_path": f"{model}-{config.total_steps}"}))
     runner.load(["mlm"])
     for prompt in _PROMPTS:
         print(f"{prompt}\n    {', '.join(f'{word} ({chance:.0%})' for word, chance in fill_mask(runner, prompt, 3))}")

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tencentpretrain.batch.metrics import Metrics
-from tencentpretrain.config import OptimConfig, Settings
+from tencentpretrain.config import OptimConfig
 from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import EvaluateConfig
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.engines.native import NativeEngine
@@ -36,7 +37,7 @@ def evaluate(settings: Settings) -> None:
     if bool(corpus) == bool(config.dataset_path):
         raise InputError("give either --dataset_path or --corpus_path")
     runner = StoredModel(settings, chooses_tokenizer=False)
-    if corpus and "output_layer_2.weight" in runner.start.tensors:
+    if corpus and "output_layer_2.weight" in runner.source.tensors:
         scores = _score_table(runner, corpus)
     else:
         scores = _score_objective(runner, corpus, config.dataset_path)
@@ -44,7 +45,7 @@ def evaluate(settings: Settings) -> None:
 
 
 def _score_table(runner: StoredModel, paths: Sequence[str]) -> Metrics:
-    predictor, items = Predictor(ClassifierTask, runner.start), list[Item]()
+    predictor, items = Predictor(ClassifierTask, runner.source), list[Item]()
     for path in paths:
         table = predictor.task.table(path, "test")
         items += predictor.task.items(table.rows, table.tally)
@@ -55,7 +56,7 @@ def _score_table(runner: StoredModel, paths: Sequence[str]) -> Metrics:
 
 
 def _score_objective(runner: StoredModel, corpus: tuple[str, ...], dataset_path: str | None) -> Metrics:
-    settings, stored = runner.settings, [runner.start.stored]
+    settings, stored = runner.settings, [runner.source.stored]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(dataset_path or Path(folder, "dataset"))
         if corpus:
@@ -73,9 +74,9 @@ def _score_objective(runner: StoredModel, corpus: tuple[str, ...], dataset_path:
     dataset = arranged(opened, objective, recipe)
     labels = None
     if "label" in objective.dataset.format.columns:
-        names = runner.start.about.get("labels")
+        names = runner.source.about.get("labels")
         labels = LabelSet(names) if names else find_labels(dataset, settings["labels_num"])
-    recipe, decided = with_image_tokenizer(recipe, objective.dataset, runner.start)
+    recipe, decided = with_image_tokenizer(recipe, objective.dataset, runner.source)
     runner.tokenizer, trainer = recipe.tokenizer, objective.trainer
     tgt_tokenizer = None if recipe.tgt_tokenizer is recipe.tokenizer else recipe.tgt_tokenizer
     decided |= {"label_smoothing": None} | ({"labels_num": len(labels)} if labels else {})
@@ -91,7 +92,7 @@ def _score_objective(runner: StoredModel, corpus: tuple[str, ...], dataset_path:
 
 def _processor_for_text(runner: StoredModel) -> str:
     """The model's own objective, but plain masking for those that would need documents and pairs."""
-    settings, about = runner.settings, runner.start.about
+    settings, about = runner.settings, runner.source.about
     own = settings["data_processor"] if settings.is_given("data_processor") else about.get("data_processor")
     if own in (None, "bert", "albert"):
         two_stacks = "t5" if settings["relative_position_embedding"] else "bart"

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tencentpretrain.checkpoint.torch_file import write_torch_file
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError

@@ -4,7 +4,7 @@ import logging
 
 from tqdm import tqdm
 
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import SamplingConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically

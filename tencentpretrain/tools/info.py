@@ -8,8 +8,9 @@ from typing import Any
 
 from tencentpretrain.checkpoint import read_checkpoint
 from tencentpretrain.checkpoint.state import STATE_FILE, read_state
-from tencentpretrain.config import ModelConfig, Settings, TokenizerConfig
+from tencentpretrain.config import ModelConfig, TokenizerConfig
 from tencentpretrain.config.options import options_of
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import InfoConfig
 from tencentpretrain.data.legacy import LegacyDataset
 from tencentpretrain.data.megatron import MegatronFiles, find_pair

@@ -4,7 +4,7 @@ import logging
 import random
 from pathlib import Path
 
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import LibriSpeechConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically

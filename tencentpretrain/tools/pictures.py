@@ -7,8 +7,7 @@ from pathlib import Path
 
 import torch
 
-from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import DrawConfig, Talk2FaceConfig
 from tencentpretrain.data.example import in_groups
 from tencentpretrain.data.media.images import read_image
@@ -16,6 +15,7 @@ from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.generation import Ids, Request, generate
 from tencentpretrain.inference.stored_model import StoredModel, numbered_lines
+from tencentpretrain.loading.tokenizer import choose_image_tokenizer
 from tencentpretrain.tools.generate import sampling_config
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 class _Painter:
     def __init__(self, settings: Settings) -> None:
         self.runner, self._sampling = StoredModel(settings), sampling_config(settings, "seq_length")
-        self.tokenizer, self.coder = self.runner.tokenizer, ImageTokenizer.choose(settings, self.runner.start.about)
+        self.tokenizer, self.coder = self.runner.tokenizer, choose_image_tokenizer(settings, self.runner.source.about)
         self.model = self.runner.load(["lm"], image_tokenizer=self.coder.model_setting(settings["image_tokenizer"]))
         config = self.model.config
         self._grid = self.coder.grid(config.image_height, config.image_width, config.channels_num)

@@ -2,7 +2,7 @@
 
 import logging
 
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.inference.predictor import Predictor
@@ -16,9 +16,9 @@ logger = logging.getLogger(__name__)
 def predict(task_name: str, settings: Settings) -> None:
     if is_spare_rank():
         return
-    path, start = settings["prediction_path"], ModelSource.trained(settings, "load_model_path")
+    path, source = settings["prediction_path"], ModelSource.trained(settings, "load_model_path")
     check_output(path, settings.inputs_besides("prediction_path"))
-    predictor = Predictor(str2task[task_name], start)
+    predictor = Predictor(str2task[task_name], source)
     with write_atomically(path) as file:
         predictor.task.write(file, predictor.rows_of(settings["test_path"], Tally(settings["skip_bad_rows"])))
     logger.info("Wrote %s", path)

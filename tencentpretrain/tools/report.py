@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tencentpretrain.checkpoint.state import STATE_FILE, read_state
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import ReportConfig
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.atomic import check_output, write_atomically

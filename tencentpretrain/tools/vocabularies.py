@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tencentpretrain.config import Settings
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig, VocabularyConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.corpus import LINES, Corpus, Row
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.data.workers import map_corpus

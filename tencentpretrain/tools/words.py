@@ -10,7 +10,8 @@ from torch import Tensor
 
 from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
 from tencentpretrain.checkpoint.weights import write_checkpoint
-from tencentpretrain.config import ModelConfig, Settings, TokenizerConfig
+from tencentpretrain.config import ModelConfig, TokenizerConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import AdaptVocabConfig, DiffVocabConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output, write_atomically

@@ -11,7 +11,7 @@ from typing import Any
 
 from tencentpretrain.checkpoint.state import STATE_FILE, VERSION, Progress, State, read_state
 from tencentpretrain.checkpoint.torch_file import write_torch_file
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.atomic import check_output, remove_abandoned, try_lock, write_atomically
 from tencentpretrain.runtime import distributed

@@ -15,8 +15,10 @@ from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics, metrics_of
 from tencentpretrain.checkpoint import read_checkpoint
 from tencentpretrain.checkpoint.loading import reload_weights
-from tencentpretrain.config import OptimConfig, Settings
+from tencentpretrain.config import OptimConfig, groups
+from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.run import FinetuneConfig
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import Example
 from tencentpretrain.data.loader import ListLoader
 from tencentpretrain.data.order import Order
@@ -34,6 +36,9 @@ from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.workflows.resume import ResumeCheck, inheritable
 
 logger = logging.getLogger(__name__)
+
+# A resumed run takes over every other group. Its model and tokenizer ride apart, and its devices may change.
+_APART = (*groups.MODEL, *groups.TOKENIZER, ParallelConfig)
 
 
 class TaskTrainer(Trainer):
@@ -111,14 +116,14 @@ def _worker(task_class: type[Task], device: torch.device, settings: Settings) ->
 def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device, settings: Settings) -> TaskTrainer:
     """One run, in one of its processes."""
     with RunFiles(settings) as files:
-        start = ModelSource(settings, settings["pretrained_model_path"], files.state)
+        source = ModelSource(settings, settings["pretrained_model_path"], files.state)
         engine = EngineChoice(settings, device)
         run = ResumeCheck(settings, files.state)
-        if settings["use_lora"] and start.checkpoint is None:
+        if settings["use_lora"] and source.checkpoint is None:
             raise InputError("--use_lora needs a --pretrained_model_path to adapt")
-        task = new_task(start, True)
-        config, optim = settings.build(settings.kind_of(FinetuneConfig)), settings.build(OptimConfig)
-        if start.checkpoint and not files.state and optim.optimizer == "muon" and not settings.is_typed("optimizer"):
+        task = new_task(source, True)
+        config, optim = settings.build(FinetuneConfig), settings.build(OptimConfig)
+        if source.checkpoint and not files.state and optim.optimizer == "muon" and not settings.is_typed("optimizer"):
             logger.warning(
                 "%s is a recipe for pre-training; leave out --config_path, since the checkpoint carries its model",
                 settings.describe("learning_rate"),
@@ -128,7 +133,7 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
         check_output(files.output, set(settings.inputs_besides("output_model_path")) - in_place)
         items = _encode_tables(task)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
-        model_config, about = task.config, task.about() | start.base
+        model_config, about = task.config, task.about() | source.base
         global_batch = config.batch_size * config.accumulation_steps * distributed.size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         identity = {
@@ -153,7 +158,9 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
                 for split, own in examples.items()
             },
             about=about,
-            settings=inheritable(model_config, *map(settings.build, settings.kinds_of_a_run())),
+            settings=inheritable(
+                model_config, *map(settings.build, (kind for kind in settings.kinds if kind not in _APART))
+            ),
             identity=identity,
         )
         trainer = TaskTrainer(job, task, items)

@@ -13,9 +13,10 @@ from operator import itemgetter
 from pathlib import Path
 from typing import cast
 
-from tencentpretrain.config import DataConfig, Settings
+from tencentpretrain.config import DataConfig
 from tencentpretrain.config.data import CorpusConfig, FolderConfig, PreprocessConfig, ReadingConfig
 from tencentpretrain.config.options import options_of
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.columns import ColumnWriter
 from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.data.media.corpus import MediaCorpus
@@ -70,16 +71,13 @@ def image_folder_dataset(settings: Settings, folder: str) -> Dataset:
 def open_corpus(
     settings: Settings, corpus: CorpusConfig, data: DataConfig, config: PreprocessConfig, stored: Sequence[Stored] = ()
 ) -> tuple[DatasetBuilder, Corpus]:
-    builder_class, reading = str2objective[data.data_processor].dataset, ReadingConfig()
-    if "encoding" in settings:
-        reading = settings.build(ReadingConfig)
+    builder_class, reading = str2objective[data.data_processor].dataset, settings.build(ReadingConfig)
     builder = builder_class(choose_recipe(settings, data, builder_class, stored), config, Tally(reading.skip_bad_rows))
     if not (builder.format.has_media and any(Path(name).is_dir() for name in corpus.corpus_path)):
         settings.mark_needless(options_of(FolderConfig), "the corpus is no folder of images")
     if not builder.format.has_media:
         return builder, Corpus(corpus, reading, builder.format, builder.tally)
-    folders = settings.build(FolderConfig) if "classes_fraction" in settings else FolderConfig()
-    return builder, MediaCorpus(corpus, reading, builder.format, builder.tally, folders)
+    return builder, MediaCorpus(corpus, reading, builder.format, builder.tally, settings.build(FolderConfig))
 
 
 def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:

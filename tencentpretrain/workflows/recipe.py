@@ -4,12 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
-from tencentpretrain.config import DataConfig, Settings
+from tencentpretrain.config import DataConfig
 from tencentpretrain.config.data import TargetTokenizerConfig
 from tencentpretrain.config.options import options_of
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.loading.source import ModelSource
-from tencentpretrain.loading.tokenizer import Stored, choose_target_tokenizer, choose_tokenizer, no_text_tokenizer
+from tencentpretrain.loading.tokenizer import (
+    Stored,
+    choose_image_tokenizer,
+    choose_target_tokenizer,
+    choose_tokenizer,
+    no_text_tokenizer,
+)
 from tencentpretrain.objectives import DatasetBuilder
 from tencentpretrain.objectives.base import Recipe
 
@@ -41,11 +47,11 @@ def describe_tokenizers(recipe: Recipe) -> dict[str, Any]:
 
 
 def with_image_tokenizer(
-    recipe: Recipe, builder: type[DatasetBuilder], start: ModelSource
+    recipe: Recipe, builder: type[DatasetBuilder], source: ModelSource
 ) -> tuple[Recipe, dict[str, Any]]:
     """Also returns what that decides of the model."""
     if not builder.has_image_codes:
         return recipe, {}
-    chosen = ImageTokenizer.choose(start.settings, start.about)
-    setting = chosen.model_setting(start.settings["image_tokenizer"])
+    chosen = choose_image_tokenizer(source.settings, source.about)
+    setting = chosen.model_setting(source.settings["image_tokenizer"])
     return dataclasses.replace(recipe, image_tokenizer=chosen), {"image_tokenizer": setting}

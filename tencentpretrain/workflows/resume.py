@@ -6,8 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tencentpretrain.checkpoint.state import State
-from tencentpretrain.config import ModelConfig, OptimConfig, Settings
+from tencentpretrain.config import ModelConfig, OptimConfig
 from tencentpretrain.config.options import Config, options_of
+from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.data.order import Order
 from tencentpretrain.errors import InputError
 from tencentpretrain.runtime import distributed
@@ -15,16 +16,6 @@ from tencentpretrain.targets import str2target
 
 logger = logging.getLogger(__name__)
 
-# These say what to do now, so a resumed run does not inherit them.
-_OF_THE_MOMENT: tuple[str, ...] = (
-    "output_model_path",
-    "resume",
-    "resume_from_checkpoint",
-    "overwrite",
-    "stop_at_step",
-    "dry_run",
-)
-_OF_THE_MOMENT += ("loader_workers", "peak_tflops")
 # A resumed run may change these, with a warning.
 _SHAPE_THE_RUN = (*(name for name in options_of(OptimConfig) if name != "optimizer"), "precision")
 _SET_THE_LENGTH = ("total_steps", "epochs_num")
@@ -49,14 +40,15 @@ class ResumeCheck:
             return
         saved = {name: count for name in _COUNT_BATCHES if (count := self.state.settings.get(name))}
         rescaled = {name: -(-count * now // before) for name, count in saved.items()}
-        self.settings.inherit(rescaled, self.state.path)
+        self.settings.add(Source.DERIVED, rescaled, self.state.path)
         self.state = dataclasses.replace(self.state, settings={**self.state.settings, **rescaled})
         logger.warning("An update was %d steps and is now %d, so the steps are renumbered", before, now)
 
     def of(self, order: Order, optim: OptimConfig, model: ModelConfig) -> dict[str, Any]:
         """What no resumed run may change, besides its data."""
         batch = {"global batch (batch_size x accumulation_steps x processes)": order.global_batch}
-        if self.settings.get("batch_tokens"):  # batch_size then only sizes validation.
+        has_budget = "batch_tokens" in self.settings
+        if has_budget and self.settings["batch_tokens"]:  # batch_size then only sizes validation.
             batch = {"number of batches in an update": order.global_batch // self.settings["batch_size"]}
         if any(str2target[name].compares_examples for name in model.target):  # Accumulation adds no negatives.
             hard = (
@@ -94,5 +86,8 @@ class ResumeCheck:
 
 def inheritable(*configs: Config) -> dict[str, Any]:
     """The settings that `--resume` takes over when the command leaves them out."""
-    values = {name: value for config in configs for name, value in config.to_dict().items()}
-    return {name: value for name, value in values.items() if name not in _OF_THE_MOMENT}
+    values: dict[str, Any] = {}
+    for config in configs:
+        options = options_of(type(config))
+        values |= {name: value for name, value in config.to_dict().items() if options[name].on_resume == "inherit"}
+    return values

@@ -12,7 +12,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tasks import FoldsConfig, GridConfig
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
@@ -36,8 +36,8 @@ class _LastModelTask(ClassifierTask):
 
 
 class _FoldTask(_LastModelTask):
-    def __init__(self, fold: int, start: ModelSource, training: bool) -> None:
-        super().__init__(start, training)
+    def __init__(self, fold: int, source: ModelSource, training: bool) -> None:
+        super().__init__(source, training)
         self._fold = fold
         self.row_numbers: dict[int, int] = {}
         """By the id of a row's cells. Skipped rows count, so that features stay aligned with the table."""

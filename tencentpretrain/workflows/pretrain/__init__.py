@@ -2,7 +2,7 @@
 
 import torch
 
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.runtime import distributed
 from tencentpretrain.runtime.launch import launch
 from tencentpretrain.training.run_files import RunFiles

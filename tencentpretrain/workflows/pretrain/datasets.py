@@ -5,8 +5,10 @@ import logging
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from tencentpretrain.config import DataConfig, Settings
+from tencentpretrain.config import DataConfig
+from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
+from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.legacy import LegacyDataset
 from tencentpretrain.data.masking import MASKING_SETTINGS
@@ -22,15 +24,7 @@ logger = logging.getLogger(__name__)
 
 AnyDataset = Dataset | LegacyDataset
 
-# These decided how the corpus was cut, so training cannot change them.
-_FIXED: tuple[str, ...] = (
-    "data_processor",
-    "seq_length",
-    "tgt_seq_length",
-    "full_sentences",
-    "sentence_selection_strategy",
-)
-_FIXED += ("use_one_sent_docs",)
+_FIXED = {name for name, option in options_of(DataConfig).items() if option.fixed_by_dataset}
 _PROBED_EXAMPLES = 64
 
 
@@ -61,7 +55,7 @@ def settle_data_config(settings: Settings, dataset: AnyDataset | MegatronFiles) 
     elif isinstance(dataset, LegacyDataset):
         fixed = _deduce_settings(settings, dataset)
     else:
-        settings.inherit(dataset.about["settings"], dataset.path, weakest=True)
+        settings.add(Source.DATASET, dataset.about["settings"], dataset.path)
         share = dataset.about["settings"].get("mask_prob", DataConfig.mask_prob)
         if share not in (DataConfig.mask_prob, settings["mask_prob"]):
             logger.warning("%s overrides the %s of %s", settings.describe("mask_prob"), share, dataset.path)

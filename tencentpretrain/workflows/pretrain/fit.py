@@ -2,7 +2,7 @@
 
 import logging
 
-from tencentpretrain.config import Settings
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
 from tencentpretrain.model import Model
 from tencentpretrain.objectives.base import PretrainTrainer

@@ -6,15 +6,18 @@ from pathlib import Path
 
 import torch
 
-from tencentpretrain.config import ModelConfig, OptimConfig, Settings
+from tencentpretrain.config import ModelConfig, OptimConfig
 from tencentpretrain.config.data import FolderConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
+from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.data.order import Order
 from tencentpretrain.engines.choice import EngineChoice
 from tencentpretrain.errors import InputError
-from tencentpretrain.loading.model_config import check_inputs
+from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.source import ModelSource
+from tencentpretrain.loading.towers import choose_towers
+from tencentpretrain.loading.weights import starting_model
 from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.runtime import distributed
@@ -38,7 +41,7 @@ logger = logging.getLogger(__name__)
 class PretrainPlan:
     def __init__(self, settings: Settings, files: RunFiles, device: torch.device) -> None:
         self.settings, self.files = settings, files
-        self.start = ModelSource(settings, settings["pretrained_model_path"], files.state, trains_adapters=True)
+        self.source = ModelSource(settings, settings["pretrained_model_path"], files.state, trains_adapters=True)
         self.engine = EngineChoice(settings, device)
         self._run = ResumeCheck(settings, files.state)
         self.config, self.optim = settings.build(PretrainConfig), settings.build(OptimConfig)
@@ -47,7 +50,7 @@ class PretrainPlan:
         paths = {"train": self.config.dataset_path, "valid": self.config.valid_dataset_path}
         titles = {"train": self.config.titles_data_path}
         if Path(self.config.dataset_path).is_dir():  # A folder does not say what it is for.
-            settings.inherit({"data_processor": self.start.about.get("data_processor", "vit")}, "", weakest=True)
+            settings.add(Source.DATASET, {"data_processor": self.source.about.get("data_processor", "vit")}, "")
         opened = {
             split: image_folder_dataset(settings, path)
             if Path(path).is_dir()
@@ -59,7 +62,7 @@ class PretrainPlan:
             settings.mark_needless(options_of(FolderConfig), "the dataset is no folder of images")
         data = settle_data_config(settings, opened["train"])
         self.objective = str2objective[data.data_processor]
-        stored_files = [*((dataset.path, dataset.about) for dataset in opened.values()), self.start.stored]
+        stored_files = [*((dataset.path, dataset.about) for dataset in opened.values()), self.source.stored]
         self.recipe = choose_recipe(settings, data, self.objective.dataset, stored_files)
         self.datasets = {split: arranged(one, self.objective, self.recipe) for split, one in opened.items()}
         self.model_config = self._settle_model()
@@ -95,10 +98,12 @@ class PretrainPlan:
     def model(self) -> Model:
         """With its starting weights. Under torch.device("meta") this checks them and allocates nothing."""
         labels = self.recipe.labels
-        relabelled = labels is not None and self.start.about.get("labels", labels.names) != labels.names
-        model = self.start.model(self.model_config, self.config.seed, self.config.deep_init, ["cls"] * relabelled)
+        relabelled = labels is not None and self.source.about.get("labels", labels.names) != labels.names
+        model = starting_model(
+            self.source, self.model_config, self.config.seed, self.config.deep_init, ["cls"] * relabelled
+        )
         check_fit(model, self.objective.trainer, self.recipe.config.data_processor)
-        if self.model_config.use_lora and self.start.checkpoint is None:
+        if self.model_config.use_lora and self.source.checkpoint is None:
             logger.warning("LoRA without --pretrained_model_path adapts a random model, which is not saved")
         self.settings.log_needless()
         return model
@@ -106,7 +111,7 @@ class PretrainPlan:
     def job(self) -> Job:
         config, recipe = self.config, self.recipe
         engine = self.engine.start(self.model, self.optim, pretraining=True)
-        about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor} | self.start.base
+        about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor} | self.source.base
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names
         # Such a model is used as it is, and its later positions are untrained.
@@ -143,12 +148,12 @@ class PretrainPlan:
         elif targets == trainer.targets:
             unused = ["labels_num", *["pooling"] * (not trainer.needs_dual)]
             settings.mark_needless(unused, f"data_processor {processor} has no class labels")
-        recipe, decided = with_image_tokenizer(recipe, self.objective.dataset, self.start)
+        recipe, decided = with_image_tokenizer(recipe, self.objective.dataset, self.source)
         tgt_tokenizer = recipe.tgt_tokenizer if self.objective.dataset.has_target_tokenizer else None
         decided |= ({"labels_num": len(labels)} if labels else {}) | (
-            self.start.towers() if trainer.needs_dual and len(trainer.reads) == 1 else {}
+            choose_towers(self.source) if trainer.needs_dual and len(trainer.reads) == 1 else {}
         )
-        config = self.start.model_config(recipe.tokenizer, tgt_tokenizer, target=targets, **decided)
+        config = settle_model_config(self.source, recipe.tokenizer, tgt_tokenizer, target=targets, **decided)
         check_inputs(config, trainer.reads, f"data_processor {processor}")
         self.recipe = dataclasses.replace(
             recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels, model=config

@@ -1,0 +1,21 @@
+"""The groups of settings that several commands share."""
+
+from tencentpretrain.config import data, inactive, model, parallel, run, tasks, tools
+from tencentpretrain.config.options import Config
+from tencentpretrain.config.retrieval import TowerConfig
+
+Kinds = tuple[type[Config], ...]
+
+MODEL = (model.ModelConfig, inactive.InactiveModelConfig)
+TOKENIZER = (data.TokenizerConfig, data.ImageTokenizerConfig)
+CORPUS = (data.CorpusConfig, data.ReadingConfig)
+EXAMPLES = (data.DataConfig, *TOKENIZER, data.TargetTokenizerConfig)
+
+PREPROCESS = (data.PreprocessConfig, *CORPUS, data.FolderConfig, *EXAMPLES)
+PRETRAIN = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, data.FolderConfig, *EXAMPLES, *MODEL)
+TUNING = (run.OptimConfig, tasks.AdversaryConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+FINETUNE = (run.FinetuneConfig, *TUNING)
+PREDICT = (run.PredictConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+RUN_MODEL = (tools.LoadConfig, data.EncodingConfig, *TOKENIZER, *MODEL)
+RETRIEVER = (TowerConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+BUILD_VOCAB = (data.VocabularyConfig, *CORPUS)
