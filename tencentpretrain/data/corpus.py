@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
-from tencentpretrain.data.table import ListCell, is_table, json_cells, normalize_name, read_table
+from tencentpretrain.data.source import PlacedRecords, Records, RowSource
+from tencentpretrain.data.table import ListCell, is_table, json_records, normalize_name, read_table, record_rows
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import parse_object
@@ -21,7 +22,6 @@ _OPENS_A_RECORD = re.compile(r'\s*\{\s*"\w+"\s*:')
 
 _LINE_END = re.compile("\r\n?|\n")
 _HEADER_ALIASES = {"text": "text_a", "sentence": "text_a", "src": "source", "tgt": "target"}
-Lines = Iterable[tuple[int, str]]
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,25 @@ class Row(NamedTuple):
 
 
 class Corpus:
-    def __init__(self, config: CorpusConfig, reading: ReadingConfig, format: CorpusFormat, tally: Tally) -> None:
-        self.name = " ".join(config.corpus_path)
-        self._sources = config.corpus_path
-        self.files = [TextFile(path, reading.encoding) for name in self._sources for path in self._list_files(name)]
+    """Streams the rows of `source`, or else of the config's files, and keeps their account in the tally."""
+
+    def __init__(
+        self,
+        config: CorpusConfig,
+        reading: ReadingConfig,
+        format: CorpusFormat,
+        tally: Tally,
+        source: RowSource | None = None,
+    ) -> None:
+        self._sources: Sequence[RowSource] = config.corpus_path if source is None else [source]
+        self.name = " ".join(map(str, self._sources))
+        self._parts: list[TextFile | Records] = []
+        for one in self._sources:
+            if isinstance(one, Records):
+                self._parts.append(one)
+            else:
+                self._parts += (TextFile(path, reading.encoding) for path in self._list_files(one))
+        self.files = [part for part in self._parts if isinstance(part, TextFile)]
         self.size = sum(file.path.stat().st_size for file in self.files)
         self.format, self.tally = format, tally
         self.has_separators = False
@@ -74,28 +89,45 @@ class Corpus:
 
     @property
     def bytes_read(self) -> int:
+        """Tell how far reading has come in the files as they are stored."""
         return self._finished_bytes + (self._current.bytes_read if self._current else 0)
 
     def __iter__(self) -> Iterator[Row]:
         unseen = set(self.format.expected)
-        for file in self.files:
-            self._current = file
+        for part in self._parts:
             self._document += 1
-            has_table = self.format.has_titles and is_table(file, "text")
-            lines = file.lines(self.tally.bad_row)
-            if first := next((line for line in lines if not _is_blank(line[1])), None):
-                read = self._table_rows if has_table else self._plain_rows
-                read = self._json_rows if self._holds_json(file.path, first[1]) else read
-                for row in read(file.path, chain([first], lines)):
-                    self.tally.read += "title" not in row.cells
-                    unseen.difference_update(row.cells)
-                    yield row
-            self._finished_bytes, self._current = self.bytes_read, None
+            for row in self._record_rows(iter(part)) if isinstance(part, Records) else self._file_rows(part):
+                self.tally.read += "title" not in row.cells
+                unseen.difference_update(row.cells)
+                yield row
         if unseen:
             raise InputError(f"{self.name}: no record has the key {min(unseen)!r}; expected {self.format.description}")
 
     def _list_files(self, name: str) -> list[Path]:
-        return list_files(name)
+        root = Path(name)
+        if not root.is_dir():
+            return [root]
+        visible = (path for path in root.rglob("*") if not any(part[0] == "." for part in path.relative_to(root).parts))
+        files = [path for path in visible if not path.is_dir()]
+        if not files:
+            raise InputError(f"{root}: the folder holds no files")
+        # part-2 comes before part-10.
+        return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
+
+    def _file_rows(self, file: TextFile) -> Iterator[Row]:
+        self._current = file
+        has_table = self.format.has_titles and is_table(file, "text")
+        lines = file.lines(self.tally.bad_row)
+        if first := next((line for line in lines if not _is_blank(line[1])), None):
+            lines = chain([first], lines)
+            if self._holds_json(file.path, first[1]):
+                filled = ((number, line.lstrip("\ufeff")) for number, line in lines if not _is_blank(line))
+                yield from self._record_rows(json_records(file.path, filled, self.tally))
+            elif has_table:
+                yield from self._table_rows(file.path)
+            else:
+                yield from self._plain_rows(file.path, lines)
+        self._finished_bytes, self._current = self.bytes_read, None
 
     def _holds_json(self, path: Path, first_line: str) -> bool:
         if self._is_json or {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
@@ -111,24 +143,12 @@ class Corpus:
             return False
         return True
 
-    def _json_rows(self, path: Path, lines: Lines) -> Iterator[Row]:
-        for number, line in lines:
-            if _is_blank(line):
-                continue
-            try:
-                record = parse_object(line.lstrip("\ufeff"), path, number)
-                required, optional, lists = (
-                    self.format.required,
-                    self.format.optional,
-                    ["text"] * self.format.has_documents,
-                )
-                cells = json_cells(record, f"{path}:{number}", required, optional, self.tally, lists)
-            except InputError as error:
-                self.tally.bad_row(str(error))
-                continue
+    def _record_rows(self, records: PlacedRecords) -> Iterator[Row]:
+        lists = ["text"] if self.format.has_documents else []
+        for place, cells in record_rows(records, self.format.required, self.format.optional, self.tally, lists):
             self._document += 1
             if _is_blank(cells.get("label", "none")):
-                self.tally.bad_row(f"{path}:{number}: the label is empty")
+                self.tally.bad_row(f"{place}: the label is empty")
             elif all(map(_is_blank, cells.values())):
                 self.tally.read += 1
                 self.tally.dropped += 1
@@ -137,7 +157,7 @@ class Corpus:
             else:
                 yield Row(cells, self._document)
 
-    def _table_rows(self, path: Path, lines: Lines) -> Iterator[Row]:
+    def _table_rows(self, path: Path) -> Iterator[Row]:
         for row in read_table(str(path), ["text"], ["id", "title"], self.tally, self._encoding):
             self._document += 1
             if _is_blank(row.cells["text"]):
@@ -155,7 +175,7 @@ class Corpus:
         texts = whole.items if isinstance(whole, ListCell) else _LINE_END.split(whole)
         yield from (Row({column: text}, self._document) for text in texts if not _is_blank(text))
 
-    def _plain_rows(self, path: Path, lines: Lines) -> Iterator[Row]:
+    def _plain_rows(self, path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[Row]:
         columns: Sequence[str] = ("text",) if self.format.has_documents else self.format.columns
         required, after_blank, is_first = self.format.required, False, True
         for number, line in lines:
@@ -189,15 +209,3 @@ class Corpus:
 
 def _is_blank(text: str) -> bool:
     return not text or text.isspace() or text == "\ufeff"
-
-
-def list_files(name: str) -> list[Path]:
-    root = Path(name)
-    if not root.is_dir():
-        return [root]
-    visible = (path for path in root.rglob("*") if not any(part[0] == "." for part in path.relative_to(root).parts))
-    files = [path for path in visible if not path.is_dir()]
-    if not files:
-        raise InputError(f"{root}: the folder holds no files")
-    # part-2 comes before part-10.
-    return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))

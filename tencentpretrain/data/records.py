@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from tencentpretrain.data.source import Records, RowSource
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import as_cell, parse_json
@@ -40,20 +41,23 @@ class Record(NamedTuple):
         return [item.text() for item in self.items()] if isinstance(self.value, list) else [self.text()]
 
 
-def read_records(path: str, encoding: str | None, tally: Tally) -> Iterator[Record]:
-    """The items of a list, the lines of JSON Lines, or the one object that the file is."""
-    file = TextFile(path, encoding)
+def read_records(source: RowSource, encoding: str | None, tally: Tally) -> Iterator[Record]:
+    """Yield the items of a list, the lines of JSON Lines, or the one object that the file is."""
+    if isinstance(source, Records):
+        yield from (Record(f"{place}: $", row) for place, row in source)
+        return
+    file = TextFile(source, encoding)
     lines = (line for _, line in file.lines(lambda _: None) if line.strip())
     if (first := next(lines, None)) is None:
-        raise InputError(f"{path}: is empty")
+        raise InputError(f"{source}: is empty")
     if next(lines, None) is None or not _is_json(first):
-        whole = Record(f"{path}: $", parse_json(file.text(), path))
+        whole = Record(f"{source}: $", parse_json(file.text(), source))
         yield from whole.items() if isinstance(whole.value, list) else [whole]
         return
     for number, line in file.lines(tally.bad_row):
         if line.strip():
             with tally.guard():
-                yield Record(f"{path}:{number}: $", parse_json(line, path, number))
+                yield Record(f"{source}:{number}: $", parse_json(line, source, number))
 
 
 class SquadQuestion(NamedTuple):

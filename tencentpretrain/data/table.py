@@ -3,11 +3,13 @@
 import csv
 import logging
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tencentpretrain.data.dialect import is_quoted, split_records
+from tencentpretrain.data.source import PlacedRecords, Records, RowSource
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import as_cell, parse_object
@@ -39,7 +41,7 @@ class ListCell(str):
 
 
 def read_table(
-    path: str,
+    source: RowSource,
     required: Sequence[str],
     optional: Sequence[str],
     tally: Tally,
@@ -54,19 +56,22 @@ def read_table(
     In JSON Lines the keys in `lists` may hold lists. A `headless` table may leave out its header; its columns are
     then the required ones, and perhaps the `implied` ones. A lone required column may also follow the `leading` ones.
     """
-    file, wanted = TextFile(path, encoding), [*required, *optional]
+    if isinstance(source, Records):
+        return record_rows(iter(source), required, optional, tally, lists)
+    file, wanted = TextFile(source, encoding), [*required, *optional]
     if not (head := first_lines(file)):
-        raise InputError(f"{path}: is empty; expected a header row with the columns {', '.join(required)}")
+        raise InputError(f"{source}: is empty; expected a header row with the columns {', '.join(required)}")
     if head[0][1].lstrip().startswith("{"):
-        return _json_rows(file, required, optional, tally, lists)
+        lines = (line for line in file.lines(tally.bad_row) if line[1].strip())
+        return record_rows(json_records(file.path, lines, tally), required, optional, tally, lists)
     # Below the first line, a lone word is more likely a row than a header.
     if headless and not any(has_header(line, required[0], least=1 + bool(at)) for at, (_, line) in enumerate(head)):
         is_led = len(required) == 1 and all(line.rstrip("\t").count("\t") == len(leading) for _, line in head)
         names = [*leading, *required] if is_led else [*required]
         header = _implied_header(head, names, [*names, *implied])
-        logger.info("%s: has no header, so its columns are taken as: %s", path, ", ".join(filter(None, header.names)))
+        logger.info("%s: has no header, so its columns are taken as: %s", source, ", ".join(filter(None, header.names)))
         return _delimited_rows(file, header, wanted, tally)
-    return _delimited_rows(file, _find_header(path, head, required), wanted, tally)
+    return _delimited_rows(file, _find_header(source, head, required), wanted, tally)
 
 
 def is_table(file: TextFile, column: str) -> bool:
@@ -89,19 +94,34 @@ def normalize_name(name: str) -> str:
     return _OTHER_NAMES.get(name, name)
 
 
-def json_cells(
-    record: dict[str, Any],
-    place: str,
-    required: Sequence[str],
-    optional: Sequence[str],
-    tally: Tally,
-    lists: Collection[str] = (),
+def json_records(path: Path, lines: Iterable[tuple[int, str]], tally: Tally) -> PlacedRecords:
+    """Parse numbered lines of JSON Lines. A line that is no object is a bad row."""
+    for number, line in lines:
+        try:
+            yield f"{path}:{number}", parse_object(line, path, number)
+        except InputError as error:
+            tally.bad_row(str(error))
+
+
+def record_rows(
+    records: PlacedRecords, required: Sequence[str], optional: Sequence[str], tally: Tally, lists: Collection[str]
+) -> Iterator[TableRow]:
+    """Take the wanted keys of each record as cells. Only those in `lists` may hold lists."""
+    for place, record in records:
+        tally.note_unused(key for key in record if normalize_name(key) not in (*required, *optional))
+        try:
+            yield TableRow(place, _cells_of(record, required, optional, lists))
+        except InputError as error:
+            tally.bad_row(f"{place}: {error}")
+
+
+def _cells_of(
+    record: Mapping[str, Any], required: Sequence[str], optional: Sequence[str], lists: Collection[str]
 ) -> dict[str, str]:
-    tally.note_unused(key for key in record if normalize_name(key) not in (*required, *optional))
-    record = {normalize_name(key): value for key, value in record.items()} | record
+    record = {normalize_name(key): value for key, value in record.items()} | dict(record)
     names = [*required, *(name for name in optional if record.get(name) is not None)]
     if not names and not record.keys() & set(optional):
-        raise InputError(f"{place}: has none of the keys {', '.join(optional)}")
+        raise InputError(f"has none of the keys {', '.join(optional)}")
     cells = {}
     for name in names:
         is_list = name in lists and isinstance(record.get(name), list)
@@ -109,20 +129,9 @@ def json_cells(
         items = [cell for cell in map(as_cell, values) if cell is not None]
         if len(items) < len(values):
             fault = "is neither text nor a number" if name in record else "is missing"
-            raise InputError(f"{place}: the key {name!r} {fault}")
+            raise InputError(f"the key {name!r} {fault}")
         cells[name] = ListCell.of(items) if is_list else items[0]
     return cells
-
-
-def _json_rows(
-    file: TextFile, required: Sequence[str], optional: Sequence[str], tally: Tally, lists: Collection[str]
-) -> Iterator[TableRow]:
-    for number, line in file.lines(tally.bad_row):
-        if line.strip():
-            place = f"{file.path}:{number}"
-            with tally.guard():
-                record = parse_object(line, file.path, number)
-                yield TableRow(place, json_cells(record, place, required, optional, tally, lists))
 
 
 class _Header(NamedTuple):

@@ -18,6 +18,7 @@ from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Drawn, Example, Text, join
 from tencentpretrain.data.media.listing import media_rows
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import Diverged, InputError, import_extra
@@ -115,13 +116,13 @@ class Task(ABC):
         paths = {split: self.settings[f"{split}_path"] for split in ("train", "dev", "test")}
         return {split: self.table(path, split) for split, path in paths.items() if path}
 
-    def table(self, path: str, split: str, tally: Tally | None = None) -> Table:
+    def table(self, path: RowSource, split: str, tally: Tally | None = None) -> Table:
         tally = tally or Tally(self.settings["skip_bad_rows"])
         if not (rows := list(self.labelled_rows(path, split, tally))):
             raise InputError(f"{path}: has no usable row")
-        return Table(path, rows, tally)
+        return Table(str(path), rows, tally)
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         for row in self.rows(path, tally, self.label_columns(split)):
             if row.cells[self.label_column].strip():
                 yield row
@@ -131,7 +132,7 @@ class Task(ABC):
     def label_columns(self, split: str) -> list[str]:
         return [self.label_column]
 
-    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+    def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         columns = self.columns or dict.fromkeys(self.inputs, True) | dict.fromkeys(self.optional_inputs, False)
         required, optional = ([name for name in columns if columns[name] == always] for always in (True, False))
         if "path" in required:

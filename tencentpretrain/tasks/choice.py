@@ -13,6 +13,7 @@ from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.records import Record, read_records
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -48,10 +49,10 @@ class C3Task(ChoiceTask):
     name = "c3"
     inputs = ("passage", "question", "choice")
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         return self.rows(path, tally, ["answer"])
 
-    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+    def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         for number, record in enumerate(read_records(path, self.settings["encoding"], tally)):
             with tally.guard():
                 if len(parts := record.items()) < 2:
@@ -102,7 +103,7 @@ class ChidTask(ChoiceTask):
     inputs = ("content", "candidates")
     original_tokenizer = "char"
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         if (source := self.settings[f"{split}_answer_path"]) is None:
             raise InputError(f"{path}: needs its answers in --{split}_answer_path")
         answers = read_object(source)
@@ -117,7 +118,7 @@ class ChidTask(ChoiceTask):
             else:
                 yield TableRow(place, cells | {"answers": [answers[blank] for blank in blanks]})
 
-    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+    def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         for record in read_records(path, self.settings["encoding"], tally):
             with tally.guard():
                 yield TableRow(record.place, {name: record.key(name).texts() for name in self.inputs})

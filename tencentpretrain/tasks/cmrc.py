@@ -16,6 +16,7 @@ from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.records import read_records, squad_questions
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -42,7 +43,7 @@ class CmrcTask(Task):
     original_tokenizer = "char"
     _latest: tuple[str, list[Token]] = ("", [])  # A passage's questions come together.
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         for row in self.rows(path, tally, ["answers"]):
             with tally.guard(row.place):
                 if (answers := row.cells["answers"]) is None:
@@ -52,7 +53,7 @@ class CmrcTask(Task):
                     raise InputError(f"the answer {answers[0][0][:40]!r} is not in its passage")
                 yield TableRow(row.place, row.cells | {"span": span})
 
-    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+    def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         seen: set[str] = set()
         for record in read_records(path, self.settings["encoding"], tally):
             for one in squad_questions(record, tally):

@@ -16,6 +16,7 @@ from tencentpretrain.data.example import Answers, Example, collate
 from tencentpretrain.data.labels import LabelSet, read_label_ids
 from tencentpretrain.data.media.images import image_text, open_image
 from tencentpretrain.data.media.listing import media_rows
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -87,7 +88,7 @@ class ZeroShotTask(ClassifierTask):
     def model_config(self, **decided: Any) -> ModelConfig:
         return Task.model_config(self, **decided)
 
-    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+    def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         return media_rows(path, ["path"], ["label"], tally, self.settings["encoding"])
 
     def encode(self, cells: Cells, tally: Tally) -> Item:

@@ -16,6 +16,7 @@ from tencentpretrain.checkpoint import load_weights
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.media.images import image_text, open_image
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -34,7 +35,7 @@ class ImageTokenizerTask(Task):
     inputs = ("path",)
     reads = ("patch",)
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         return self.rows(path, tally)
 
     def about(self) -> dict[str, Any]:

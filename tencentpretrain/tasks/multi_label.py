@@ -11,6 +11,7 @@ from tencentpretrain.batch import Batch, LossTerm, Terms
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Answers
 from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import ListCell, TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -26,7 +27,7 @@ class MultiLabelTask(ClassifierTask):
     problem_type = "multi_label_classification"
     list_columns = ("label",)
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         return self.rows(path, tally, ["label"])  # A text may have none.
 
     def find_labels(self, table: Table) -> LabelSet:

@@ -16,6 +16,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.labels import read_label_ids
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tags import as_iobes, is_conll, is_strict_bio, read_conll, repair_bio, words_of
 from tencentpretrain.data.tally import Tally
@@ -38,9 +39,8 @@ class NerTask(Task):
     encodes_otherwise = True
     tags: list[str]
 
-    def rows(self, path: str, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        file = TextFile(path, self.settings["encoding"])
-        if is_conll(file):
+    def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        if isinstance(path, str) and is_conll(file := TextFile(path, self.settings["encoding"])):
             logger.info("%s: has no column text_a, so it is read as CoNLL columns", path)
             return read_conll(file, tally, None if labels else self.tags)
         return super().rows(path, tally, labels)

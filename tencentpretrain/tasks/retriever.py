@@ -16,6 +16,7 @@ from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.data.example import Example, Text
 from tencentpretrain.data.passages import encode_passage, retrieval_example
 from tencentpretrain.data.records import Record, read_records, squad_questions
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -45,7 +46,7 @@ class RetrieverTask(Task):
             settings.mark_needless(["val_av_rank_hard_neg", "val_av_rank_other_neg"], "there is no --dev_path")
         self._groups: dict[Passage, int] = {}  # Questions often share a passage, which is then no negative.
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         pooled: set[Passage] = set()
         for record in read_records(path, self.settings["encoding"], tally):
             is_squad = record.has("data") or record.has("context")

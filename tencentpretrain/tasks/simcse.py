@@ -13,6 +13,7 @@ from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import parse_number
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -36,7 +37,7 @@ class SimcseTask(Task):
             self.settings.add(Source.DERIVED, {"pooling": sentence["pooling"]}, self.source.stored[0])
         return super().choose_towers()
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         if split != "train":
             return super().labelled_rows(path, split, tally)
         return read_table(path, ["text_a"], ["text_b"], tally, self.settings["encoding"])

@@ -20,6 +20,7 @@ from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.columns import ColumnWriter
 from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.data.media.corpus import MediaCorpus
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.store import Dataset, DatasetWriter
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.data.workers import map_corpus
@@ -69,15 +70,22 @@ def image_folder_dataset(settings: Settings, folder: str) -> Dataset:
 
 
 def open_corpus(
-    settings: Settings, corpus: CorpusConfig, data: DataConfig, config: PreprocessConfig, stored: Sequence[Stored] = ()
+    settings: Settings,
+    corpus: CorpusConfig,
+    data: DataConfig,
+    config: PreprocessConfig,
+    stored: Sequence[Stored] = (),
+    source: RowSource | None = None,
 ) -> tuple[DatasetBuilder, Corpus]:
     builder_class, reading = str2objective[data.data_processor].dataset, settings.build(ReadingConfig)
     builder = builder_class(choose_recipe(settings, data, builder_class, stored), config, Tally(reading.skip_bad_rows))
     if not (builder.format.has_media and any(Path(name).is_dir() for name in corpus.corpus_path)):
         settings.mark_needless(options_of(FolderConfig), "the corpus is no folder of images")
     if not builder.format.has_media:
-        return builder, Corpus(corpus, reading, builder.format, builder.tally)
-    return builder, MediaCorpus(corpus, reading, builder.format, builder.tally, settings.build(FolderConfig))
+        return builder, Corpus(corpus, reading, builder.format, builder.tally, source)
+    media = MediaCorpus(corpus, reading, builder.format, builder.tally, source)
+    media.folders = settings.build(FolderConfig)
+    return builder, media
 
 
 def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:

@@ -14,6 +14,7 @@ import torch
 
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tasks import FoldsConfig, GridConfig
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -43,7 +44,7 @@ class _FoldTask(_LastModelTask):
         """By the id of a row's cells. Skipped rows count, so that features stay aligned with the table."""
         self.rows_num = 0
 
-    def labelled_rows(self, path: str, split: str, tally: Tally) -> Iterator[TableRow]:
+    def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         for row in super().labelled_rows(path, split, tally):
             self.row_numbers[id(row.cells)] = len(self.row_numbers) + tally.skipped
             yield row

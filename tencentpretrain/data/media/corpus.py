@@ -4,32 +4,30 @@ import dataclasses
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from tencentpretrain.config.data import CorpusConfig, FolderConfig, ReadingConfig
-from tencentpretrain.data.corpus import Corpus, CorpusFormat, Row
+from tencentpretrain.config.data import FolderConfig
+from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.data.media.listing import folder_rows, media_rows, shuffled, split_folders
+from tencentpretrain.data.source import Records
 from tencentpretrain.data.table import TableRow
-from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 
 
 class MediaCorpus(Corpus):
-    def __init__(
-        self, config: CorpusConfig, reading: ReadingConfig, format: CorpusFormat, tally: Tally, folders: FolderConfig
-    ) -> None:
-        super().__init__(config, reading, format, tally)
-        self._folders = folders
+    """Streams the rows of tables and of folders of images. A folder's validation images come last."""
+
+    folders = FolderConfig()
 
     def __iter__(self) -> Iterator[Row]:
         held_out = []
         for source in self._sources:
-            if not Path(source).is_dir():
+            if isinstance(source, Records) or not Path(source).is_dir():
                 yield from self._numbered(media_rows(source, self.format.columns, (), self.tally, self._encoding))
                 continue
             splits = split_folders(Path(source))
-            rows = folder_rows(splits["train"], self.format.columns, self._folders)
+            rows = folder_rows(splits["train"], self.format.columns, self.folders)
             yield from self._numbered(shuffled(rows))
             if "valid" in splits:
-                whole = dataclasses.replace(self._folders, data_per_class_fraction=1)
+                whole = dataclasses.replace(self.folders, data_per_class_fraction=1)
                 own = folder_rows(splits["valid"], self.format.columns, whole)
                 if unseen := {row.cells.get("label") for row in own} - {row.cells.get("label") for row in rows}:
                     raise InputError(f"{splits['valid']}: has the class {min(map(str, unseen))}, which train lacks")

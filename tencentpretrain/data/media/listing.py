@@ -9,6 +9,7 @@ import numpy as np
 
 from tencentpretrain.config.data import FolderConfig
 from tencentpretrain.data.example import Item
+from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -20,24 +21,21 @@ _HELD_OUT_FOLDERS = ("val", "valid", "validation")
 
 
 def media_rows(
-    source: str, required: Sequence[str], optional: Sequence[str], tally: Tally, encoding: str | None
+    source: RowSource, required: Sequence[str], optional: Sequence[str], tally: Tally, encoding: str | None
 ) -> Iterator[TableRow]:
     """Of a table, with each `path` as it can be opened; or of a folder of images, with a subfolder per label."""
-    if Path(source).is_dir():
+    if isinstance(source, str) and Path(source).is_dir():
         if "label" in required and len(splits := split_folders(Path(source))) > 1:
             raise InputError(f"{source}: holds splits, not classes; name {' or '.join(map(str, splits.values()))}")
-        rows = folder_rows(Path(source), required, FolderConfig())
-        for place, cells in rows:
+        for place, cells in folder_rows(Path(source), required, FolderConfig()):
             label, *rest = Path(cells["path"]).relative_to(source).parts
             yield TableRow(place, cells | ({"label": label} if rest and "label" in optional else {}))
         return
+    folders = [Path(), Path(source).parent] if isinstance(source, str) else [Path()]
     # Without a header, the path comes last; prediction may be given the table that training had.
-    for row in read_table(
-        source, required, optional, tally, encoding, headless=True, leading=optional[:1] or ["other"]
-    ):
-        yield TableRow(
-            row.place, row.cells | {"path": locate(row.cells["path"].strip(), [Path(), Path(source).parent])}
-        )
+    leading = optional[:1] or ["other"]
+    for place, cells in read_table(source, required, optional, tally, encoding, headless=True, leading=leading):
+        yield TableRow(place, cells | {"path": locate(cells["path"].strip(), folders)})
 
 
 def locate(name: str, folders: Sequence[Path]) -> str:
