@@ -11,6 +11,14 @@ from tencentpretrain.model import Model
 logger = logging.getLogger(__name__)
 
 HEAD_PREFIXES = ("target.", "output_layer", "classifier.", "crf.")
+WORDS, POSITIONS = "embedding.word.embedding", "embedding.pos.embedding"
+LAYER, DECODER_LAYER = "encoder.transformer.#.", "decoder.transformer_decoder.#."
+QUERY, KEY, VALUE = QKV = tuple(f"self_attn.linear_layers.{number}" for number in range(3))
+ATTENDED = "self_attn.final_linear"
+GATE, UP, DOWN = (f"feed_forward.linear_{name}" for name in ("gate", "1", "2"))
+LM_OUTPUT = "target.lm.output_layer"
+TIED_OUTPUTS = {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}  # Those that may be the word table.
+POOLER = "target.pooler"  # No model of ours has it; it waits in an imported checkpoint for the way back.
 
 # UER-py's names, and those that some of the original's own scripts write by mistake.
 _OLD_NAMES = [
@@ -61,3 +69,8 @@ def list_names(names: Iterable[str]) -> str:
     """The first few, for a message."""
     names = list(names)
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def word_table(tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """The one that an output layer would be tied to."""
+    return tensors.get(f"{WORDS}.weight", tensors.get(f"tgt_{WORDS}.weight"))

@@ -1,4 +1,4 @@
-"""How one of their tensors relates to one or several of ours, in both directions."""
+"""How their tensors and the names of their activations relate to ours, in both directions."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError
 from tencentpretrain.layers.attention import head_size_of
+
+_SAME_NAMES = {name: name for name in ("gelu", "relu", "silu", "linear", "quick_gelu")}
+_ACTIVATIONS = _SAME_NAMES | {"gelu_new": "gelu_fast", "relu2": "relu_squared"}
+_OTHER_SPELLINGS = {"gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "gelu_python": "gelu", "swish": "silu"}
 
 
 class Codec(NamedTuple):
@@ -61,3 +66,13 @@ BY_HEAD = Codec(
         0, 2
     ),
 )
+
+
+def read_activation(name: str) -> str:
+    if (ours := (_ACTIVATIONS | _OTHER_SPELLINGS).get(name)) is None:
+        raise InputError(f"the activation {name!r} cannot be imported")
+    return ours
+
+
+def write_activation(ours: str | None) -> str:
+    return next((name for name, own in _ACTIVATIONS.items() if own == ours), "gelu")

@@ -5,18 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
-from tencentpretrain.checkpoint.huggingface.codecs import SAME, Codec
+from tencentpretrain.checkpoint.huggingface.codecs import SAME, Codec, read_activation, write_activation
+from tencentpretrain.checkpoint.keys import ATTENDED, POOLER, QKV
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.options import as_tuple
 from tencentpretrain.errors import InputError
 
 Values = dict[str, Any]
 
-_ACTIVATIONS = {"gelu": "gelu", "gelu_new": "gelu_fast", "relu": "relu", "silu": "silu", "linear": "linear"}
-_ACTIVATIONS |= {"quick_gelu": "quick_gelu", "relu2": "relu_squared"}
-_OTHER_SPELLINGS = {"gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "gelu_python": "gelu", "swish": "silu"}
 _ENDINGS = {"gamma": "weight", "beta": "bias"}
 
 
@@ -109,16 +105,6 @@ def require_equal(theirs: Any, first: str, second: str) -> None:
         raise InputError(f"{first} and {second} can be imported only if they are equal")
 
 
-def read_activation(name: str) -> str:
-    if (ours := (_ACTIVATIONS | _OTHER_SPELLINGS).get(name)) is None:
-        raise InputError(f"the activation {name!r} cannot be imported")
-    return ours
-
-
-def write_activation(ours: str | None) -> str:
-    return next((name for name, own in _ACTIVATIONS.items() if own == ours), "gelu")
-
-
 def within(theirs: str, ours: str, *rules: Rule) -> list[Rule]:
     """The same rules, below a prefix on each side."""
     return [
@@ -136,22 +122,6 @@ def _spell_out(rules: Sequence[Rule], our_names: Iterable[str], prefix: str) -> 
                 theirs += f".{_ENDINGS.get(ending, ending)}" if ending else ""
                 ours = tuple(own.replace("#", layer) + (f".{ending}" if ending else "") for own in as_tuple(rule.ours))
                 yield Link(theirs, ours, rule.codec)
-
-
-# Our names, for the tables.
-WORDS, POSITIONS = "embedding.word.embedding", "embedding.pos.embedding"
-LAYER, DECODER_LAYER = "encoder.transformer.#.", "decoder.transformer_decoder.#."
-QUERY, KEY, VALUE = QKV = tuple(f"self_attn.linear_layers.{number}" for number in range(3))
-ATTENDED = "self_attn.final_linear"
-GATE, UP, DOWN = (f"feed_forward.linear_{name}" for name in ("gate", "1", "2"))
-LM_OUTPUT = "target.lm.output_layer"
-TIED_OUTPUTS = {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}  # Those that may be the word table.
-POOLER = "target.pooler"  # No model of ours has it; it waits in an imported checkpoint for the way back.
-
-
-def word_table(tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """The one that an output layer would be tied to."""
-    return tensors.get(f"{WORDS}.weight", tensors.get(f"tgt_{WORDS}.weight"))
 
 
 def attention(theirs: str, names: str, ours: str = "self_attn") -> list[Rule]:

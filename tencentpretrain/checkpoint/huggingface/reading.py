@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.checkpoint.huggingface.families import str2family
-from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, WORDS, Family, Link, Rule, word_table
-from tencentpretrain.checkpoint.huggingface.media import read_preprocessing
+from tencentpretrain.checkpoint.huggingface.family import Family, Link, Rule
+from tencentpretrain.checkpoint.huggingface.preprocessing import read_preprocessing
 from tencentpretrain.checkpoint.huggingface.sentence import read_sentence_modules
-from tencentpretrain.checkpoint.keys import list_names, stored_tensors
+from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, WORDS, list_names, stored_tensors, word_table
 from tencentpretrain.checkpoint.torch_file import read_tensors, shard_paths
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError, import_extra

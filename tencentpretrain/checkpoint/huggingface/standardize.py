@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tencentpretrain.checkpoint.huggingface.family import LM_OUTPUT, POOLER, POSITIONS, WORDS
-from tencentpretrain.checkpoint.keys import stored_tensors
+from tencentpretrain.checkpoint.keys import LM_OUTPUT, POOLER, POSITIONS, WORDS, stored_tensors
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.embeddings.text import SinusoidalPosEmbedding
 from tencentpretrain.errors import InputError

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.checkpoint.huggingface.families import str2family
-from tencentpretrain.checkpoint.huggingface.family import POOLER, TIED_OUTPUTS, Family, Values, word_table
-from tencentpretrain.checkpoint.huggingface.media import PREPROCESSING, PREPROCESSOR_FILE, preprocessor_config
+from tencentpretrain.checkpoint.huggingface.family import Family, Values
+from tencentpretrain.checkpoint.huggingface.preprocessing import PREPROCESSING, PREPROCESSOR_FILE, preprocessor_config
 from tencentpretrain.checkpoint.huggingface.reading import parse_config
 from tencentpretrain.checkpoint.huggingface.sentence import DENSE, DENSE_WEIGHTS, SENTENCE_FILES, sentence_files
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
-from tencentpretrain.checkpoint.keys import list_names
+from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, list_names, word_table
 from tencentpretrain.checkpoint.torch_file import write_safetensors
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.config import ModelConfig

@@ -1,0 +1,123 @@
+"""BERT and its close kin: RoBERTa, XLM-RoBERTa and ALBERT."""
+
+import dataclasses
+
+from tencentpretrain.checkpoint.huggingface.codecs import SAME, SEGMENTS, Codec, unused_rows
+from tencentpretrain.checkpoint.huggingface.family import Family, Head, Rule, attention, within
+from tencentpretrain.checkpoint.keys import DOWN, LAYER, POSITIONS, UP, WORDS
+
+SIZES = {
+    "hidden_size": "hidden_size",
+    "intermediate_size": "feedforward_size",
+    "num_hidden_layers": "layers_num",
+    "num_attention_heads": "heads_num",
+    "max_position_embeddings": "max_seq_length",
+}
+_TOKEN_HEADS = {
+    "ner": Head("ForTokenClassification", [Rule("classifier", "output_layer")]),
+    "cmrc": Head("ForQuestionAnswering", [Rule("qa_outputs", "output_layer")]),
+}
+
+
+def _embeddings(positions: Codec = SAME) -> list[Rule]:
+    return within(
+        "^embeddings.",
+        "",
+        Rule("word_embeddings", WORDS),
+        Rule("position_embeddings", POSITIONS, positions),
+        Rule("token_type_embeddings", "embedding.seg.embedding", SEGMENTS),
+        Rule("LayerNorm", "embedding.layer_norm"),
+    )
+
+
+def mlm_head(dense: str, norm: str, output: str, bias: str | None = None) -> Head:
+    """transformers keeps the output's bias under two names."""
+    rules = [Rule(dense, "linear_1"), Rule(norm, "layer_norm"), Rule(output, "linear_2")]
+    return Head("ForMaskedLM", within("", "target.mlm.", *rules, *([Rule(bias, "linear_2.bias")] if bias else [])))
+
+
+def classifier_head(dense: str, output: str, *more: Rule) -> Head:
+    return Head("ForSequenceClassification", [Rule(dense, "output_layer_1"), Rule(output, "output_layer_2"), *more])
+
+
+def _pair_head(dense: str, output: str) -> Head:
+    return Head("ForPreTraining", [Rule(dense, "target.sp.linear_1"), Rule(output, "target.sp.linear_2")])
+
+
+_BERT_LAYERS = within(
+    "^encoder.layer.#.",
+    LAYER,
+    *attention("attention.", "self.query self.key self.value output.dense"),
+    Rule("attention.output.LayerNorm", "layer_norm_1"),
+    Rule("intermediate.dense", UP),
+    Rule("output.dense", DOWN),
+    Rule("output.LayerNorm", "layer_norm_2"),
+)
+
+BERT = Family(
+    "bert",
+    "Bert",
+    prefix="bert",
+    structure={"embedding": ("word", "pos", "seg"), "layernorm": "standard"},
+    settings=SIZES | {"hidden_act": "hidden_act", "layer_norm_eps": "layernorm_eps", "type_vocab_size": "segments_num"},
+    dropouts=("hidden_dropout_prob", "attention_probs_dropout_prob"),
+    required={"is_decoder": False, "position_embedding_type": "absolute"},
+    body=[*_embeddings(), *_BERT_LAYERS],
+    heads={
+        "sp": _pair_head("^pooler.dense", "cls.seq_relationship"),
+        "mlm": mlm_head(
+            *(f"cls.predictions.{name}" for name in ("transform.dense", "transform.LayerNorm", "decoder", "bias"))
+        ),
+        "classifier": classifier_head("^pooler.dense", "classifier"),
+        **_TOKEN_HEADS,
+    },
+    pooler="^pooler.dense",
+)
+
+# RoBERTa numbers its positions from one past the id of PAD.
+ROBERTA = dataclasses.replace(
+    BERT,
+    model_type="roberta",
+    name="Roberta",
+    prefix="roberta",
+    body=[*_embeddings(unused_rows(lambda ours: ours.pad_id + 1)), *_BERT_LAYERS],
+    heads={
+        "mlm": mlm_head(*(f"lm_head.{name}" for name in ("dense", "layer_norm", "decoder", "bias"))),
+        "classifier": classifier_head("classifier.dense", "classifier.out_proj"),
+        **_TOKEN_HEADS,
+    },
+    read_more=lambda theirs: {"max_seq_length": theirs.max_position_embeddings - (theirs.pad_token_id or 0) - 1},
+    write_more=lambda ours: {"max_position_embeddings": ours.max_seq_length + ours.pad_id + 1},
+)
+
+XLM_ROBERTA = dataclasses.replace(ROBERTA, model_type="xlm-roberta", name="XLMRoberta")
+
+ALBERT = dataclasses.replace(
+    BERT,
+    model_type="albert",
+    name="Albert",
+    prefix="albert",
+    structure=BERT.structure | {"factorized_embedding_parameterization": True, "parameter_sharing": True},
+    settings={**BERT.settings, "embedding_size": "emb_size"},
+    required={"num_hidden_groups": 1, "inner_group_num": 1, "position_embedding_type": "absolute"},
+    body=[
+        *_embeddings(),
+        Rule("^encoder.embedding_hidden_mapping_in", "encoder.linear"),
+        *within(
+            "^encoder.albert_layer_groups.0.albert_layers.0.",
+            "encoder.transformer.",
+            *attention("attention.", "query key value dense"),
+            Rule("attention.LayerNorm", "layer_norm_1"),
+            Rule("ffn", UP),
+            Rule("ffn_output", DOWN),
+            Rule("full_layer_layer_norm", "layer_norm_2"),
+        ),
+    ],
+    heads={
+        "sp": _pair_head("^pooler", "sop_classifier.classifier"),
+        "mlm": mlm_head(*(f"predictions.{name}" for name in ("dense", "LayerNorm", "decoder", "bias"))),
+        "classifier": classifier_head("^pooler", "classifier"),
+        **_TOKEN_HEADS,
+    },
+    pooler="^pooler",
+)

@@ -1,0 +1,82 @@
+"""LLaMA and Qwen2, the decoder-only families with rotary positions."""
+
+import dataclasses
+from typing import Any
+
+from tencentpretrain.checkpoint.huggingface.codecs import half_split
+from tencentpretrain.checkpoint.huggingface.families.gpt2 import CAUSAL, CAUSAL_HEADS
+from tencentpretrain.checkpoint.huggingface.family import Family, Rule, Values, require_equal, within
+from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, KEY, LAYER, QUERY, UP, VALUE, WORDS
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError
+from tencentpretrain.layers.attention import head_size_of
+
+
+def _read_rotary(theirs: Any) -> Values:
+    rope = {key: value for key, value in theirs.rope_parameters.items() if key != "type"}
+    if rope.pop("partial_rotary_factor", 1) != 1:
+        raise InputError("partial_rotary_factor cannot be imported")
+    ours = {"rotary_base": rope.pop("rope_theta"), "attention_head_size": getattr(theirs, "head_dim", None)}
+    return ours | {"rotary_scaling": None if rope["rope_type"] == "default" else rope}
+
+
+def _write_rotary(ours: ModelConfig) -> Values:
+    """In the spelling that every version of transformers reads."""
+    scaling = ours.rotary_scaling and dict(ours.rotary_scaling)
+    heads = {"head_dim": head_size_of(ours), "num_key_value_heads": ours.local_kv_heads_num or ours.heads_num}
+    return heads | {"rope_theta": ours.rotary_base, "rope_scaling": scaling}
+
+
+def _read_llama(theirs: Any) -> Values:
+    require_equal(theirs, "attention_bias", "mlp_bias")
+    return _read_rotary(theirs) | {"remove_transformer_bias": not theirs.attention_bias}
+
+
+LLAMA = Family(
+    "llama",
+    "Llama",
+    prefix="model",
+    structure=CAUSAL
+    | {
+        "layernorm": "rms",
+        "feed_forward": "gated",
+        "rotary_position_embedding": True,
+        "remove_embedding_layernorm": True,
+    },
+    settings={"hidden_size": "hidden_size", "intermediate_size": "feedforward_size", "num_hidden_layers": "layers_num"}
+    | {"num_attention_heads": "heads_num", "num_key_value_heads": "local_kv_heads_num", "hidden_act": "hidden_act"}
+    | {"max_position_embeddings": "max_seq_length", "rms_norm_eps": "layernorm_eps"},
+    dropouts=("attention_dropout",),
+    body=[
+        Rule("^embed_tokens", WORDS),
+        *within(
+            "^layers.#.",
+            LAYER,
+            Rule("input_layernorm", "layer_norm_1"),
+            Rule("self_attn.q_proj", QUERY, half_split()),
+            Rule("self_attn.k_proj", KEY, half_split()),
+            Rule("self_attn.v_proj", VALUE),
+            Rule("self_attn.o_proj", ATTENDED),
+            Rule("post_attention_layernorm", "layer_norm_2"),
+            Rule("mlp.gate_proj", GATE),
+            Rule("mlp.up_proj", UP),
+            Rule("mlp.down_proj", DOWN),
+        ),
+        Rule("^norm", "encoder.layer_norm"),
+    ],
+    heads=CAUSAL_HEADS,
+    read_more=_read_llama,
+    write_more=lambda ours: (
+        _write_rotary(ours) | dict.fromkeys(("attention_bias", "mlp_bias"), not ours.remove_transformer_bias)
+    ),
+)
+
+QWEN2 = dataclasses.replace(
+    LLAMA,
+    model_type="qwen2",
+    name="Qwen2",
+    structure=LLAMA.structure | {"remove_transformer_bias": True, "has_qkv_bias": True},
+    required={"use_sliding_window": False},
+    read_more=_read_rotary,
+    write_more=_write_rotary,
+)
