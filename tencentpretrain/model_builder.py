@@ -12,7 +12,7 @@ from tencentpretrain.embeddings import DualEmbedding, Embedding
 from tencentpretrain.encoders import str2encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import is_adapter_key
-from tencentpretrain.layers.norms import LayerNorm, RMSNorm, StandardNorm
+from tencentpretrain.layers.norms import RMSNorm, StandardNorm
 from tencentpretrain.model import Model
 from tencentpretrain.runtime.distributed import full_shape, whole
 from tencentpretrain.targets import str2target
@@ -52,15 +52,13 @@ def _build_dual_encoder(config: ModelConfig) -> nn.ModuleDict:
 
 def _tie_word_tables(model: Model) -> None:
     config = model.config
-    source, target = (
-        embedding.word_table if isinstance(embedding, Embedding) else None
-        for embedding in (model.embedding, model.tgt_embedding)
-    )
+    source = model.embedding.word_table if isinstance(model.embedding, Embedding) else None
+    target = model.tgt_embedding.word_table if isinstance(model.tgt_embedding, Embedding) else None
     if config.share_embedding and source and target:
         _share(source, target, "share_embedding")
-    head, table = (
-        (model.targets["mlm"], source) if "mlm" in model.targets else (model.targets.get("lm"), target or source)
-    )
+    head, table = model.targets.get("lm"), target or source
+    if "mlm" in model.targets:
+        head, table = model.targets["mlm"], source
     if config.tie_weights and isinstance(head, TokenTarget) and table:
         _share(table, head.vocabulary_layer, "tie_weights")
 
@@ -72,28 +70,32 @@ def _share(table: nn.Embedding, user: nn.Embedding | nn.Linear, setting: str) ->
 
 
 @torch.no_grad()
-def _initialize(model: Model, deep_init: bool) -> None:
-    """Everything is N(0, init_method_std²), biases too, except what has a meaningful start of its own."""
-    norms = (
-        module for module in model.modules() if isinstance(module, LayerNorm | StandardNorm | RMSNorm | nn.LayerNorm)
-    )
+def initialize(model: Model, deep_init: bool = False) -> None:
+    """Draw an assembled model's weights from N(0, init_method_std²), biases too.
+
+    Norms, adapters and `logit_scale` have a meaningful start of their own, and keep it.
+    """
+    config = model.config
+    norms = (module for module in model.modules() if isinstance(module, StandardNorm | RMSNorm | nn.LayerNorm))
     untouched = {parameter for norm in norms for parameter in norm.parameters()}
-    deviation, linear = model.config.init_method_std, (one for one in model.modules() if isinstance(one, nn.Linear))
-    uniform = {layer.weight for layer in linear if model.config.init_method_xavier_uniform}
+    matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
     for name, parameter in model.named_parameters():
         if parameter in untouched or is_adapter_key(name) or name.endswith("logit_scale"):
             continue
+        ends_a_block = ".feed_forward.linear_2." in name or ".final_linear." in name
+        is_deep_bias = deep_init and name.endswith(("linear_2.bias", "final_linear.bias"))
         with whole(parameter):
-            if (model.config.zero_init_outputs and (".feed_forward.linear_2." in name or ".final_linear." in name)) or (
-                deep_init and name.endswith(("linear_2.bias", "final_linear.bias"))
-            ):
+            if is_deep_bias or (config.zero_init_outputs and ends_a_block):
                 parameter.zero_()
             elif deep_init and name.endswith(("linear_2.weight", "final_linear.weight")):
-                parameter.normal_(0, deviation / math.sqrt(2 * model.config.require("layers_num")))
-            elif parameter in uniform and ".embedding." not in name:
+                parameter.normal_(0, config.init_method_std / math.sqrt(2 * config.require("layers_num")))
+            elif config.init_method_xavier_uniform and parameter in matrices and ".embedding." not in name:
                 nn.init.xavier_uniform_(parameter)
             else:
-                parameter.normal_(0, deviation)
+                parameter.normal_(0, config.init_method_std)
+
+
+_initialize = initialize  # For `build_model`, whose keyword hides the name.
 
 
 def _freeze_all_but_adapters(model: Model) -> None:

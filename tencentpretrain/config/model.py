@@ -125,7 +125,7 @@ class ModelConfig(Config):
         when=_TRANSFORMER,
     )
     hidden_act: str | None = option(None, "activation: gelu, gelu_fast, quick_gelu, relu, relu_squared, silu or linear")
-    feed_forward: str = option("dense", "kind of feed-forward block", choices=("dense", "gated"), when=_ATTENTION)
+    feed_forward: str = option("dense", "feed-forward block: dense or gated", when=_ATTENTION)
     layernorm: str = option("normal", "norm: normal, standard, standard_no_bias, t5 or rms", when=_ATTENTION)
     layernorm_eps: float = option(1e-6, "epsilon of that norm", minimum=0, when=_ATTENTION)
     layernorm_positioning: str = option("post", "where that norm stands", choices=("pre", "post"), when=_ATTENTION)

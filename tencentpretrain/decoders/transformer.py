@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Stream
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
-from tencentpretrain.layers.attention import scale_of
 from tencentpretrain.layers.attention_plan import plan_attention
 from tencentpretrain.layers.norms import RMSNorm, build_outer_norm
 from tencentpretrain.layers.positions import RelativePositionBias
@@ -25,14 +24,10 @@ class TransformerDecoder(Tunable):
         self.layer_norm = self.self_pos_emb = None
         if config.layernorm_positioning == "pre":
             # Even `rms` models end in a `normal` norm, in the original and so in its checkpoints.
-            self.layer_norm = (
-                RMSNorm(hidden_size) if config.layernorm == "t5" else build_outer_norm(config, hidden_size)
-            )
+            is_t5 = config.layernorm == "t5"
+            self.layer_norm = RMSNorm(hidden_size) if is_t5 else build_outer_norm(config, hidden_size)
         if config.relative_position_embedding:
-            buckets_num, heads_num = config.relative_attention_buckets_num, config.require("heads_num")
-            self.self_pos_emb = RelativePositionBias(
-                buckets_num, heads_num, bidirectional=False, scale=scale_of(config)
-            )
+            self.self_pos_emb = RelativePositionBias(config, bidirectional=False)
 
     def forward(self, x: Tensor, stream: Stream, encoded: Tensor, source: Stream, rows: Tensor | None = None) -> Tensor:
         """[T, H] -> [rows, H], reading `encoded`, the states of `source`."""

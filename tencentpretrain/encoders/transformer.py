@@ -1,6 +1,8 @@
 """The transformer encoder. With a causal mask it is also the decoder-only language model."""
 
 import functools
+from collections.abc import Iterable, Sequence
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -8,7 +10,7 @@ from tencentpretrain.batch import Stream
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.encoders.base import Encoder
 from tencentpretrain.errors import InputError
-from tencentpretrain.layers.attention import head_size_of, scale_of
+from tencentpretrain.layers.attention import head_size_of
 from tencentpretrain.layers.attention_plan import Plan, PositionBias, plan_attention
 from tencentpretrain.layers.norms import build_norm
 from tencentpretrain.layers.positions import RelativePositionBias, alibi_bias, window_bias
@@ -32,16 +34,11 @@ class TransformerEncoder(Encoder, Tunable):
         self.linear = nn.Linear(emb_size, hidden_size) if config.factorized_embedding_parameterization else None
         self.relative_pos_emb = None
         if config.relative_position_embedding:
-            buckets_num, heads_num = config.relative_attention_buckets_num, config.require("heads_num")
-            self.relative_pos_emb = RelativePositionBias(
-                buckets_num, heads_num, bidirectional=True, scale=scale_of(config)
-            )
+            self.relative_pos_emb = RelativePositionBias(config, bidirectional=True)
         if config.parameter_sharing:
-            self.layers = [TransformerLayer(config)] * depth
-            self.transformer: nn.Module = self.layers[0]
+            self.transformer: nn.Module = TransformerLayer(config)
         else:
-            self.layers = [TransformerLayer(config) for _ in range(depth)]
-            self.transformer = nn.ModuleList(self.layers)
+            self.transformer = nn.ModuleList(TransformerLayer(config) for _ in range(depth))
         if config.remove_first_layernorm and config.layernorm_positioning == "pre":
             self.layers[0].layer_norm_1 = nn.Identity()
         if self.relative_pos_emb is not None:
@@ -52,12 +49,17 @@ class TransformerEncoder(Encoder, Tunable):
         self.layer_norm = build_norm(config) if config.layernorm_positioning == "pre" else None
         has_window = config.local_attention_window is not None
         self.is_local = [has_window and number % config.global_attention_every > 0 for number in range(depth)]
-        bases = {False: config.rotary_base, True: config.local_rotary_base or config.rotary_base}
-        self.rotaries = {
-            is_local: Rotary(head_size_of(config), base, config.rotary_scaling)
-            for is_local, base in bases.items()
-            if config.rotary_position_embedding
-        }
+        self.rotaries: dict[bool, Rotary] = {}  # By whether the layer is local.
+        if config.rotary_position_embedding:
+            for is_local, base in ((False, config.rotary_base), (True, config.local_rotary_base or config.rotary_base)):
+                self.rotaries[is_local] = Rotary(head_size_of(config), base, config.rotary_scaling)
+
+    @property
+    def layers(self) -> Sequence[TransformerLayer]:
+        """Return the layers in the order in which they run. To replace one, assign to `transformer` or its items."""
+        if self.config.parameter_sharing:
+            return (cast(TransformerLayer, self.transformer),) * self.config.require("layers_num")
+        return tuple(cast(Iterable[TransformerLayer], self.transformer))
 
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:
         passage = Passage(self, self.config, x, stream, rows)
@@ -66,7 +68,7 @@ class TransformerEncoder(Encoder, Tunable):
             x = self.linear(x).to(x.dtype)
         x, scores = passage.enter(x, stream), None
         for number, (layer, is_local) in enumerate(zip(self.layers, self.is_local, strict=True), 1):
-            x, scores = layer(x, plans[is_local], passage.rows if number == len(self.layers) else None, scores)
+            x, scores = layer(x, plans[is_local], passage.rows if number == len(self.is_local) else None, scores)
         x = passage.leave(x)
         return x if self.layer_norm is None else self.layer_norm(x)
 

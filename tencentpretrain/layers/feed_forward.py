@@ -1,5 +1,6 @@
 """Activations and the feed-forward block."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -35,12 +36,12 @@ str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
 
 
 class FeedForward(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, is_gated: bool = False) -> None:
         super().__init__()
         outer, inner = config.require("hidden_size"), config.require("feedforward_size")
         bias = not config.remove_transformer_bias
         self.act = str2act[config.require("hidden_act")]
-        self.linear_gate = projection("gate", outer, inner, bias, config) if config.feed_forward == "gated" else None
+        self.linear_gate = projection("gate", outer, inner, bias, config) if is_gated else None
         self.linear_1 = projection("up", outer, inner, bias, config)
         self.linear_2 = projection("down", inner, outer, bias, config)
 
@@ -49,3 +50,9 @@ class FeedForward(nn.Module):
             return self.linear_2(self.act(self.linear_1(x)))
         x = x.to(product_dtype(x))  # Autocast would cast it for each of the two products.
         return self.linear_2(self.act(self.linear_gate(x)) * self.linear_1(x))
+
+
+str2feed_forward: Registry[Callable[[ModelConfig], nn.Module]] = Registry(
+    "feed_forward", {"dense": FeedForward, "gated": functools.partial(FeedForward, is_gated=True)}
+)
+"""A block maps [T, H] to [T, H]. Its input may end in rows of padding, so it must treat each row by itself."""

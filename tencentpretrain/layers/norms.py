@@ -16,14 +16,23 @@ from tencentpretrain.registry import Registry
 DEFAULT_EPS = 1e-6
 
 
-class LayerNorm(nn.Module):
-    """The original's `normal` norm: gamma * (x - mean) / (unbiased deviation + eps) + beta."""
+class StandardNorm(nn.Module):
+    """torch's LayerNorm, under the same names as `normal`."""
 
-    def __init__(self, size: int, eps: float = DEFAULT_EPS) -> None:
+    def __init__(self, size: int, eps: float = DEFAULT_EPS, bias: bool = True) -> None:
         super().__init__()
         self.eps = eps
         self.gamma = nn.Parameter(torch.ones(size))
-        self.beta = nn.Parameter(torch.zeros(size))
+        self.beta = nn.Parameter(torch.zeros(size)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return layer_norm(x, self.gamma, self.beta, self.eps)
+
+
+class LayerNorm(StandardNorm):
+    """The original's `normal` norm: gamma * (x - mean) / (unbiased deviation + eps) + beta."""
+
+    beta: nn.Parameter
 
     def forward(self, x: Tensor) -> Tensor:
         size = x.shape[-1]
@@ -34,19 +43,6 @@ class LayerNorm(nn.Module):
         centred = x.float() - x.float().mean(-1, keepdim=True)
         deviation = torch.linalg.vector_norm(centred, dim=-1, keepdim=True) / math.sqrt(size - 1)
         return torch.addcmul(self.beta, centred / (deviation + self.eps), self.gamma).to(x.dtype)
-
-
-class StandardNorm(nn.Module):
-    """torch's LayerNorm, under the same names as `normal`."""
-
-    def __init__(self, size: int, eps: float, bias: bool = True) -> None:
-        super().__init__()
-        self.eps = eps
-        self.gamma = nn.Parameter(torch.ones(size))
-        self.beta = nn.Parameter(torch.zeros(size)) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        return layer_norm(x, self.gamma, self.beta, self.eps)
 
 
 class RMSNorm(nn.Module):

@@ -5,6 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.attention import scale_of
+
 _LARGEST_DISTINCT_DISTANCE = 128
 _FAR_BELOW = -1e4  # Finite, because a padding query may have no real key in its window.
 
@@ -24,11 +27,11 @@ def window_bias(window: int, distances: Tensor) -> Tensor:
 class RelativePositionBias(nn.Module):
     """T5's learned bias: near distances have a bucket each, far ones share on a logarithmic scale."""
 
-    def __init__(self, buckets_num: int, heads_num: int, bidirectional: bool, scale: float) -> None:
+    def __init__(self, config: ModelConfig, bidirectional: bool) -> None:
         super().__init__()
         self.bidirectional = bidirectional
-        self.scale = scale  # The original adds the bias before it scales the scores.
-        self.relative_attention_bias = nn.Embedding(buckets_num, heads_num)
+        self.scale = scale_of(config)  # The original adds the bias before it scales the scores.
+        self.relative_attention_bias = nn.Embedding(config.relative_attention_buckets_num, config.require("heads_num"))
 
     def forward(self, signed: Tensor) -> Tensor:
         buckets_num = self.relative_attention_bias.num_embeddings // (2 if self.bidirectional else 1)

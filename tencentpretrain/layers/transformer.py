@@ -7,7 +7,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention import Attention, Scores
 from tencentpretrain.layers.attention_plan import Plan, select_rows
 from tencentpretrain.layers.dropout import Dropout
-from tencentpretrain.layers.feed_forward import FeedForward
+from tencentpretrain.layers.feed_forward import str2feed_forward
 from tencentpretrain.layers.norms import build_norm
 from tencentpretrain.layers.tuning import Tunable, compiled, let_vary
 
@@ -21,7 +21,7 @@ class TransformerLayer(Tunable):
         self.is_pre_norm = config.layernorm_positioning == "pre"
         self.self_attn = Attention(config, is_residual=config.has_residual_attention and not is_decoder)
         self.context_attn = Attention(config) if is_decoder else None
-        self.feed_forward = FeedForward(config)
+        self.feed_forward = str2feed_forward[config.feed_forward](config)
         self.layer_norm_1 = build_norm(config)
         self.layer_norm_2 = build_norm(config)
         self.layer_norm_3 = build_norm(config) if is_decoder else None

@@ -53,7 +53,7 @@ class _Stack:
     def __init__(self, stack: nn.Module, is_causal: bool) -> None:
         layers = [one for one in stack.modules() if isinstance(one, TransformerLayer)]
         if isinstance(stack, TransformerEncoder):
-            layers, is_causal = stack.layers, stack.sight == "causal"  # A shared layer counts at each use.
+            layers, is_causal = list(stack.layers), stack.sight == "causal"  # A shared layer counts at each use.
         self.weights = sum(map(_weights, layers)) if layers else _weights(stack)
         self.last_weights = sum(
             _weights(layer.feed_forward) + _weights(layer.self_attn.final_linear) for layer in layers[-1:]
