@@ -1,13 +1,21 @@
-"""Run a function over a stream of inputs in several processes: in order, in bounded memory, and never hanging."""
+"""Run a function over a stream of inputs in several processes: in order, in bounded memory, and never hanging.
 
+Each worker has a pipe of its own, so its death ends that pipe. The workers of ProcessPoolExecutor and of torch's
+DataLoader share one, and a death halfway through a result leaves the reader waiting for the rest.
+"""
+
+import contextlib
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
+import traceback
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import cycle
+from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -21,54 +29,81 @@ Result = TypeVar("Result")
 
 _BLOCK_CHARACTERS = 1 << 17
 _MEDIA_CHARACTERS = 1 << 10  # What decoding a file counts as.
-_work: Callable[[Any], Any]  # Of this worker process.
+
+
+class WorkerDied(Failure):
+    """A worker process ended before it had sent all its results."""
 
 
 def map_corpus(
     corpus: Corpus, work: Callable[[list[Row]], Result], processes: int
 ) -> Generator[tuple[list[Row], Result], None, None]:
     """Yield each block of rows with the result of `work` on it, and show progress on a terminal."""
-    try:
-        yield from map_in_order(work, _blocks(corpus), processes if processes > 1 else 0)
-    except BrokenProcessPool as error:
-        raise Failure("a worker process died, perhaps for lack of memory; nothing was written") from error
+    return map_in_order(work, _blocks(corpus), processes if processes > 1 else 0)
 
 
 def map_in_order(
     work: Callable[[Input], Result], inputs: Iterable[Input], workers: int
 ) -> Generator[tuple[Input, Result], None, None]:
-    """Each input with its result. Without workers, the work is done here."""
+    """Yield each input with its result, or raise what `work` raised. Without workers, the work is done here."""
     if not workers:
         yield from ((one, work(one)) for one in inputs)
         return
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(workers, context, _start_worker, (work,))
-    pending: deque[tuple[Input, Future[Result]]] = deque()
-    try:
-        for one in inputs:
-            pending.append((one, pool.submit(_run, one)))
+    with contextlib.ExitStack() as stack:
+        pool = [stack.enter_context(_Worker(work)) for _ in range(workers)]
+        pending: deque[tuple[Input, Future[bytes]]] = deque()
+        for one, worker in zip(inputs, cycle(pool)):
+            pending.append((one, worker.submit(one)))
             if len(pending) > 2 * workers:
-                one, future = pending.popleft()
-                yield one, _await(future, pool)
-        yield from ((one, _await(future, pool)) for one, future in pending)
-    except BrokenProcessPool:
-        if sys.version_info < (3, 11, 5):  # There the pool would go on writing to a pipe that nobody reads.
-            pool._call_queue._reader.close()  # type: ignore[attr-defined, unused-ignore]
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
+                oldest, reply = pending.popleft()
+                yield oldest, _result_of(reply)
+        yield from ((one, _result_of(reply)) for one, reply in pending)
 
 
-def _await(future: Future[Result], pool: ProcessPoolExecutor) -> Result:
-    """The pool misses a worker that dies halfway through sending a result, and would wait for the rest forever."""
-    while not wait([future], timeout=1).done:
-        workers = list(pool._processes.values())
-        if not all(worker.is_alive() for worker in workers):
-            # With every writer of the pipe gone, the pool reads its end and reports that it is broken.
-            for worker in workers:
-                worker.kill()
-            pool._result_queue._writer.close()  # type: ignore[attr-defined]
-    return future.result()
+class _Worker(contextlib.ExitStack):
+    def __init__(self, work: Callable[[Any], Any]) -> None:
+        super().__init__()
+        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self._pipe, far_end = context.Pipe()
+        process = context.Process(target=_serve, args=(work, far_end), daemon=True)
+        with far_end:  # Only the worker may hold it.
+            process.start()
+        self.enter_context(self._pipe)
+        # A pipe holds little, so a thread waits on each direction while the caller goes on.
+        self._sender = self.enter_context(ThreadPoolExecutor(1))
+        self._receiver = self.enter_context(ThreadPoolExecutor(1))
+        self.callback(process.join)
+        self.callback(process.kill)  # Comes first on exit, and so frees both threads.
+
+    def submit(self, one: object) -> Future[bytes]:
+        self._sender.submit(self._pipe.send_bytes, pickle.dumps(one))
+        return self._receiver.submit(self._pipe.recv_bytes)
+
+
+def _serve(work: Callable[[Any], Any], pipe: Connection) -> None:
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    exit_with_parent()
+    with contextlib.suppress(EOFError, OSError):  # The parent is gone.
+        while True:
+            one = pipe.recv()
+            try:
+                result = work(one)
+            except Exception as error:
+                error.add_note(traceback.format_exc())  # A traceback does not pickle.
+                result = error
+            # With pipe.send, tensors would go through /dev/shm, which containers keep small.
+            pipe.send_bytes(pickle.dumps(result))
+
+
+def _result_of(reply: Future[bytes]) -> Any:
+    if error := reply.exception():
+        raise WorkerDied("a worker process died, perhaps for lack of memory; nothing was written") from error
+    result = pickle.loads(reply.result())
+    if isinstance(result, Exception):
+        raise result
+    return result
 
 
 def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
@@ -84,16 +119,3 @@ def _blocks(corpus: Corpus) -> Iterator[list[Row]]:
                 block, size = [], 0
         if block:
             yield block
-
-
-def _start_worker(work: Callable[[Any], Any]) -> None:
-    global _work
-    _work = work
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    exit_with_parent()
-
-
-def _run(one: Any) -> Any:
-    return _work(one)
