@@ -1,4 +1,4 @@
-"""Settings of indexing and search."""
+"""Declare the settings of indexing and search."""
 
 from tencentpretrain.config.options import REQUIRED, Config, option
 from tencentpretrain.config.tools import LoadConfig
@@ -13,10 +13,15 @@ class TowerConfig(LoadConfig):
     seq_length: int = option(
         256, "most tokens in a text; checkpoints carry theirs", minimum=5, also=("retriever_seq_length",)
     )
+
+
+class IndexFileConfig(Config):
+    """What every command that writes or reads an index has."""
+
     index_path: str = option(REQUIRED, "the index", also=("embedding_path",))
 
 
-class IndexConfig(Config):
+class IndexConfig(IndexFileConfig):
     """Indexing"""
 
     evidence_path: str = option(
@@ -26,7 +31,7 @@ class IndexConfig(Config):
     faiss_factory: str | None = option(None, "its kind (default: IVF with 4 sqrt(N) lists, SQ8)", when=_FAISS)
 
 
-class LookupConfig(Config):
+class LookupConfig(IndexFileConfig):
     """Search"""
 
     top_k: int = option(10, "passages per query", minimum=1, also=("faiss_topk_retrievals",))

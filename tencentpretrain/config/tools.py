@@ -36,6 +36,7 @@ class SamplingConfig(Config):
 
     @property
     def is_greedy(self) -> bool:
+        """Whether only the likeliest token can be drawn."""
         return self.greedy or self.temperature == 0 or self.top_k == 1
 
 
@@ -100,7 +101,7 @@ class ConvertConfig(Config):
     output_model_path: str = option(REQUIRED, "file or folder to write")
 
 
-class RenameConfig(Config):
+class RenameConfig(ConvertConfig):
     """Conversion"""
 
     input_model_path: str = option("models/input_model.bin", "checkpoint with UER-py's names")

@@ -12,45 +12,49 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.inference.stored_model import StoredModel
+from tencentpretrain.tokenizers import Tokenizer
 
 
-def load_embedder(runner: StoredModel) -> None:
-    runner.settings.add(Source.DERIVED, runner.source.about.get("sentence", {}), runner.settings["load_model_path"])
-    cast(Encoder, runner.load([], decoder=None).encoder).check_pooling(
-        runner.settings["pooling"]
-    )  # It refuses dual models.
+def load_embedder(stored: StoredModel) -> None:
+    """Load the encoder alone, with the pooling and length that a sentence model states."""
+    stored.settings.add(Source.DERIVED, stored.source.about.get("sentence", {}), stored.name)
+    model = stored.load([], decoder=None)
+    cast(Encoder, model.encoder).check_pooling(model.config.pooling)  # `load` refuses dual models.
 
 
-def embed(runner: StoredModel, texts: Iterable[str], tally: Tally) -> Tensor:
-    framed = (frame_text(runner, runner.tokenizer.encode(text), tally) for text in texts)
-    batches = runner.batches(Example({"src": Text(join(ids))}, {}) for ids in framed)
-    return torch.cat(
-        [
-            runner.model.pooled(batch.streams["src"], "src", runner.settings["pooling"]).float().cpu()
-            for batch in batches
-        ]
-    )
+def embed(stored: StoredModel, texts: Iterable[str], tally: Tally) -> Tensor:
+    """Return a pooled vector for each text, on the CPU."""
+    framed = (frame_text(stored, stored.tokenizer.encode(text), tally) for text in texts)
+    batches = stored.batches(Example({"src": Text(join(ids))}, {}) for ids in framed)
+    model, pooling = stored.model, stored.model.config.pooling
+    return torch.cat([model.pooled(batch.streams["src"], "src", pooling).float().cpu() for batch in batches])
 
 
-def fill_mask(runner: StoredModel, text: str, count: int) -> list[tuple[str, float]]:
-    """The likeliest tokens for the one mask token that `text` spells, with their probabilities."""
-    tokenizer, mask = runner.tokenizer, runner.tokenizer.special("mask")
-    before, spelled, after = text.partition(tokenizer.tokens[mask])
-    ids = frame_text(runner, [*tokenizer.encode(before.rstrip()), mask, *tokenizer.encode(after)], Tally())
-    if not spelled or spelled in after or mask not in ids:
+def fill_mask(stored: StoredModel, text: str, count: int) -> list[tuple[str, float]]:
+    """Return the likeliest tokens for the one mask token that `text` spells, with their probabilities."""
+    tokenizer, mask = stored.tokenizer, stored.tokenizer.special("mask")
+    ids = frame_text(stored, encode_with_mask(tokenizer, text), Tally())
+    if text.count(tokenizer.tokens[mask]) != 1 or mask not in ids:
         raise InputError(f"{text[:40]!r} must spell {tokenizer.tokens[mask]} once, within seq_length")
     example = Example({"src": Text(join(ids))}, {"mlm": Answers.from_position(ids.index(mask), [mask])})
-    (logits,) = (runner.model(batch, predict=True)["mlm"][0, : len(tokenizer)] for batch in runner.batches([example]))
+    (logits,) = (stored.model(batch, predict=True)["mlm"][0, : len(tokenizer)] for batch in stored.batches([example]))
     chances, best = logits.float().softmax(0).topk(min(count, len(tokenizer)))
-    return [
-        (tokenizer.decode([number]).strip(), chance)
-        for number, chance in zip(best.tolist(), chances.tolist(), strict=True)
-    ]
+    words = [tokenizer.decode([number]).strip() for number in best.tolist()]
+    return list(zip(words, chances.tolist(), strict=True))
 
 
-def frame_text(runner: StoredModel, ids: list[int], tally: Tally) -> list[int]:
-    framed = runner.tokenizer.frame([ids], runner.settings["seq_length"])
-    tally.count_tokens(ids, runner.tokenizer.find_special("unk"))
+def encode_with_mask(tokenizer: Tokenizer, text: str) -> list[int]:
+    """Encode a text in which the first spelling of the mask token, if there is one, stands for that token."""
+    mask = tokenizer.special("mask")
+    before, spelled, after = text.partition(tokenizer.tokens[mask])
+    ids = tokenizer.encode(before.rstrip())
+    return [*ids, mask, *tokenizer.encode(after)] if spelled else ids
+
+
+def frame_text(stored: StoredModel, ids: list[int], tally: Tally) -> list[int]:
+    """Put the special tokens around one text, cut it to seq_length, and count it in `tally`."""
+    framed = stored.tokenizer.frame([ids], stored.config.seq_length)
+    tally.count_tokens(ids, stored.tokenizer.find_special("unk"))
     tally.read += 1
     tally.truncated += framed.was_cut
     return framed.ids

@@ -23,12 +23,15 @@ _PATTERN_SECONDS = 5
 
 
 class Question(NamedTuple):
+    """A question holds its accepted answers, and its place in the file for messages."""
+
     place: str
     text: str
     answers: list[str]
 
 
 def read_questions(path: str, encoding: str | None, tally: Tally) -> list[Question]:
+    """Read a table of questions, each with a list of answers."""
     # Without a name above it, only its being a list shows that a column holds the answers.
     first = next((line for _, line in TextFile(path, encoding).lines(lambda _: None) if line.strip()), "")
     questions, may_be_bare = [], has_header(first, "answers") or first.lstrip().startswith("{")
@@ -49,13 +52,14 @@ def read_questions(path: str, encoding: str | None, tally: Tally) -> list[Questi
 
 
 def _answers_in(cell: str, may_be_bare: bool) -> list[str] | None:
-    """A list as JSON or Python writes it, which is parsed and never run; or one bare answer."""
+    """Parse a list as JSON or Python writes it, without ever running it, or take one bare answer."""
     if isinstance(cell, ListCell):
         return cell.items
     if not (cell := cell.strip()).startswith("["):
         return [cell] if cell and may_be_bare else None
-    parsers: tuple[Callable[[str], Any], ...] = (json.loads, ast.literal_eval)
-    for parse in parsers if len(cell) <= _LONGEST_LIST else ():
+    if len(cell) > _LONGEST_LIST:
+        return None
+    for parse in (json.loads, ast.literal_eval):
         with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             with warnings.catch_warnings(action="ignore"):  # Patterns are full of escapes that Python does not know.
                 values = parse(cell)
@@ -65,7 +69,7 @@ def _answers_in(cell: str, may_be_bare: bool) -> list[str] | None:
 
 
 def matcher(question: Question, kind: str) -> Callable[[str], bool]:
-    """Tells whether a passage's text holds an answer."""
+    """Return a function that tells whether a passage's text holds an answer."""
     if kind == "string":
         spelled = list(map(_spelled, question.answers))
         return lambda text: any(answer in _spelled(text) for answer in spelled)
@@ -87,7 +91,7 @@ def matcher(question: Question, kind: str) -> Callable[[str], bool]:
 
 @functools.lru_cache(maxsize=1 << 14)
 def _spelled(text: str) -> str:
-    """The tokens, each between spaces, so that a run of tokens is a substring."""
+    """Put each token between spaces, so that a run of tokens is a substring."""
     tokens = _regex().findall(r"[\p{L}\p{N}\p{M}]+|[^\p{Z}\p{C}]", unicodedata.normalize("NFD", text))
     return "".join(f" {token.lower()} " for token in tokens)
 

@@ -16,6 +16,7 @@ _SPARE = 4  # Its scores are rounded, so more candidates than wanted are scored 
 
 
 def new_faiss(width: int, count: int, factory: str | None) -> Any:
+    """Make an empty FAISS index for `count` vectors: of the kind `factory`, or else IVF with 8-bit values."""
     faiss = import_extra("faiss", "faiss", "--faiss")
     lists = max(1, min(round(4 * math.sqrt(count)), count // _POINTS_PER_LIST))
     try:
@@ -25,7 +26,7 @@ def new_faiss(width: int, count: int, factory: str | None) -> Any:
 
 
 def build_faiss(vectors: np.ndarray, factory: str | None) -> np.ndarray:
-    """The bytes of a FAISS index of `vectors` [N, D]."""
+    """Train and fill a FAISS index with `vectors` [N, D], and return its bytes."""
     count, width = vectors.shape
     index = new_faiss(width, count, factory)
     sample = np.random.default_rng(0).permutation(count)[: max(_ADDED_ROWS, 4 * _POINTS_PER_LIST * math.isqrt(count))]
@@ -39,6 +40,8 @@ def build_faiss(vectors: np.ndarray, factory: str | None) -> np.ndarray:
 
 
 class FaissSearch:
+    """Finds candidates with an index's FAISS part, and ranks them by their exact scores."""
+
     def __init__(self, index: Index, probes: int) -> None:
         if not len(stored := index.faiss_bytes):
             raise InputError(f"{index.path}: has no FAISS part; build it with --faiss, or search without")

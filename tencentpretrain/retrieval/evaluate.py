@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.config.retrieval import QuestionsConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.tally import Tally
@@ -23,25 +24,25 @@ _FUSION_OFFSET = 60  # Of reciprocal rank fusion (Cormack et al. 2009).
 # Chinese has no spaces, so each character and each pair of them counts as a word.
 _WORD = re.compile(rf"[{IDEOGRAPHS}]|[^\W{IDEOGRAPHS}]{{2,}}|\d")
 _PAIR = re.compile(f"(?=([{IDEOGRAPHS}]{{2}}))")
+_CHINESE_ADVICE = "String matching takes a run of Chinese as one word; --faiss_match regex finds answers inside it"
 
 
 def evaluate_retriever(settings: Settings) -> None:
-    config, tally = settings.build(QuestionsConfig), Tally(settings["skip_bad_rows"])
-    questions = read_questions(config.questions_path, settings["encoding"], tally)
+    """Print the top-k accuracies as a table, and then as one line of JSON."""
+    config, reading = settings.build(QuestionsConfig), settings.build(ReadingConfig)
+    tally = Tally(reading.skip_bad_rows)
+    questions = read_questions(config.questions_path, reading.encoding, tally)
     searcher, texts = Searcher(settings), [question.text for question in questions]
-    cutoffs = sorted({*_ALWAYS_REPORTED, config.top_k, *settings["retriever_report_topk_accuracies"]})
+    index, model = searcher.index, searcher.towers.stored.model
+    cutoffs = sorted({*_ALWAYS_REPORTED, config.top_k, *model.config.retriever_report_topk_accuracies})
     rankings = {"model": [[row for row, _ in hits] for hits in searcher(texts, cutoffs[-1], tally)]}
     tally.log(config.questions_path)
     if config.faiss_match == "string" and any(_PAIR.search(answer) for one in questions for answer in one.answers):
-        logger.warning(
-            "String matching takes a run of Chinese as one word; --faiss_match regex finds answers inside it"
-        )
+        logger.warning(_CHINESE_ADVICE)
     if config.bm25:
-        rankings["bm25"] = _rank_by_bm25(searcher.index, texts, cutoffs[-1])
+        rankings["bm25"] = _rank_by_bm25(index, texts, cutoffs[-1])
         rankings["hybrid"] = list(map(_fuse, rankings["bm25"], rankings["model"]))
-    scores = {
-        name: _accuracies(searcher.index, questions, own, cutoffs, config.faiss_match) for name, own in rankings.items()
-    }
+    scores = {name: _accuracies(index, questions, own, cutoffs, config.faiss_match) for name, own in rankings.items()}
     print(" " * 6, *(f"{f'top-{k}':>8}" for k in cutoffs))
     for name, own in scores.items():
         print(f"{name:6}", *(f"{accuracy:8.1f}" for accuracy in own.values()))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
+from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.config.retrieval import IndexConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.table import read_table
@@ -22,14 +23,16 @@ logger = logging.getLogger(__name__)
 
 
 def build_index(settings: Settings) -> None:
+    """Encode a table of passages, and write them with their vectors as an index."""
     if is_spare_rank():
         return
-    config, path, tally = settings.build(IndexConfig), Path(settings["index_path"]), Tally(settings["skip_bad_rows"])
+    config, reading = settings.build(IndexConfig), settings.build(ReadingConfig)
+    path, tally = Path(config.index_path), Tally(reading.skip_bad_rows)
     check_output(path, settings.inputs_besides("index_path"))
     towers = Towers(settings)
     with write_atomically(path) as file, IndexWriter(path.parent) as writer:
         # The whole table is read first, so that a bad row stops the command before the long work.
-        for passage in _passages(config.evidence_path, settings["encoding"], tally):
+        for passage in _passages(config.evidence_path, reading.encoding, tally):
             writer.add_passage(passage)
         if not len(writer):
             raise InputError(f"{config.evidence_path}: has no passage")
@@ -41,8 +44,8 @@ def build_index(settings: Settings) -> None:
         if config.faiss:
             stored = np.frombuffer(writer.vectors.spooled(), "<f2").reshape(len(writer), -1)
             writer.faiss.write(build_faiss(stored, config.faiss_factory))
-        about = {"query_model": towers.identity, "model_path": towers.name, "seq_length": settings["seq_length"]}
-        writer.write(file, about)
+        name, seq_length = towers.stored.name, towers.stored.config.seq_length
+        writer.write(file, {"query_model": towers.identity, "model_path": name, "seq_length": seq_length})
     tally.log(config.evidence_path)
     logger.info("Wrote %s: %d passages", path, len(writer))
 
@@ -50,9 +53,8 @@ def build_index(settings: Settings) -> None:
 def _passages(path: str, encoding: str | None, tally: Tally) -> Iterator[Passage]:
     seen: set[str] = set()
     for place, cells in read_table(path, ["text"], ["id", "title"], tally, encoding, ["text"]):
-        passage = Passage(
-            cells.get("id", str(tally.read + 1)).strip(), cells.get("title", "").strip(), cells["text"].strip()
-        )
+        passage_id = cells.get("id", str(tally.read + 1))
+        passage = Passage(passage_id.strip(), cells.get("title", "").strip(), cells["text"].strip())
         if not (passage.text or passage.title):
             tally.bad_row(f"{place}: the passage is empty")
         elif not passage.id or passage.id in seen:

@@ -1,7 +1,5 @@
 """search.py, and the search that evaluation shares with it."""
 
-import contextlib
-import functools
 import json
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,7 +7,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from tencentpretrain.config.retrieval import QueryConfig
+from tencentpretrain.config.data import ReadingConfig
+from tencentpretrain.config.retrieval import LookupConfig, QueryConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import in_groups
 from tencentpretrain.data.table import read_table
@@ -28,19 +27,22 @@ _QUERIES_PER_SCAN = 1024
 
 
 class Searcher:
+    """Finds the best passages of an index for queries, with the model that built it."""
+
     def __init__(self, settings: Settings) -> None:
-        self.index, self._towers = Index(settings["index_path"]), Towers(settings)
-        self.index.check_model(self._towers.name, self._towers.identity)
-        exact = functools.partial(search_exactly, self.index)
-        self._find = FaissSearch(self.index, settings["faiss_probes"]) if settings["faiss"] else exact
+        self.config = settings.build(LookupConfig)
+        self.index, self.towers = Index(self.config.index_path), Towers(settings)
+        self.index.check_model(self.towers.stored.name, self.towers.identity)
+        self._faiss = FaissSearch(self.index, self.config.faiss_probes) if self.config.faiss else None
 
     def __call__(self, queries: Iterable[str], count: int, tally: Tally) -> Iterator[Hits]:
         for group in in_groups(queries, _QUERIES_PER_SCAN):
-            vectors = torch.cat(list(self._towers.encode((("", query) for query in group), QUERY, tally)))
-            yield from self._find(vectors, count)
+            vectors = torch.cat(list(self.towers.encode((("", query) for query in group), QUERY, tally)))
+            yield from self._faiss(vectors, count) if self._faiss else search_exactly(self.index, vectors, count)
 
 
 def search_exactly(index: Index, queries: Tensor, count: int) -> list[Hits]:
+    """Score every passage, a block at a time, and return the best `count` for each query."""
     scores, rows = queries.new_zeros(len(queries), 0), torch.zeros(len(queries), 0, dtype=torch.long)
     for start, block in index.blocks():
         best, places = (queries @ block.T).topk(min(count, len(block)))
@@ -50,18 +52,26 @@ def search_exactly(index: Index, queries: Tensor, count: int) -> list[Hits]:
 
 
 def search(settings: Settings) -> None:
-    """Results are JSON Lines, in which any passage stays text."""
-    config, tally = settings.build(QueryConfig), Tally(settings["skip_bad_rows"])
+    """Write the best passages for each query as JSON Lines, in which any passage stays text."""
+    config, reading = settings.build(QueryConfig), settings.build(ReadingConfig)
     if config.output_path:
         check_output(config.output_path, settings.inputs_besides("output_path"))
-    queries, searcher = _queries(config, settings["encoding"], tally), Searcher(settings)
-    with write_atomically(config.output_path) if config.output_path else contextlib.nullcontext() as file:
-        for query, hits in zip(queries, searcher(queries, settings["top_k"], tally), strict=True):
-            for rank, (row, score) in enumerate(hits, 1):
-                result = {"query": query, "rank": rank, "score": score, **searcher.index.passage(row)._asdict()}
-                line = json.dumps(result, ensure_ascii=False) + "\n"
-                file.write(line.encode()) if file else sys.stdout.write(line)
+    tally = Tally(reading.skip_bad_rows)
+    queries = _queries(config, reading.encoding, tally)
+    lines = _result_lines(Searcher(settings), queries, tally)
+    if config.output_path:
+        with write_atomically(config.output_path) as file:
+            file.writelines(line.encode() for line in lines)
+    else:
+        sys.stdout.writelines(lines)
     tally.log(config.queries_path or "--query")
+
+
+def _result_lines(searcher: Searcher, queries: list[str], tally: Tally) -> Iterator[str]:
+    for query, hits in zip(queries, searcher(queries, searcher.config.top_k, tally), strict=True):
+        for rank, (row, score) in enumerate(hits, 1):
+            result = {"query": query, "rank": rank, "score": score, **searcher.index.passage(row)._asdict()}
+            yield json.dumps(result, ensure_ascii=False) + "\n"
 
 
 def _queries(config: QueryConfig, encoding: str | None, tally: Tally) -> list[str]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ from tencentpretrain.checkpoint.huggingface.sentence import DENSE
 from tencentpretrain.checkpoint.huggingface.writing import write_model
 from tencentpretrain.checkpoint.keys import list_names
 from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
-from tencentpretrain.config import ModelConfig
+from tencentpretrain.config import ModelConfig, TokenizerConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.settings import Settings, Source
-from tencentpretrain.config.tools import AverageConfig, MergeConfig
+from tencentpretrain.config.tools import AverageConfig, BlocksConfig, ConvertConfig, MergeConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
@@ -34,27 +34,29 @@ _CLASS_LAYERS = ("output_layer_2.weight", "target.cls.linear_2.weight", "output_
 
 
 def copy_checkpoint(settings: Settings) -> None:
-    """Reading is all that either conversion needs: from a Hugging Face model, or from UER-py's names."""
-    source, path = settings["input_model_path"], settings["output_model_path"]
-    check_output(path, [source])
+    """Read a model and write it again, which converts one from Hugging Face or with UER-py's names."""
+    config = settings.build(ConvertConfig)
+    check_output(config.output_model_path, [config.input_model_path])
     settings.log_needless()
-    checkpoint = read_checkpoint(source)
-    write_checkpoint(path, checkpoint.tensors, checkpoint.about)
-    logger.info("Wrote %s", path)
+    checkpoint = read_checkpoint(config.input_model_path)
+    write_checkpoint(config.output_model_path, checkpoint.tensors, checkpoint.about)
+    logger.info("Wrote %s", config.output_model_path)
 
 
 def convert_from_huggingface(settings: Settings) -> None:
-    if not is_huggingface(source := settings["input_model_path"]):
-        raise InputError(f"{source}: is neither hf:NAME nor a folder with the config.json of a Hugging Face model")
+    """Save a Hugging Face model as a checkpoint, and refuse any other input."""
+    if not is_huggingface(path := settings.build(ConvertConfig).input_model_path):
+        raise InputError(f"{path}: is neither hf:NAME nor a folder with the config.json of a Hugging Face model")
     copy_checkpoint(settings)
 
 
 def convert_to_huggingface(settings: Settings) -> None:
-    folder = Path(settings["output_model_path"])
+    """Save a checkpoint as a folder for transformers or, if it is a retriever, for sentence-transformers."""
+    folder = Path(settings.build(ConvertConfig).output_model_path)
     check_output(folder / "config.json", settings.inputs_besides("output_model_path"), create=False)
     source = ModelSource.trained(settings, "input_model_path")
-    is_retriever = settings["encoder"] == "dual" and "clr" not in settings["target"]
-    model, tokenizer, checkpoint = (_shared_tower if is_retriever else _whole_model)(source)
+    is_retriever = source.described.encoder == "dual" and "clr" not in source.described.target
+    model, tokenizer, checkpoint = _shared_tower(source) if is_retriever else _whole_model(source)
     settings.mark_needless(["precision"], "weights are exported in fp32")
     settings.log_needless()
     try:
@@ -66,35 +68,33 @@ def convert_to_huggingface(settings: Settings) -> None:
 
 def _whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
     assert source.checkpoint is not None
-    settings = source.settings
-    checkpoint, tensors = source.checkpoint, source.checkpoint.tensors
-    decided: dict[str, Any] = (
-        {} if source.about or settings.is_typed("target") else {"target": _stored_heads(settings, source)}
-    )
-    if settings["target"] == ("vector",):  # SimCSE's head has no weights.
+    settings, checkpoint, tensors, described = source.settings, source.checkpoint, source.tensors, source.described
+    decided: dict[str, Any] = {}
+    if not source.about and not settings.is_typed("target"):
+        decided["target"] = _stored_heads(checkpoint, described.target)
+    if described.target == ("vector",):  # SimCSE's head has no weights.
         decided["target"] = ()
-    if not source.about and "ner" in settings["target"]:
+    if not source.about and "ner" in described.target:
         logger.warning(
             "%s: the original trains a tagger without [CLS] and [SEP] and stores no tag names; give the export text "
             "with add_special_tokens=False, and put the names into its config.json as id2label",
             checkpoint.path,
         )
-    if settings["crf_target"]:
+    if described.crf_target:
         raise InputError(f"{checkpoint.path}: no Hugging Face family has a CRF")
     if (head := next((tensors[name] for name in _CLASS_LAYERS if name in tensors), None)) is not None:
         decided["labels_num"] = len(head)
-    tokenizer: Tokenizer | None
-    if {"patch", "masked_patch"} & {*settings["embedding"]}:
-        tokenizer, config = None, settle_model_config(source, no_text_tokenizer(settings), **decided)
-    elif "tokenizer" in source.about or settings["vocab_path"] or settings["spm_model_path"]:
+    tokenizer, flags = None, settings.build(TokenizerConfig)
+    if described.reads_only_patches:
+        config = settle_model_config(source, no_text_tokenizer(settings), **decided)
+    elif "tokenizer" in source.about or flags.vocab_path or flags.spm_model_path:
         tokenizer = choose_tokenizer(settings, [source.stored])
-        sizes = len(tensors.get("tgt_embedding.word.embedding.weight", ()))
         config = settle_model_config(source, tokenizer, **decided)
-        if sizes not in (0, config.vocab_size):
+        if len(tensors.get("tgt_embedding.word.embedding.weight", ())) not in (0, config.vocab_size):
             raise InputError(f"{checkpoint.path}: no Hugging Face family has a tgt_vocab_size of its own")
     else:
         logger.warning("%s: carries no tokenizer, so none is exported; --vocab_path names one", checkpoint.path)
-        tokenizer, table = None, next((one for name, one in tensors.items() if ".word.embedding" in name), ())
+        table = next((one for name, one in tensors.items() if ".word.embedding" in name), ())
         config = settings.build(ModelConfig, **decided, vocab_size=len(table))
     if "sentence" in source.about and settings.is_given("pooling"):
         about = {**source.about, "sentence": source.about["sentence"] | {"pooling": config.pooling}}
@@ -105,7 +105,7 @@ def _whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoi
 
 
 def _shared_tower(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
-    """The one tower of a retriever, with what sentence-transformers must know to give the same vectors."""
+    """Return a retriever's one tower, with what sentence-transformers must know to give the same vectors."""
     settings, path = source.settings, source.stored[0]
     tokenizer = choose_tokenizer(settings, [source.stored])
     config = settle_model_config(source, tokenizer, target=("ict",), **choose_towers(source))
@@ -119,32 +119,32 @@ def _shared_tower(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpo
     tower = Model(dataclasses.replace(side, target=()), embedding, encoder, None, None, {})
     projection = both.get_submodule("target.ict.query_projection").state_dict(prefix=f"{DENSE}.")
     sentence = {"pooling": side.pooling, "normalize": bool(config.retriever_temperature), "similarity": "dot"}
-    return (
-        tower,
-        tokenizer,
-        Checkpoint(Path(str(path)), projection, {"sentence": sentence | source.about.get("settings", {})}),
-    )
+    about = {"sentence": sentence | source.about.get("settings", {})}
+    return tower, tokenizer, Checkpoint(Path(str(path)), projection, about)
 
 
-def _stored_heads(settings: Settings, source: ModelSource) -> tuple[str, ...]:
-    """The original's config names the targets of pre-training, even for a model that was fine-tuned since."""
-    names = source.tensors
+def _stored_heads(checkpoint: Checkpoint, targets: Sequence[str]) -> tuple[str, ...]:
+    """Find the heads in a file of the original, whose config names those of pre-training even after fine-tuning."""
+    names = checkpoint.tensors
     if "output_layer_2.weight" in names:
         return ("classifier",)
     if "output_layer.weight" in names:
-        raise InputError(f"{source.stored[0]}: say what its output_layer is, with --target ner or --target cmrc")
-    return tuple(head for head in settings["target"] if any(name.startswith(f"target.{head}.") for name in names))
+        raise InputError(f"{checkpoint.path}: say what its output_layer is, with --target ner or --target cmrc")
+    return tuple(head for head in targets if any(name.startswith(f"target.{head}.") for name in names))
 
 
 def convert_model_into_blocks(settings: Settings) -> None:
-    checkpoint = read_checkpoint(settings["input_model_path"])
-    folder, limit = Path(settings["output_model_path"]), settings["block_size"] * _WEIGHTS_PER_BLOCK
+    """Write a checkpoint as a folder of shards."""
+    config = settings.build(ConvertConfig)
+    checkpoint = read_checkpoint(config.input_model_path)
+    folder, limit = Path(config.output_model_path), settings.build(BlocksConfig).block_size * _WEIGHTS_PER_BLOCK
     if folder.resolve() == checkpoint.path.resolve():
         raise InputError(f"{folder}: is also the input; name another folder to write")
     logger.info("Wrote %s: %d shards", folder, write_shards(folder, checkpoint, limit))
 
 
 def merge_lora(settings: Settings) -> None:
+    """Fold a LoRA adapter into the weights of its base, and write the result."""
     config = settings.build(MergeConfig)
     base, adapter = read_with_adapter(config.load_model_path, config.lora_pretrained_model_path, finds_base=True)
     if adapter is None:
@@ -152,12 +152,15 @@ def merge_lora(settings: Settings) -> None:
     check_output(config.output_model_path, [base.path, adapter.path])
     settings.add(Source.STORED, adapter.about.get("config", {}), adapter.path)
     settings.log_needless()
-    merged = with_adapter(base, adapter, settings["lora_alpha"])
+    merged = with_adapter(
+        base, adapter, settings.build(MergeConfig).lora_alpha
+    )  # Now the adapter's own, if it has one.
     write_checkpoint(config.output_model_path, merged.tensors, merged.about)
     logger.info("Wrote %s", config.output_model_path)
 
 
 def average_models(settings: Settings) -> None:
+    """Write the mean of checkpoints that have one architecture and tokenizer."""
     config = settings.build(AverageConfig)
     check_output(config.output_model_path, config.model_list_path)
     first = read_checkpoint(config.model_list_path[0])
@@ -176,7 +179,7 @@ def average_models(settings: Settings) -> None:
 
 
 def _disagreements(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
-    """Shapes do not show everything: not the number of heads, say."""
+    """List the differences that shapes do not show, such as the number of heads."""
     one, other = ({**about.get("config", {}), **about} for about in (first, second))
     free = {name for name, option in options_of(ModelConfig).items() if option.free_to_change}
     names = ("tokenizer", "labels", *first.get("config", {}).keys() - free)

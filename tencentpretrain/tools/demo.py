@@ -23,8 +23,9 @@ _PROMPTS = (
 )
 
 
-def run_demo(given: Settings) -> None:
-    config = given.build(DemoConfig)
+def run_demo(settings: Settings) -> None:
+    """Build a vocabulary and a dataset, pre-train a tiny BERT, and let it fill in a few masks."""
+    config = settings.build(DemoConfig)
     folder = Path(config.output_dir)
     corpus, vocabulary, dataset, model = (folder / name for name in ("corpus.txt", "vocab.txt", "dataset.pt", "model"))
     with write_atomically(corpus) as file:
@@ -34,17 +35,17 @@ def run_demo(given: Settings) -> None:
     flags = {"corpus_path": corpus, "vocab_path": vocabulary, "dataset_path": dataset, "data_processor": "mlm"}
     preprocess(Settings(groups.PREPROCESS, flags | {"seq_length": 32}))
     flags = {"dataset_path": dataset, "output_model_path": model, "config_path": "fast/bert_tiny", "overwrite": True}
-    flags |= {"batch_size": 64, "report_steps": 250, "eval_steps": 500}  # Its rows are short sentences.
-    train_and_validate(Settings(groups.PRETRAIN, flags | {"total_steps": config.total_steps}))
+    pace = {"batch_size": 64, "report_steps": 250, "eval_steps": 500}  # Its rows are short sentences.
+    train_and_validate(Settings(groups.PRETRAIN, flags | pace | {"total_steps": config.total_steps}))
 
-    runner = StoredModel(Settings(groups.RUN_MODEL, {"load_model_path": f"{model}-{config.total_steps}"}))
-    runner.load(["mlm"])
+    stored = StoredModel(Settings(groups.RUN_MODEL, {"load_model_path": f"{model}-{config.total_steps}"}))
+    stored.load(["mlm"])
     for prompt in _PROMPTS:
-        print(f"{prompt}\n    {', '.join(f'{word} ({chance:.0%})' for word, chance in fill_mask(runner, prompt, 3))}")
+        print(f"{prompt}\n    {', '.join(f'{word} ({chance:.0%})' for word, chance in fill_mask(stored, prompt, 3))}")
 
 
 def _python_reference() -> str:
-    """One document per topic and one sentence per line, without tables, code or the passages that topics share."""
+    """Return a document per topic and a sentence per line, without tables, code or what topics share."""
     seen: set[str] = set()
     documents = []
     for text in topics.values():

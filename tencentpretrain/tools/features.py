@@ -1,7 +1,6 @@
 """Tools that run an encoder over lines of text: sentence vectors, filled-in masks and words in context."""
 
 import logging
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -10,103 +9,95 @@ from torch import Tensor
 
 from tencentpretrain.checkpoint.torch_file import write_torch_file
 from tencentpretrain.config.settings import Settings
+from tencentpretrain.config.tools import CandidatesConfig, ClozeConfig, FeaturesConfig, LinesConfig, NeighboursConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import write_atomically
-from tencentpretrain.inference.encoding import embed, frame_text, load_embedder
-from tencentpretrain.inference.stored_model import StoredModel
-from tencentpretrain.tokenizers import Tokenizer
+from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.inference.encoding import embed, encode_with_mask, frame_text, load_embedder
+from tencentpretrain.inference.stored_model import StoredModel, read_lines
 from tencentpretrain.tools.words import print_neighbours, read_tokens
 
 logger = logging.getLogger(__name__)
 
 
 def extract_features(settings: Settings) -> None:
-    runner, tally = StoredModel(settings), Tally()
-    load_embedder(runner)
-    features = embed(runner, (line for _, line in runner.lines()), tally)
-    if size := settings["whitening_size"]:
-        features = _whiten(features, size)
-    write_torch_file(settings["prediction_path"], F.normalize(features) if size or settings["normalize"] else features)
-    tally.log(settings["test_path"])
-    logger.info("Wrote %s: %d vectors of %d numbers", settings["prediction_path"], *features.shape)
+    """Write a tensor with a vector for each line of --test_path."""
+    stored, files, tally = StoredModel(settings), settings.build(LinesConfig), Tally()
+    check_output(files.prediction_path, settings.inputs_besides("prediction_path"))
+    load_embedder(stored)
+    config = settings.build(FeaturesConfig)  # Only now, since a sentence model says whether to normalise.
+    features = embed(stored, (line for _, line in read_lines(files.test_path, settings)), tally)
+    if config.whitening_size:
+        features = _whiten(features, config.whitening_size)
+    if config.whitening_size or config.normalize:
+        features = F.normalize(features)
+    write_torch_file(files.prediction_path, features)
+    tally.log(files.test_path)
+    logger.info("Wrote %s: %d vectors of %d numbers", files.prediction_path, *features.shape)
 
 
 def cloze_test(settings: Settings) -> None:
-    """A line that spells the mask token is asked about that place; in any other, a random token is hidden."""
-    runner = StoredModel(settings)
-    model, tokenizer, tally = runner.load(["mlm"]), runner.tokenizer, Tally()
-    mask, rng = tokenizer.special("mask"), np.random.default_rng(settings["seed"])
-    examples = []
-    for number, line in runner.lines():
-        before, spelled, after = line.partition(tokenizer.tokens[mask])
-        if tokenizer.tokens[mask] in after:
-            raise InputError(f"{settings['test_path']}:{number}: has several mask tokens; ask about one per line")
-        ids = [*tokenizer.encode(before.rstrip()), *[mask] * bool(spelled), *tokenizer.encode(after)]
-        ids = frame_text(runner, ids, tally)
-        places = range(len(tokenizer.opening), len(ids) - (ids[-1] == tokenizer.special("sep")))
-        if not places or (spelled and mask not in ids):
-            raise InputError(f"{settings['test_path']}:{number}: has no token to hide within --seq_length")
-        place = ids.index(mask) if spelled else places[rng.integers(len(places))]
-        masked = Text(join(ids[:place], mask, ids[place + 1 :]))
-        examples.append(Example({"src": masked}, {"mlm": Answers.from_position(place, [ids[place]])}))
-    logits = (model(batch, predict=True)["mlm"][:, : len(tokenizer)] for batch in runner.batches(examples))
-    best = (row for scores in logits for row in scores.topk(min(settings["topn"], len(tokenizer))).indices.tolist())
-    with write_atomically(settings["prediction_path"]) as file:
-        for example, answers in zip(examples, best, strict=True):
-            truth, sentence = (
-                example.labels["mlm"].values[0],
-                example.texts("src")[0].ids[len(tokenizer.opening) :].tolist(),
-            )
-            lines = [tokenizer.decode(sentence[:-1] if sentence[-1] == tokenizer.special("sep") else sentence)]
-            lines.append(f"Predicted answer: {' '.join(tokenizer.tokens[number] for number in answers)}")
-            lines += [f"Correct answer: {tokenizer.tokens[truth]}"] * bool(truth != mask)
+    """Write the likeliest tokens for the mask token that each line spells, or else for a random token of it."""
+    stored, files, config = StoredModel(settings), settings.build(LinesConfig), settings.build(ClozeConfig)
+    check_output(files.prediction_path, settings.inputs_besides("prediction_path"))
+    model, tokenizer, tally = stored.load(["mlm"]), stored.tokenizer, Tally()
+    mask, rng = tokenizer.special("mask"), np.random.default_rng(config.seed)
+    examples, questions = [], []
+    for place, line in read_lines(files.test_path, settings):
+        if (masks_num := line.count(tokenizer.tokens[mask])) > 1:
+            raise InputError(f"{place}: has several mask tokens; ask about one per line")
+        ids = frame_text(stored, encode_with_mask(tokenizer, line), tally)
+        positions = range(len(tokenizer.opening), len(ids) - 1 if ids[-1] == tokenizer.special("sep") else len(ids))
+        if not positions or (masks_num and mask not in ids):
+            raise InputError(f"{place}: has no token to hide within --seq_length")
+        position = ids.index(mask) if masks_num else positions[rng.integers(len(positions))]
+        truth, ids[position] = ids[position], mask
+        examples.append(Example({"src": Text(join(ids))}, {"mlm": Answers.from_position(position, [truth])}))
+        questions.append((tokenizer.decode(ids[positions.start : positions.stop]), truth))
+    logits = (model(batch, predict=True)["mlm"][:, : len(tokenizer)] for batch in stored.batches(examples))
+    best = (row for scores in logits for row in scores.topk(min(config.topn, len(tokenizer))).indices.tolist())
+    with write_atomically(files.prediction_path) as file:
+        for (sentence, truth), answers in zip(questions, best, strict=True):
+            lines = [sentence, f"Predicted answer: {' '.join(tokenizer.tokens[number] for number in answers)}"]
+            if truth != mask:
+                lines.append(f"Correct answer: {tokenizer.tokens[truth]}")
             file.write("\n".join([*lines, "\n"]).encode())
-    tally.log(settings["test_path"])
+    tally.log(files.test_path)
 
 
 def topn_words_dep(settings: Settings) -> None:
     """Rank words by how like the given one they look to the encoder, when they take its place in a sentence."""
-    runner = StoredModel(settings)
-    model, tokenizer, path = runner.load([], decoder=None), runner.tokenizer, settings["test_path"]
-    if settings["cand_vocab_path"]:
-        words = read_tokens(settings["cand_vocab_path"])
+    stored, config = StoredModel(settings), settings.build(NeighboursConfig)
+    model, tokenizer = stored.load([], decoder=None), stored.tokenizer
+    candidates = list(range(len(tokenizer)))
+    if path := settings.build(CandidatesConfig).cand_vocab_path:
+        words = read_tokens(path)
         candidates = [number for number in dict.fromkeys(map(tokenizer.find_word, words)) if number is not None]
         logger.info("%d of %d candidates are in the vocabulary", len(candidates), len(words))
-    else:
-        candidates = list(range(len(tokenizer)))
-    if not candidates:
-        raise InputError(f"{settings['cand_vocab_path']}: none of its words is in the model's vocabulary")
-    questions = [
-        _word_in_context(tokenizer, f"{path}:{number}", line, settings["seq_length"]) for number, line in runner.lines()
-    ]
-    for word, ids, place in questions:
-        tried = [ids[place], *(number for number in candidates if number != ids[place])]
-        batches = runner.batches(_substitutions(ids, place, tried))
+        if not candidates:
+            raise InputError(f"{path}: none of its words is in the model's vocabulary")
+    questions = [_word_in_context(stored, place, line) for place, line in read_lines(config.test_path, settings)]
+    for word, ids, position in questions:
+        others = [number for number in candidates if number != ids[position]]
+        batches = stored.batches(_substituted(ids, position, number) for number in (ids[position], *others))
         states = torch.cat([model.states(batch, "src", batch.labels["word"].rows).float().cpu() for batch in batches])
-        print_neighbours(
-            word, states[0], states[1:], [tokenizer.tokens[number] for number in tried[1:]], settings["topn"]
-        )
+        print_neighbours(word, states[0], states[1:], [tokenizer.tokens[number] for number in others], config.topn)
 
 
-def _word_in_context(tokenizer: Tokenizer, place: str, line: str, limit: int) -> tuple[str, list[int], int]:
+def _word_in_context(stored: StoredModel, place: str, line: str) -> tuple[str, list[int], int]:
+    """Return the line's word, the ids of its sentence, and the word's position among them."""
     word, _, sentence = line.strip().partition("\t")
-    ids = tokenizer.encode(sentence)[:limit]
-    found = [
-        number
-        for number in (tokenizer.find_word(word), tokenizer.ids.get(word))
-        if number is not None and number in ids
-    ]
-    if not found:
-        raise InputError(f"{place}: expected a word, TAB, and a sentence in which that word is one token")
-    return word, ids, ids.index(found[0])
+    ids = stored.tokenizer.encode(sentence)[: stored.config.seq_length]
+    for number in (stored.tokenizer.find_word(word), stored.tokenizer.ids.get(word)):
+        if number is not None and number in ids:
+            return word, ids, ids.index(number)
+    raise InputError(f"{place}: expected a word, TAB, and a sentence in which that word is one token")
 
 
-def _substitutions(ids: list[int], place: int, tried: list[int]) -> Iterator[Example]:
-    for number in tried:
-        text = Text(join(ids[:place], number, ids[place + 1 :]))
-        yield Example({"src": text}, {"word": Answers.from_position(place, [number])})
+def _substituted(ids: list[int], position: int, number: int) -> Example:
+    text = Text(join(ids[:position], number, ids[position + 1 :]))
+    return Example({"src": text}, {"word": Answers.from_position(position, [number])})
 
 
 def _whiten(features: Tensor, size: int) -> Tensor:

@@ -20,8 +20,7 @@ from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.files.text import check_file
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.retrieval.index import INDEX, Index
-from tencentpretrain.tokenizers import Tokenizer, load_tokenizer
-from tencentpretrain.tokenizers.loading import restore_tokenizer
+from tencentpretrain.tokenizers import Tokenizer, load_tokenizer, restore_tokenizer
 
 Facts = Iterator[tuple[str, Any]]
 
@@ -30,9 +29,9 @@ _OLD_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9c"
 
 
 def describe(settings: Settings) -> None:
+    """Print what the file holds, one fact on each line."""
     for name, value in _facts(settings.build(InfoConfig), settings):
-        text = value if isinstance(value, str) else f"{value:,}" if type(value) is int else _compact(value)
-        text = "".join(letter if letter.isprintable() else " " for letter in text)  # No file may steer the terminal.
+        text = "".join(char if char.isprintable() else " " for char in _spelled(value))  # No file steers the terminal.
         is_cut = name.startswith("example") and len(text) > _LONGEST_LINE
         print(f"{name}: {text[:_LONGEST_LINE] + '...' if is_cut else text}")
     settings.log_needless()
@@ -67,9 +66,8 @@ def _dataset(dataset: Dataset, shown: int) -> Facts:
     yield from {"kind": "dataset", "documents": dataset.documents_num, "stored examples": examples}.items()
     yield "tokens", len(dataset.tokens)
     yield from _about(about, dataset.path)
-    source, target = (
-        restore_tokenizer(about.get(key) or about["tokenizer"], dataset.path) for key in ("tokenizer", "tgt_tokenizer")
-    )
+    source = restore_tokenizer(about["tokenizer"], dataset.path)
+    target = restore_tokenizer(about["tgt_tokenizer"], dataset.path) if about.get("tgt_tokenizer") else source
     objective = str2objective.get(processor := about["settings"]["data_processor"])
     for number in range(min(shown, examples)):
         items, parts = dataset.example(number), []
@@ -120,10 +118,10 @@ def _state(folder: Path) -> Facts:
 
 def _checkpoint(path: str) -> Facts:
     checkpoint = read_checkpoint(path)
-    yield (
-        "kind",
-        "LoRA adapter" if checkpoint.is_adapter else "checkpoint" + " of the original" * (not checkpoint.about),
-    )
+    if checkpoint.is_adapter:
+        yield "kind", "LoRA adapter"
+    else:
+        yield "kind", "checkpoint" if checkpoint.about else "checkpoint of the original"
     distinct = {tensor.data_ptr(): name for name, tensor in reversed(list(checkpoint.tensors.items()))}.values()
     parts: Counter[str] = Counter()
     for name in reversed(distinct):
@@ -150,6 +148,12 @@ def _decoded(ids: list[int], tokenizer: Tokenizer | None) -> str:
     if not all(0 <= number < len(tokenizer) for number in ids):
         raise InputError(f"{tokenizer.source}: has {len(tokenizer)} tokens, too few for this dataset")
     return tokenizer.decode(ids)
+
+
+def _spelled(value: Any) -> str:
+    if type(value) is int:
+        return f"{value:,}"
+    return value if isinstance(value, str) else _compact(value)
 
 
 def _compact(value: Any) -> str:

@@ -2,6 +2,8 @@
 
 import logging
 
+from tencentpretrain.config.data import ReadingConfig
+from tencentpretrain.config.run import PredictConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.files.atomic import check_output, write_atomically
@@ -14,11 +16,13 @@ logger = logging.getLogger(__name__)
 
 
 def predict(task_name: str, settings: Settings) -> None:
+    """Run a fine-tuned model over --test_path, and write its predictions in the task's format."""
     if is_spare_rank():
         return
-    path, source = settings["prediction_path"], ModelSource.trained(settings, "load_model_path")
-    check_output(path, settings.inputs_besides("prediction_path"))
+    source = ModelSource.trained(settings, "load_model_path")
+    config, tally = settings.build(PredictConfig), Tally(settings.build(ReadingConfig).skip_bad_rows)
+    check_output(config.prediction_path, settings.inputs_besides("prediction_path"))
     predictor = Predictor(str2task[task_name], source)
-    with write_atomically(path) as file:
-        predictor.task.write(file, predictor.rows_of(settings["test_path"], Tally(settings["skip_bad_rows"])))
-    logger.info("Wrote %s", path)
+    with write_atomically(config.prediction_path) as file:
+        predictor.task.write(file, predictor.rows_of(config.test_path, tally))
+    logger.info("Wrote %s", config.prediction_path)

@@ -44,6 +44,8 @@ figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: 
 
 
 class Run(NamedTuple):
+    """A run brings its rows of metrics and, if its state was saved, its settings and last confusion matrix."""
+
     name: str
     colour: str
     rows: list[dict[str, Any]]
@@ -52,10 +54,12 @@ class Run(NamedTuple):
 
     @property
     def label(self) -> str:
+        """This HTML shows the run's name after a square of its colour."""
         return f'<span style="color: {self.colour}">■</span> {escape(self.name)}'
 
 
 def write_report(settings: Settings) -> None:
+    """Write one HTML page with the runs' last scores, curves, settings and confusion matrices."""
     config = settings.build(ReportConfig)
     names = [path.rstrip("/").removesuffix(_METRICS).removesuffix(".state") for path in config.run_paths]
     if not config.output_path.lower().endswith((".html", ".htm")):  # So that it replaces none of a run's files.
@@ -91,9 +95,7 @@ def _numbers(row: Mapping[str, Any]) -> dict[str, float]:
 def _scores(runs: Sequence[Run]) -> str:
     last = [(run, row) for run in runs for row in {row["split"]: row for row in run.rows}.values()]
     names = [*dict.fromkeys([*_AXES, *(name for _, row in last for name in _numbers(row) if name not in _CAPTIONS)])]
-    rows = [
-        [run.label, escape(row["split"]), *(_number(_numbers(row).get(name)) for name in names)] for run, row in last
-    ]
+    rows = [[run.label, escape(row["split"]), *(_number(row.get(name)) for name in names)] for run, row in last]
     return _table(["run", "split", *map(escape, names)], rows)
 
 
@@ -102,7 +104,7 @@ def _curves(runs: Sequence[Run]) -> Iterator[str]:
     charts = [(name, "step") for name in sorted(names, key=lambda name: (name != "loss", name in _CAPTIONS))]
     yield "<h2>Curves</h2><p>Thin lines are training, dots validation, and stars the test.</p><section>"
     for name, axis in [*charts[:1], ("loss", "seconds"), *charts[1:]]:
-        caption = escape(_CAPTIONS.get(name, name)) + " over training time" * (axis == "seconds")
+        caption = "loss over training time" if axis == "seconds" else escape(_CAPTIONS.get(name, name))
         yield f"<figure><figcaption>{caption}</figcaption>{_chart(runs, name, axis)}</figure>"
     yield "</section>"
 
@@ -121,9 +123,8 @@ def _chart(runs: Sequence[Run], name: str, axis: str) -> str:
         axes.set_yscale("log")
     elif name in _CAPTIONS:
         axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    figure.savefig(
-        drawing := io.StringIO(), format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    )
+    drawing = io.StringIO()
+    figure.savefig(drawing, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return "<svg" + drawing.getvalue().partition("<svg")[2]
 
 
@@ -137,7 +138,8 @@ def _differences(runs: Sequence[Run]) -> Iterator[str]:
         yield "<h2>Settings that differ</h2>"
         yield _table(["", *(run.label for run in known)], differing) if differing else "<p>None.</p>"
     if known:
-        yield f"<p><details><summary>All {'other ' * (len(known) > 1)}settings</summary>{_table([], shared)}</details>"
+        summary = "All other settings" if len(known) > 1 else "All settings"
+        yield f"<p><details><summary>{summary}</summary>{_table([], shared)}</details>"
 
 
 def _confusions(runs: Sequence[Run]) -> Iterator[str]:
@@ -154,10 +156,12 @@ def _confusions(runs: Sequence[Run]) -> Iterator[str]:
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    """The cells are HTML already."""
+    """Make a table of cells that are HTML already."""
     lines = ["".join(f"<th>{cell}" for cell in header), *("".join(f"<td>{cell}" for cell in row) for row in rows)]
     return "<table>" + "".join(f"<tr>{line}" for line in lines if line) + "</table>"
 
 
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+def _number(value: object) -> str:
+    if not isinstance(value, int | float):
+        return ""
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

@@ -35,6 +35,7 @@ _SENTENCEPIECE_LINE = re.compile(r"\S.{0,999}(?!\S)|\S{1,1000}")  # And it ignor
 
 
 def build_vocabulary(settings: Settings) -> None:
+    """Write a vocabulary or a SentencePiece model for a corpus, by the method that --delimiter names."""
     config, reading = settings.build(VocabularyConfig), settings.build(ReadingConfig)
     tally = Tally(reading.skip_bad_rows)
     corpus = Corpus(settings.build(CorpusConfig), reading, _ANY_TEXT, tally)
@@ -57,16 +58,15 @@ def build_vocabulary(settings: Settings) -> None:
 def _count_tokens(corpus: Corpus, config: VocabularyConfig, sentinels: list[str]) -> list[str]:
     split = CharTokenizer.split if config.delimiter == "char" else SpaceTokenizer.split
     taken = {*_RESERVED, *sentinels}
-    # A vocabulary line ends at the token's first white space, so only tokens without any, or of nothing else, fit.
-    tokens = [
-        token
-        for token, count in _count(corpus, split, config.workers_num).most_common()
-        if count >= config.min_count and token not in taken and _fits_a_line(token)
-    ]
-    return _RESERVED + tokens[: max(1, config.vocab_size - len(taken)) if config.vocab_size else None]
+    counts = _count(corpus, split, config.workers_num)
+    frequent = (token for token, count in counts.most_common() if count >= config.min_count)
+    tokens = [token for token in frequent if token not in taken and _fits_a_line(token)]
+    room = max(1, config.vocab_size - len(taken)) if config.vocab_size else len(tokens)
+    return _RESERVED + tokens[:room]
 
 
 def _fits_a_line(token: str) -> bool:
+    """A vocabulary line ends at the token's first white space, so it must have none, or nothing else."""
     return token.split() == [token] or (token.isspace() and not set(token) & set("\r\n"))
 
 
@@ -101,9 +101,8 @@ def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: li
 
     def lines() -> Iterator[str]:
         try:
-            yield from (
-                line for row in corpus for text in row.cells.values() for line in _SENTENCEPIECE_LINE.findall(text)
-            )
+            for row in corpus:
+                yield from (line for text in row.cells.values() for line in _SENTENCEPIECE_LINE.findall(text))
             _check_not_empty(corpus)
         except BaseException as error:  # The trainer would flatten it into its own message.
             failures.append(error)
@@ -133,7 +132,7 @@ def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: li
 
 
 def _count(corpus: Corpus, split: Callable[[str], list[str]], processes: int) -> Counter[str]:
-    """Equal counts stay in order of first appearance."""
+    """Count the corpus's tokens. Equal counts stay in order of first appearance."""
     counts: Counter[str] = Counter()
     with contextlib.closing(map_corpus(corpus, functools.partial(_count_block, split), processes)) as results:
         for _, block_counts in results:

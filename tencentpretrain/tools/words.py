@@ -12,11 +12,17 @@ from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
 from tencentpretrain.checkpoint.weights import write_checkpoint
 from tencentpretrain.config import ModelConfig, TokenizerConfig
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.config.tools import AdaptVocabConfig, DiffVocabConfig
+from tencentpretrain.config.tools import (
+    AdaptVocabConfig,
+    DiffVocabConfig,
+    EmbeddingsConfig,
+    NeighboursConfig,
+    WordTableConfig,
+)
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.files.hub import is_huggingface
-from tencentpretrain.inference.stored_model import numbered_lines
+from tencentpretrain.inference.stored_model import read_lines
 from tencentpretrain.loading.tokenizer import choose_tokenizer
 from tencentpretrain.tokenizers import Tokenizer, load_tokenizer, restore_tokenizer, str2tokenizer
 from tencentpretrain.tokenizers.vocabulary import read_vocabulary
@@ -24,10 +30,12 @@ from tencentpretrain.tokenizers.vocabulary import read_vocabulary
 logger = logging.getLogger(__name__)
 
 _WORD_TABLE = "embedding.word.embedding.weight"
+_OF_THE_SOURCE_SIDE = ("embedding.word.", "target.mlm.linear_2.")
 _OF_THE_TARGET_SIDE = ("tgt_embedding.word.", "target.lm.output_layer.", "target.bilm.output_layer.")
 
 
 def diff_vocab(settings: Settings) -> None:
+    """Print how many tokens two vocabularies have, alone and in common."""
     config = settings.build(DiffVocabConfig)
     first, second = set(read_tokens(config.vocab_1)), set(read_tokens(config.vocab_2))
     sets = {"vocab_1": first, "vocab_2": second, "vocab_1 - vocab_2": first - second}
@@ -36,7 +44,8 @@ def diff_vocab(settings: Settings) -> None:
 
 
 def extract_embeddings(settings: Settings) -> None:
-    path = settings["word_embedding_path"]
+    """Write a checkpoint's word table in word2vec's text format."""
+    path = settings.build(EmbeddingsConfig).word_embedding_path
     check_output(path, settings.inputs_besides("word_embedding_path"))
     tokenizer, table = _word_table(settings)
     with write_atomically(path) as file:
@@ -48,18 +57,20 @@ def extract_embeddings(settings: Settings) -> None:
 
 
 def topn_words_indep(settings: Settings) -> None:
+    """Print the nearest rows of the word table for the first word of each line."""
     tokenizer, table = _word_table(settings)
-    for number, line in numbered_lines(settings["test_path"], settings["encoding"]):
+    config = settings.build(NeighboursConfig)
+    for place, line in read_lines(config.test_path, settings):
         word = line.split()[0]
         if (own := tokenizer.find_word(word)) is None:
-            logger.warning("%s:%d: %r is not in the vocabulary", settings["test_path"], number, word)
+            logger.warning("%s: %r is not in the vocabulary", place, word)
             continue
         others = [other for other in range(len(table)) if other != own]
-        names = [tokenizer.tokens[other] for other in others]
-        print_neighbours(word, table[own], table[others], names, settings["topn"])
+        print_neighbours(word, table[own], table[others], [tokenizer.tokens[other] for other in others], config.topn)
 
 
 def print_neighbours(word: str, vector: Tensor, others: Tensor, names: Sequence[str], count: int) -> None:
+    """Print the `count` names whose rows of `others` have the highest cosine with `vector`."""
     print(f"Target word: {word}")
     cosines, best = F.cosine_similarity(vector[None], others).topk(min(count, len(others)))
     for cosine, number in zip(cosines.tolist(), best.tolist(), strict=True):
@@ -74,47 +85,46 @@ def dynamic_vocab_adapter(settings: Settings) -> None:
     checkpoint = read_checkpoint(config.old_model_path)
     about = dict(checkpoint.about)
     old = restore_tokenizer(about["tokenizer"], checkpoint.path) if "tokenizer" in about else None
-    old_tokens = read_tokens(config.old_vocab_path) if config.old_vocab_path else old and old.tokens
+    stored_tokens = old.tokens if old else ()
+    old_tokens = read_tokens(config.old_vocab_path) if config.old_vocab_path else stored_tokens
     if not old_tokens or (old and list(old.tokens) != list(old_tokens)):
         raise InputError(f"{checkpoint.path}: --old_vocab_path must name the vocabulary that it was trained with")
     rows = len(_table_of(checkpoint, len(old_tokens)))
     new_tokens, old_ids = read_tokens(config.new_vocab_path), {token: at for at, token in enumerate(old_tokens)}
     sources = torch.tensor([old_ids.get(token, -1) for token in new_tokens])
     tensors, is_new = dict(checkpoint.tensors), sources < 0
-    prefixes = ("embedding.word.", "target.mlm.linear_2.", *_OF_THE_TARGET_SIDE * ("tgt_tokenizer" not in about))
+    prefixes = _OF_THE_SOURCE_SIDE if "tgt_tokenizer" in about else _OF_THE_SOURCE_SIDE + _OF_THE_TARGET_SIDE
     for name, tensor in checkpoint.tensors.items():
         if name.startswith(prefixes) and len(tensor) >= rows:
             torch.manual_seed(config.seed)  # Tied tables stay equal.
             tensors[name] = tensor.float()[sources]
             tensors[name][is_new] = torch.randn_like(tensors[name][is_new]) * ModelConfig.init_method_std
     if about:
-        new = _like(old, config.new_vocab_path)
-        about |= {"tokenizer": new.to_dict()}
+        new = _tokenizer_like(old, config.new_vocab_path)
+        about["tokenizer"] = new.to_dict()
         about["config"] = about["config"] | {"vocab_size": len(new), "pad_id": new.pad_id}
     write_checkpoint(config.new_model_path, tensors, about)
     logger.info("Wrote %s: %d tokens kept, %d new", config.new_model_path, (~is_new).sum(), is_new.sum())
 
 
 def read_tokens(path: str) -> Sequence[str]:
+    """Return the tokens of a vocabulary file or of a Hugging Face tokenizer, in the order of their ids."""
     return load_tokenizer(TokenizerConfig(vocab_path=path)).tokens if is_huggingface(path) else read_vocabulary(path)
 
 
-def _like(old: Tokenizer | None, path: str) -> Tokenizer:
-    """The new vocabulary, with the old way of splitting text where that can take it."""
-    if old is None or is_huggingface(path) or old.spec.vocabulary is None:
-        if (
-            old
-            and not is_huggingface(path)
-            and not any(token.startswith("##") for token in old.tokens if token.strip("#"))
-        ):
+def _tokenizer_like(old: Tokenizer | None, path: str) -> Tokenizer:
+    """Load the new vocabulary, with the old way of splitting text where that can take it."""
+    if old and not is_huggingface(path):
+        if old.spec.vocabulary is not None:
+            return str2tokenizer[old.spec.kind](dataclasses.replace(old.spec, vocabulary=read_vocabulary(path)), path)
+        if not any(token.startswith("##") for token in old.tokens if token.strip("#")):
             raise InputError(f"{path}: a list of tokens cannot replace this model's tokenizer; name a Hugging Face one")
-        keeps_case = old is not None and old.encode("A") != old.encode("a")
-        return load_tokenizer(TokenizerConfig(vocab_path=path, do_lower_case=str(not keeps_case).lower()))
-    return str2tokenizer[old.spec.kind](dataclasses.replace(old.spec, vocabulary=read_vocabulary(path)), path)
+    keeps_case = old is not None and old.encode("A") != old.encode("a")
+    return load_tokenizer(TokenizerConfig(vocab_path=path, do_lower_case="false" if keeps_case else "true"))
 
 
 def _word_table(settings: Settings) -> tuple[Tokenizer, Tensor]:
-    checkpoint = read_checkpoint(settings["load_model_path"])
+    checkpoint = read_checkpoint(settings.build(WordTableConfig).load_model_path)
     tokenizer = choose_tokenizer(settings, [(checkpoint.path, checkpoint.about)])
     settings.log_needless()
     return tokenizer, _table_of(checkpoint, len(tokenizer))
@@ -124,9 +134,8 @@ def _table_of(checkpoint: Checkpoint, vocab_size: int) -> Tensor:
     table = checkpoint.tensors.get(_WORD_TABLE)
     if table is None:
         raise InputError(f"{checkpoint.path}: has no word table ({_WORD_TABLE})")
+    rows = len(table)
     # Only a checkpoint that knows its tokenizer can vouch for spare rows.
-    if len(table) < vocab_size or (len(table) > vocab_size and "tokenizer" not in checkpoint.about):
-        raise InputError(
-            f"{checkpoint.path}: has {len(table)} word vectors, but the vocabulary has {vocab_size} tokens"
-        )
+    if rows < vocab_size or (rows > vocab_size and "tokenizer" not in checkpoint.about):
+        raise InputError(f"{checkpoint.path}: has {rows} word vectors, but the vocabulary has {vocab_size} tokens")
     return table[:vocab_size].float()
