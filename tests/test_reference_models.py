@@ -95,16 +95,20 @@ def test_golden(folder, tmp_path):
 
     with torch.no_grad():
         check_states(model, batch, segments, case)
-        for term, logits in model(batch, predict=True).items():
-            if (expected := case.get(f"logits_{term}")) is not None:
-                check(logits, expected[selections[term]] if term in selections else expected, f"logits_{term}")
+        logits = model(batch, predict=True)
+        for term in (key.removeprefix("logits_") for key in case if key.startswith("logits_")):
+            expected = case[f"logits_{term}"]
+            check(logits[term], expected[selections[term]] if term in selections else expected, f"logits_{term}")
 
     terms = model(batch)
     losses = {name: term.total / term.count for name, term in terms.items()}
     for name, term in terms.items():
         check(losses[name], case[f"loss_{name}"].reshape(()), f"loss_{name}")
         assert term.correct == case[f"correct_{name}"]
-        assert term.count == case.get(f"count_{name}", case.get("count_bilm") if name in selections else term.count)
+        if name in selections:
+            assert term.count == case.get(f"count_{name}", case.get("count_bilm"))
+        else:
+            assert term.count == len(segments[batch.output])
     check(sum(losses.values()), case["loss"].reshape(()), "loss")
 
     model.requires_grad_()

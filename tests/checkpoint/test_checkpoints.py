@@ -23,7 +23,8 @@ LOAD += " --pretrained_model_path"
 def base(space):
     space.dataset("bert")
     space.config()
-    space.run("pretrain --config_path config.json --output_model_path base --total_steps 1")
+    # The first update's rate is 0, so with the default seed a run that loaded nothing would have these weights too.
+    space.run("pretrain --config_path config.json --output_model_path base --total_steps 1 --seed 1")
     return space.weights("base-1")
 
 
@@ -115,11 +116,8 @@ def test_f10_lora_trains_only_adapters_and_works_with_grouped_queries(space):
     assert "without its base" in space.error(f"{train} --pretrained_model_path tuned-20 --output_model_path x")
     alone = "--config_path config.json --lora_pretrained_model_path tuned-20"
     assert "without its base" in space.error(f"{train} {alone} --output_model_path x")
-    assert not any(
-        weight.any()
-        for name, weight in small_model("llama2/tiny", use_lora=True).named_parameters()
-        if "lora_B" in name
-    )
+    adapted = small_model("llama2/tiny", use_lora=True)
+    assert {bool(weight.any()) for name, weight in adapted.named_parameters() if "lora_B" in name} == {False}
 
 
 def test_f4_the_live_relative_bias_is_loaded_and_saved_under_every_name(space):
@@ -186,7 +184,8 @@ def test_f21_adafactor_trains_convolutions(space):
 
 
 def test_f24_norm_weights_and_the_temperature_keep_their_start():
-    assert all((weight == 1).all() for name, weight in small_model("t5/tiny").named_parameters() if "norm" in name)
+    norms = [weight for name, weight in small_model("t5/tiny").named_parameters() if "norm" in name]
+    assert torch.cat(norms).unique().tolist() == [1]
     assert small_model("sbert/tiny", target="clr").target.clr.logit_scale.item() == pytest.approx(math.log(1 / 0.07))
 
 

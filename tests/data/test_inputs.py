@@ -61,7 +61,8 @@ def test_two_preprocessing_jobs_in_one_directory(space):
     jobs = [space.start(f"{PREPROCESS} --dataset_path {name} --processes_num 2") for name in ("a.pt", "b.pt")]
     space.run(PREPROCESS)
     for job in jobs:
-        assert job.communicate()[0] and job.returncode == 0
+        output = job.communicate()[0]
+        assert job.returncode == 0, output
     assert len({(space.folder / name).read_bytes() for name in ("a.pt", "b.pt", "dataset.pt")}) == 1
 
 
@@ -96,7 +97,9 @@ def test_a_damaged_dataset_is_an_error_or_trains(space, kind):
     space.dataset("lm")
     whole = (space.folder / "dataset.pt").read_bytes()
     space.config_for("lm" if kind == "ours" else kind, layers_num=1)
-    train = "pretrain --config_path config.json --total_steps 1 --batch_size 3 --overwrite --output_model_path"
+    # With a warm-up the first update's rate is 0, and the weights would not depend on the data.
+    train = "pretrain --config_path config.json --total_steps 1 --warmup 0 --batch_size 3 --overwrite"
+    train += " --output_model_path"
     if kind != "ours":
         whole = b"".join(pickle.dumps(records[kind], protocol) for protocol in (3, 4, 4))
         train = train.replace(
@@ -104,12 +107,17 @@ def test_a_damaged_dataset_is_an_error_or_trains(space, kind):
         )
     space.write("dataset.pt", whole)
     space.run(f"{train} whole")
+    refused = 0
     for seed in range(150):
         space.write("dataset.pt", damaged(whole, random.Random(seed)))
         result = space.attempt(f"{train} out")
-        assert result.code == 0 or (result.code == 2 and "dataset.pt" in result.log.splitlines()[-1]), result.log
-        if kind == "ours" and result.code == 0:
+        if result.code:
+            assert result.code == 2, result.log
+            assert "dataset.pt" in result.log.splitlines()[-1]
+            refused += 1
+        elif kind == "ours":
             space.assert_same_weights("whole-1", "out-1")
+    assert refused > 120  # Little of either format can change unnoticed.
 
 
 @pytest.mark.parametrize("opcodes", [b"]r\x00\x00\x00\x04.", b"\x8e" + struct.pack("<Q", 2**30), b"X\x00\x00\x00\x40"])
@@ -133,7 +141,10 @@ def test_a_pickle_cannot_ask_for_much_memory(space, opcodes):
 def test_masking_keeps_its_budget_spares_special_tokens_and_can_be_undone(ids, units, share, seed):
     tokenizer, ids = str2tokenizer["bert"](TokenizerSpec("bert", VOCABULARY), "toy"), np.array(ids)
     corrupted, answers = Masker(DataConfig(mask_prob=share, **units), tokenizer)(ids, np.random.default_rng(seed))
-    assert len({*answers.positions}) == len(answers.positions) <= max(1, round(share * len(ids)))
+    budget = min(max(1, round(share * len(ids))), np.count_nonzero(ids > 3))
+    assert len({*answers.positions}) == len(answers.positions) <= budget
+    if "span_masking" not in units:  # A span may be too long for what is left; each word here is one token.
+        assert len(answers.positions) == budget
     assert not {0, 2, 3} & {*answers.values, *corrupted[answers.positions]}
     corrupted[answers.positions] = answers.values
     assert corrupted.tolist() == ids.tolist()

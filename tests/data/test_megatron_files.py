@@ -12,7 +12,8 @@ from tencentpretrain.data.megatron import IndexedFile
 from tests.support import COMPAT, VOCABULARY, documents, needs_shared, plain, plan_for
 
 FOLDER = COMPAT / "megatron_indexed"
-EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if FOLDER.is_dir() else {}
+NO_CASES = {"datasets": {}, "ict_blocks": {"cases": []}}
+EXPECTED = json.loads((FOLDER / "expected.json").read_text()) if COMPAT.is_dir() else NO_CASES
 TOY = [
     [[VOCABULARY.index(word) for word in line.split()] for line in one.splitlines()]
     for one in documents().split("\n\n")
@@ -36,7 +37,7 @@ def examples(flags):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", EXPECTED.get("datasets", ()))
+@pytest.mark.parametrize("name", EXPECTED["datasets"])
 def test_it_reads_what_megatron_wrote(name):
     file, expected = IndexedFile(FOLDER / f"{name}.idx"), EXPECTED["datasets"][name]
     assert file.dtype.name == expected["dtype"]
@@ -48,7 +49,7 @@ def test_it_reads_what_megatron_wrote(name):
 
 
 @needs_shared
-@pytest.mark.parametrize("case", EXPECTED.get("ict_blocks", {}).get("cases", ()), ids=lambda case: case["seq_length"])
+@pytest.mark.parametrize("case", EXPECTED["ict_blocks"]["cases"], ids=lambda case: case["seq_length"])
 def test_our_blocks_are_megatrons(space, case):
     text, titles = (EXPECTED["datasets"][f"corpus_{key}_sentence"]["documents"] for key in ("text", "title"))
     sentences = [sentence for document in text for sentence in document]
@@ -73,6 +74,7 @@ def test_a_pair_gives_the_examples_of_its_text(space, processor, flags):
     write_pair(space, "toy", [TOY[0], [], *TOY[1:]])
     common = f"--config_path config.json --split 6,3,1 --seq_length 8 {flags}"
     theirs = examples(f"{common} --dataset_path toy --vocab_path vocab.txt")
+    assert [bool(split) for split in theirs] == [True, True, True]
     assert theirs == examples(common)
 
 
@@ -113,4 +115,6 @@ def test_damage_is_a_clear_error_or_harmless(space, suffix, place, byte, truncat
     result = space.attempt(
         "pretrain --config_path config.json --vocab_path vocab.txt --dataset_path toy --output_model_path o --dry_run"
     )
-    assert (result.code == 0 and not truncates) or result.log.splitlines()[-1].startswith("error: toy.")
+    if truncates or result.code:  # The format has no checksums, so a changed byte may be another valid pair.
+        assert result.code == 2, result.log
+        assert result.log.splitlines()[-1].startswith("error: toy.")

@@ -10,7 +10,7 @@ from tencentpretrain.objectives import str2objective
 from tests.rank_objectives import OBJECTIVES
 from tests.support import COMPAT, Result, Workspace, needs_shared, table, torchrun, untimed
 
-pytest.importorskip("deepspeed")
+deepspeed = pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.xdist_group("engines")
 
 STAGES = {f"zero{stage}": f"--deepspeed --deepspeed_config zero{stage}.json" for stage in range(4)}
@@ -137,6 +137,7 @@ def assert_same_run(runs, name, reference, suffix="-5"):
 def gradients(runs, name):
     """After one update, Adam's first moment is a tenth of the raw gradient."""
     state = runs.weights(f"{name}.state/state.pt")["engine"]["optimizer"]
+    assert any(moments["exp_avg"].any() for moments in state.values())
     return {parameter: 10 * moments["exp_avg"] for parameter, moments in state.items()}
 
 
@@ -208,7 +209,12 @@ def test_the_originals_deepspeed_files(runs, name):
     assert "--batch_size 4 wins over train_micro_batch_size_per_gpu 1" in runs.results[name].log
     assert "--precision fp32 wins over fp16.enabled" in runs.results[name].log
     as_is = runs.results[f"{name}_as_is"]
-    assert as_is.code == 0 or "cannot serve fp16.enabled" in as_is.log.splitlines()[-1]
+    if deepspeed.get_accelerator().is_fp16_supported():
+        assert as_is.code == 0, as_is.log
+        assert "cpu in fp16" in as_is.log
+    else:
+        assert as_is.code == 2, as_is.log
+        assert "cannot serve fp16.enabled" in as_is.log.splitlines()[-1]
 
 
 @pytest.mark.parametrize("stage", ["zero0", "zero2"])

@@ -38,8 +38,9 @@ def test_workers_change_nothing_and_validation_never_augments(space):
     space.run(f"{train} --output_model_path helped --loader_workers 1 --resume")
     space.assert_same_weights("alone-8", "helped-8")
     assert untimed(space.metrics("alone")) == untimed(space.metrics("helped"))
-    for split, loader in plan_for(f"--config_path config.json {EVERY_STEP} --split 3,1").loaders.items():
-        first, second = (plain(loader.example(0, np.random.default_rng(seed))) for seed in (0, 1))
+    loaders = plan_for(f"--config_path config.json {EVERY_STEP} --split 3,1").loaders
+    for split in ("train", "valid"):
+        first, second = (plain(loaders[split].example(0, np.random.default_rng(seed))) for seed in (0, 1))
         assert (first == second) == (split == "valid")
 
 

@@ -1,17 +1,19 @@
 """Every registered objective, from corpus to resumed training; and what each draws."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 
 from tencentpretrain.config.bundled import bundled_configs
 from tencentpretrain.trainer import str2dataloader, str2dataset, str2trainer
-from tests.support import VOCABULARY, documents, plan_for, untimed
+from tests.support import ROOT, VOCABULARY, documents, plan_for, untimed
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 SENTINEL = VOCABULARY.index("<extra_id_0>")
 TRAIN = "pretrain --config_path config.json --batch_size 8 --learning_rate 1e-3 --split 80,20"
+FINE_TUNING_CONFIGS = {"sbert/tiny", "vqvae/tiny"}
 
 
 def draw(space, processor, flags="", epochs=1, training=""):
@@ -19,6 +21,7 @@ def draw(space, processor, flags="", epochs=1, training=""):
     space.config_for(processor)
     loader = plan_for(f"--config_path config.json {training}").loaders["train"]
     indices = list(range(len(loader))) * epochs
+    assert indices
     return [loader.example(index, np.random.default_rng(seed)) for seed, index in enumerate(indices)]
 
 
@@ -28,10 +31,16 @@ def uncorrupted(example):
     return ids
 
 
+def test_every_objective_of_the_manual_is_registered():
+    """The tests below take their cases from these tables, so they would not miss an objective that had dropped out."""
+    rows = re.search(r"^\| `--data_processor` .*?\n(.*?)\n\n", (ROOT / "docs/pretraining.md").read_text(), re.M | re.S)
+    documented = {name for row in rows[1].splitlines() for name in re.findall(r"`(\w+)`", row.split("|")[1])}
+    for table in (str2dataset, str2dataloader, str2trainer):
+        assert set(table) == documented
+
+
 @pytest.mark.parametrize("processor", str2trainer)
 def test_it_learns_and_resumes_exactly(space, processor):
-    assert processor in str2dataset
-    assert processor in str2dataloader
     space.dataset(processor)
     space.config_for(processor)
     train = f"{TRAIN} --total_steps 60 --report_steps 7 --eval_steps 20 --accumulation_steps 2"
@@ -40,6 +49,7 @@ def test_it_learns_and_resumes_exactly(space, processor):
     first, *_, last = space.metrics("whole", "valid")
     assert last["loss"] < 0.97 * first["loss"]
     space.run(f"{train} --output_model_path parts --stop_at_step 24")
+    assert not (space.folder / "parts-60").exists()
     space.run(f"{train} --output_model_path parts --resume")
     space.assert_same_weights("whole-60", "parts-60")
     assert untimed(space.metrics("whole")) == untimed(space.metrics("parts"))
@@ -55,11 +65,11 @@ def test_accumulation_equals_one_large_batch(space, processor):
     space.assert_same_weights("one-6", "two-12", atol=1e-5)
 
 
-@pytest.mark.parametrize("name", [name for name in bundled_configs() if name.endswith("tiny")])
+@pytest.mark.parametrize(
+    "name", sorted({name for name in bundled_configs() if name.endswith("tiny")} - FINE_TUNING_CONFIGS)
+)
 def test_tiny_configs_train_as_they_are(space, name):
     values = json.loads(bundled_configs()[name].read_text())
-    if "data_processor" not in values:
-        pytest.skip("a fine-tuning config")
     space.dataset(values["data_processor"])
     flags = "--total_steps 20 --report_steps 10 --batch_size 4 --learning_rate 3e-4 --vqgan_model_path vq"
     space.run(f"pretrain --config_path {name} --output_model_path out {flags}")

@@ -21,6 +21,8 @@ MEDIA_CASES = sorted(
     name for name, processor in PROCESSORS.items() if str2objective[processor].dataset.format.has_media
 )
 CASES = sorted(PROCESSORS.keys() - MEDIA_CASES)
+# The original drew the masks of these and of t5_dynamic at random, so they have no batch to compare with.
+MASKED_IN_TRAINING = ["bert_dynamic", "cls_mlm_dynamic", "mlm_dynamic", "mlm_full_sentences"]
 IDENTICAL = "lm lm_full_sentences lm_json llm_pretrain llm_sft bilm mt prefixlm cls gsg mlm_dynamic mlm_full_sentences"
 IDENTICAL += " t5_dynamic cls_mlm_dynamic"
 
@@ -51,16 +53,30 @@ def test_our_preprocessor_yields_the_same_examples(space, case, monkeypatch):
         patch.chdir(FOLDER)
         space.run(f"preprocess {COMMANDS[case]} --dataset_path {shlex.quote(str(space.folder / 'ours.pt'))}")
     ours, theirs = examples(space, case, "ours.pt"), examples(space, case, FOLDER / case / "dataset.pt")
+    assert len(theirs) == len(json.loads((FOLDER / case / "expected.json").read_text())["records"])
     assert list(map(plain, ours)) == list(map(plain, theirs))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", MASKED_IN_TRAINING)
+def test_records_without_stored_masks_get_ours(space, case):
+    records = json.loads((FOLDER / case / "expected.json").read_text())["records"]
+    for example, ((original, _padding), *_) in zip(
+        examples(space, case, FOLDER / case / "dataset.pt"), records, strict=True
+    ):
+        ids, answers = example.streams["src"].ids.copy(), example.labels["mlm"]
+        assert len(answers.positions) == max(1, round(0.15 * len(ids)))
+        ids[answers.positions] = answers.values
+        assert ids.tolist() == original
+
+
+@pytest.mark.parametrize("case", sorted(set(CASES) - {*MASKED_IN_TRAINING, "t5_dynamic"}))
 def test_records_become_the_rows_of_the_originals_batch(space, case):
     expected = json.loads((FOLDER / case / "expected.json").read_text())
     ours = examples(space, case, FOLDER / case / "dataset.pt")
     assert len(ours) == len(expected["records"])
-    batch = expected.get("batch", {})
-    for row, example in enumerate(ours if batch else ()):
+    batch = expected["batch"]
+    for row, example in enumerate(ours):
+        assert len(example.labels) == sum(key.startswith("tgt") for key in batch.keys() - {"tgt_in", "tgt_seg"})
         for name, (ids, seg) in {"src": ("src", "seg"), "tgt": ("tgt_in", "tgt_seg")}.items():
             if ids in batch:
                 text = example.streams[name]

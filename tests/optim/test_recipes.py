@@ -34,14 +34,19 @@ def test_optimizers_follow_torchs(name):
         torch.optim.AdamW([one for one in theirs.parameters() if one not in hidden], 0.01, (0.8, 0.9), weight_decay=0)
     ]
     references += [torch.optim.Muon(list(hidden), 0.02, weight_decay=0)] if hidden else []
+    starts = [one.detach().clone() for one in ours.parameters()]
     for step in range(1, 6):
         for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
             one.grad = other.grad = torch.randn_like(one)
         set_rate(optimizer, 0.01, step)
         for own in (optimizer, *references):
             own.step()
-    for one, other in zip(ours.parameters(), theirs.parameters(), strict=True):
-        torch.testing.assert_close(one, other, atol=2e-3 if other in hidden else 1e-6, rtol=0)  # Their Muon is in bf16.
+    for one, other, start in zip(ours.parameters(), theirs.parameters(), starts, strict=True):
+        if other in hidden:
+            torch.testing.assert_close(one, other, atol=2e-3, rtol=0)  # Their Muon is in bf16.
+            assert (one - other).norm() < 0.03 * (other - start).norm()
+        else:
+            torch.testing.assert_close(one, other, atol=1e-6, rtol=0)
 
 
 def test_warm_up_hold_and_decay():

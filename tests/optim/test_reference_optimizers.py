@@ -9,7 +9,7 @@ from tencentpretrain.config import OptimConfig
 from tencentpretrain.optim import Schedule, build_optimizer, str2optimizer, str2scheduler
 from tests.test_reference_models import CASES
 
-pytestmark = pytest.mark.skipif(not (CASES / "optim.json").exists(), reason=f"no optim.json in {CASES}")
+pytestmark = pytest.mark.skipif(not CASES.is_dir(), reason=f"no cases in {CASES}")
 
 
 def vectors(section):

@@ -208,6 +208,7 @@ def test_search_and_evaluation(space):
 def test_blocks_and_faiss_find_what_one_product_finds(space, monkeypatch):
     line = f"{SEARCH} --queries_path questions.tsv --top_k 4"
     whole = [(hit["id"], pytest.approx(hit["score"], abs=1e-5)) for hit in hits(space.run(line))]
+    assert len(whole) == 4 * len(QUESTIONS)
     monkeypatch.setattr(index_file, "_BLOCK_ROWS", 3)
     for flags in ("", "--faiss"):
         assert [(hit["id"], hit["score"]) for hit in hits(space.run(f"{line} {flags}"))] == whole
@@ -289,16 +290,21 @@ def test_a_damaged_index_is_an_error_or_unharmed(space, place, truncates):
     place %= len(data)
     space.write("damaged", data[:place] + (b"" if truncates else bytes([data[place] ^ 16]) + data[place + 1 :]))
     result = space.attempt(f"{line} --index_path damaged")
-    assert (
-        result.log.splitlines()[-1].startswith("error: damaged: ") if result.code else result.out == space.run(line).out
-    )
+    if truncates or result.code:
+        assert result.code == 2, result.log
+        assert result.log.splitlines()[-1].startswith("error: damaged: ")
+    else:
+        assert result.out == space.run(line).out
 
 
 @pytest.mark.parametrize("flags", ["", "--biencoder-shared-query-context-model", "--config_path config.json"])
 def test_both_towers_start_from_one_bert(space, flags):
     space.run(f"{PREPROCESS} --corpus_path evidence.tsv --data_processor mlm --dataset_path mlm.pt")
     space.config("bert/tiny", "bert.json", target="mlm")
-    space.run("pretrain --config_path bert.json --dataset_path mlm.pt --output_model_path bert --total_steps 1")
+    # Another seed, or a tower that loaded nothing could draw the same weights.
+    space.run(
+        "pretrain --config_path bert.json --dataset_path mlm.pt --output_model_path bert --total_steps 1 --seed 1"
+    )
     model = plan_for(f"--bert-load bert-1 --biencoder-projection-dim 5 {flags}").model()
     weights, shared = model.state_dict(), model.encoder.encoder_0 is model.encoder.encoder_1
     assert shared == bool(flags)
@@ -353,7 +359,7 @@ def test_a_bad_record_is_named(space):
     space.write("train.json", json.dumps([*dpr(range(2)), {"question": "w1", "positive_ctxs": [{"title": "w1"}]}]))
     tune = "finetune retriever --pretrained_model_path ict-80 --train_path train.json --output_model_path out"
     assert "train.json: $[2].positive_ctxs[0]: expected an object with the key 'text'" in space.error(tune)
-    space.run(f"{tune} --skip_bad_rows")
+    assert "3 rows read, 2 kept" in space.run(f"{tune} --skip_bad_rows").log
     assert space.weights("out")
 
 

@@ -208,7 +208,9 @@ def test_a_grid_search_logs_the_best_and_keeps_no_model(space):
     tune = prepare(space, "classifier").replace("classifier", "classifier_grid") + " --output_model_path out"
     tune += " --batch_size_list 8 --learning_rate_list 0 1e-3 --epochs_num_list 1 8"
     best = "Best Acc. is: 1.0000, on configuration --batch_size 8 --learning_rate 0.001"
-    assert best in space.run(tune).log
+    log = space.run(tune).log
+    assert best in log
+    assert log.count("Trying") == 4
     assert [path.name for path in space.folder.glob("out*")] == ["out.grid.json"]
     again = space.run(f"{tune} --resume").log
     assert best in again

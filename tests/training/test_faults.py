@@ -85,6 +85,7 @@ def test_two_runs_cannot_share_an_output_path(space):
 def test_divergence_names_the_step_and_saves_no_nan(space, rate, cause):
     message = space.error(f"{TRAIN} --output_model_path out --learning_rate {rate} --save_checkpoint_steps 1", code=1)
     saved = list(space.folder.glob("out-*"))
+    assert saved
     assert re.match(f"error: step {len(saved) + 1}: {cause}", message)
     assert all(weight.isfinite().all() for name in saved for weight in space.weights(name).values())
 

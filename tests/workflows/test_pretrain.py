@@ -7,6 +7,7 @@ import re
 import pytest
 import torch
 
+from tencentpretrain.layers.attention import Attention
 from tests.support import DATA, ROOT, needs_shared, plan_for
 
 TRAIN = "pretrain --config_path config.json --batch_size 4 --learning_rate 1e-3 --total_steps 10"
@@ -48,7 +49,8 @@ def test_the_split_is_by_document(space):
 def test_a_separate_validation_dataset_sees_the_same_masks_each_time(space):
     space.dataset("bert", name="valid.pt")
     space.run(f"{OUT} --valid_dataset_path valid.pt --eval_steps 5 --learning_rate 0")
-    assert len({row["loss"] for row in space.metrics("out", "valid")}) == 1
+    first, second, third = (row["loss"] for row in space.metrics("out", "valid"))
+    assert first == second == third
 
 
 def test_a_checkpoint_is_a_flat_state_dict_with_the_originals_names(space):
@@ -87,11 +89,27 @@ def test_other_ways_to_train_learn_and_resume_exactly(space, flags):
     space.assert_same_weights("whole-30", "parts-30")
 
 
-@pytest.mark.parametrize("flag", ["--checkpoint_activations", "--compile"])
-def test_recomputing_and_compiling_change_nothing(space, flag):
+def test_recomputing_runs_each_layer_twice_and_changes_nothing(space, monkeypatch):
+    calls, forward = [], Attention.forward
+
+    def counted(*arguments, **options):
+        calls.append(1)
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(Attention, "forward", counted)
     space.run(OUT)
+    assert len(calls) == 10 * 2  # Steps times layers.
+    calls.clear()
+    space.run(f"{TRAIN} --output_model_path other --checkpoint_activations")
+    assert len(calls) == 2 * 10 * 2
+    space.assert_same_weights("out-10", "other-10", atol=1e-6)
+
+
+def test_compiling_changes_nothing(space):
+    space.run(OUT)
+    torch.compiler.reset()
     with torch.compiler.set_stance(force_backend="aot_eager"):
-        space.run(f"{TRAIN} --output_model_path other {flag}")
+        assert "Compiled in" in space.run(f"{TRAIN} --output_model_path other --compile").log
     space.assert_same_weights("out-10", "other-10", atol=1e-6)
 
 

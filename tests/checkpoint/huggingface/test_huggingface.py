@@ -53,7 +53,7 @@ def test_import_and_export_agree_with_transformers(space, name):
     exported = load_whole("exported")
     assert type(exported) is type(theirs)
     assert_close(their_outputs(exported, inputs), expected)
-    assert "Classification" not in type(theirs).__name__ or exported.config.id2label == theirs.config.id2label
+    assert exported.config.id2label == theirs.config.id2label
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 
 import pytest
 import torch
+from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from PIL import Image
 
 from tencentpretrain.config import TokenizerConfig
@@ -19,6 +20,19 @@ LARGER += ["HuggingFaceTB/SmolLM2-135M-Instruct"]
 TEXTS = ["translate English to German: The house is wonderful.", "Hello", "In 1999, Zoë's café cost $3.50 (中文)!  Why"]
 
 
+def is_hub_unreachable(error):
+    """Whether the network or the hub's servers failed, as opposed to a wrong name, a refusal or a fault of ours."""
+    while error is not None:
+        if isinstance(error, HfHubHTTPError):
+            return error.response.status_code >= 500
+        # By name, because the releases of huggingface_hub use different HTTP libraries.
+        is_network_error = any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+        if is_network_error or isinstance(error, OfflineModeIsEnabled):
+            return True
+        error = error.__cause__
+    return False
+
+
 @pytest.mark.parametrize("name", SMALLEST + LARGER)
 def test_ids_logits_export_and_greedy_text_equal_transformers(space, name):
     if name in LARGER and not os.environ.get("ALL_MODELS"):
@@ -26,7 +40,9 @@ def test_ids_logits_export_and_greedy_text_equal_transformers(space, name):
     try:
         fetch(f"hf:{name}")
     except InputError as error:
-        pytest.skip(str(error))
+        if is_hub_unreachable(error):
+            pytest.skip(str(error))
+        raise
     architecture = transformers.AutoConfig.from_pretrained(name).architectures[0]
     theirs = getattr(transformers, architecture).from_pretrained(name, dtype=torch.float32).eval()
     their_tokenizer, tokenizer = (
