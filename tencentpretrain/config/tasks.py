@@ -43,7 +43,7 @@ class SpeechConfig(TextToTextConfig):
     tgt_seq_length: int = option(50, "most tokens in a transcript", minimum=2)
 
 
-class TranscribeConfig(Config):
+class TranscribeConfig(TextToTextConfig):
     """Transcripts"""
 
     tgt_seq_length: int = option(100, "most tokens in a transcript; checkpoints carry theirs", minimum=2)

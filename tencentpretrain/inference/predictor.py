@@ -1,6 +1,5 @@
 """Run a fine-tuned model over a file. Rows stream through, so memory does not grow with it."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, islice, tee
@@ -18,8 +17,6 @@ from tencentpretrain.runtime.hardware import inference_hardware
 from tencentpretrain.tasks import Task
 from tencentpretrain.tasks.base import Item, Result
 
-logger = logging.getLogger(__name__)
-
 _SORTED_BATCHES = 8
 
 Mode = Callable[[], AbstractContextManager[Any]]
@@ -27,25 +24,25 @@ Mode = Callable[[], AbstractContextManager[Any]]
 
 
 class Predictor:
-    """A fine-tuned model, with the tokenizer and labels that it was trained on."""
+    """A predictor runs a fine-tuned model with the tokenizer and labels that it was trained on."""
 
     def __init__(self, task_class: type[Task], source: ModelSource) -> None:
         self.task = task = task_class(source, training=False)
         task.restore()
-        self._hardware = inference_hardware(task.settings["precision"])
+        self._hardware = inference_hardware(task.running.precision)
         self._model = trained_model(source, task.config).to(self._hardware.device)
         task.settings.mark_needless(["dropout"], "prediction has no dropout")
         task.settings.log_needless()
 
     def results(self, items: Iterable[Item]) -> Iterator[Result]:
+        """Yield a result per item, in their order."""
         items, ahead = tee(items)
         examples = chain.from_iterable(item.examples for item in ahead)
-        return with_outputs(
-            items, run_examples(self.task, self._model, examples, self._hardware.device, self._hardware.predicting)
-        )
+        outputs = run_examples(self.task, self._model, examples, self._hardware.device, self._hardware.predicting)
+        return with_outputs(items, outputs)
 
     def rows_of(self, path: str, tally: Tally) -> Iterator[Result | None]:
-        """A result per row of the file; None for one that was skipped."""
+        """Yield a result per row of the file, and None for a row that was skipped."""
         items = tqdm(self.task.items(self.task.rows(path, tally), tally), unit="row", disable=None, leave=False)
         numbered, ahead = tee((tally.read, item) for item in items)
         written = 0
@@ -58,14 +55,15 @@ class Predictor:
 
 
 def with_outputs(items: Iterable[Item], outputs: Iterator[Any]) -> Iterator[Result]:
+    """Give each item as many of the outputs, in order, as it has examples."""
     return (Result(item, list(islice(outputs, len(item.examples)))) for item in items)
 
 
 def run_examples(
     task: Task, model: nn.Module, examples: Iterable[Drawn], device: torch.device, mode: Mode
 ) -> Iterator[Any]:
-    """An output per example, in their order. Within a window, those of like length share a batch."""
-    batch_size = task.settings["batch_size"]
+    """Yield an output per example, in their order. Within a window, those of like length share a batch."""
+    batch_size = task.running.batch_size
     for window in in_groups((draw(example, None) for example in examples), _SORTED_BATCHES * batch_size):
         outputs: dict[int, Any] = {}
         for members in in_groups(_by_length(window), batch_size):

@@ -21,15 +21,8 @@ from tencentpretrain.tasks.text2text import TextToTextTask
 
 __all__ = ["Task", "str2task"]
 
-_TASKS: list[type[Task]] = [
-    ClassifierTask,
-    MultitaskTask,
-    MultiLabelTask,
-    SiameseTask,
-    PromptTask,
-    RegressionTask,
-    DbqaTask,
-]
-_TASKS += [SimcseTask, NerTask, CmrcTask, C3Task, ChidTask, TextToTextTask, RetrieverTask]
-_TASKS += [ImageClassifierTask, ZeroShotTask, ImageTokenizerTask, SpeechToTextTask]
+_CLASSIFIERS = (ClassifierTask, MultitaskTask, MultiLabelTask, SiameseTask, PromptTask, RegressionTask, DbqaTask)
+_OTHER_TEXT_TASKS = (SimcseTask, NerTask, CmrcTask, C3Task, ChidTask, TextToTextTask, RetrieverTask)
+_MEDIA_TASKS = (ImageClassifierTask, ZeroShotTask, ImageTokenizerTask, SpeechToTextTask)
+_TASKS: tuple[type[Task], ...] = (*_CLASSIFIERS, *_OTHER_TEXT_TASKS, *_MEDIA_TASKS)
 str2task: Registry[type[Task]] = Registry("task", {task.name: task for task in _TASKS})

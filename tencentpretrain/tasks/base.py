@@ -16,6 +16,11 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.data import ReadingConfig
+from tencentpretrain.config.run import FinetuneConfig
+from tencentpretrain.config.settings import Kind
+from tencentpretrain.config.tasks import ScoresConfig
+from tencentpretrain.config.tools import LoadConfig
 from tencentpretrain.data.example import Drawn, Example, Text, join
 from tencentpretrain.data.media.listing import media_rows
 from tencentpretrain.data.source import RowSource
@@ -38,7 +43,7 @@ _OF_LANGUAGE_MODELS = ("has_lmtarget_bias", "prefix_lm_loss", "label_smoothing",
 
 
 class Item(NamedTuple):
-    """A row, encoded. A long one may need several examples."""
+    """An item is one encoded row. A long row may need several examples."""
 
     cells: Cells
     examples: Sequence[Drawn]
@@ -46,17 +51,23 @@ class Item(NamedTuple):
 
 
 class Result(NamedTuple):
+    """A result pairs an item with the model's outputs for it."""
+
     item: Item
     outputs: list[Any]  # One per example.
 
 
 class Table(NamedTuple):
+    """A table holds the rows of one split, with the tally of what was wrong in them."""
+
     name: str
     rows: list[TableRow]
     tally: Tally
 
 
 class Task(ABC):
+    """A task reads rows, encodes them for the model, and turns the model's outputs into predictions and scores."""
+
     name: ClassVar[str]
     target: str
     """Its head, in str2target."""
@@ -76,6 +87,8 @@ class Task(ABC):
     keeps_last = False
     """Whether the last model is saved rather than the best."""
     saves_epochs: ClassVar[bool] = False
+    has_general_head: ClassVar[bool] = False
+    """Whether its head is the same whatever the labels are, so that a stored one is always kept."""
     original_tokenizer: ClassVar[str] = "bert"
     """The kind that the original's script always uses, and so its fine-tuned checkpoints need."""
     encodes_otherwise: ClassVar[bool] = False
@@ -83,6 +96,8 @@ class Task(ABC):
 
     def __init__(self, source: ModelSource, training: bool) -> None:
         self.source, self.settings, self.training = source, source.settings, training
+        self._built: dict[type, Any] = {}
+        self.reading = self.group(ReadingConfig)
         self.is_original = not training and not source.about
         """Whether the original fine-tuned the model, whose way of encoding must then be kept."""
         has_head = any(name.startswith("output_layer") for name in source.tensors)
@@ -93,36 +108,44 @@ class Task(ABC):
                 source.stored[0],
             )
         # A missing library must not show only after the first epoch.
-        self.library: Any = (
-            import_extra(self.scorer, "metrics", f"scoring {self.name}") if training and self.scorer else None
-        )
+        if training and self.scorer:
+            self.library: Any = import_extra(self.scorer, "metrics", f"scoring {self.name}")
         self.towers = self.choose_towers()
-        kind = self.original_tokenizer if self.is_original else "bert"
-        has_text = self.reads != ("patch",)
-        self.tokenizer = (
-            choose_tokenizer(self.settings, [source.stored], kind=kind)
-            if has_text
-            else no_text_tokenizer(self.settings)
-        )
-        self.settings.mark_needless(["seq_length"] * (not has_text), "there is no text")
-        self.seq_length: int = self.settings["seq_length"]
+        if self.reads == ("patch",):
+            self.tokenizer = no_text_tokenizer(self.settings)
+            self.settings.mark_needless(["seq_length"], "there is no text")
+        else:
+            kind = self.original_tokenizer if self.is_original else "bert"
+            self.tokenizer = choose_tokenizer(self.settings, [source.stored], kind=kind)
+        # LoadConfig has what training and prediction share, and needs no files. The towers may have set seq_length.
+        self.running = self.group(LoadConfig)
+        self.seq_length = self.running.seq_length
         self.columns: dict[str, bool] | None = None if training else source.about.get("columns")
         """The inputs that the model was trained on, if that is known, and whether every row had each."""
+
+    def group(self, kind: type[Kind]) -> Kind:
+        """Return a group of the settings. It is built at first use, since prediction lacks the flags of training."""
+        if kind not in self._built:
+            self._built[kind] = self.settings.build(kind)
+        return self._built[kind]
 
     # Reading.
 
     def tables(self) -> dict[str, Table]:
-        """The labelled rows of train and, if there are any, of dev and test."""
-        paths = {split: self.settings[f"{split}_path"] for split in ("train", "dev", "test")}
+        """Return the labelled rows of train and, if there are any, of dev and test."""
+        files = self.group(FinetuneConfig)
+        paths = {"train": files.train_path, "dev": files.dev_path, "test": files.test_path}
         return {split: self.table(path, split) for split, path in paths.items() if path}
 
     def table(self, path: RowSource, split: str, tally: Tally | None = None) -> Table:
-        tally = tally or Tally(self.settings["skip_bad_rows"])
+        """Read the labelled rows of one split, of which there must be at least one."""
+        tally = tally or Tally(self.reading.skip_bad_rows)
         if not (rows := list(self.labelled_rows(path, split, tally))):
             raise InputError(f"{path}: has no usable row")
         return Table(str(path), rows, tally)
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
+        """Yield the rows that have a label, and report the others to `tally`."""
         for row in self.rows(path, tally, self.label_columns(split)):
             if row.cells[self.label_column].strip():
                 yield row
@@ -130,16 +153,19 @@ class Task(ABC):
                 tally.bad_row(f"{row.place}: the {self.label_column} is empty")
 
     def label_columns(self, split: str) -> list[str]:
+        """Return the columns that a labelled row of this split needs besides the inputs."""
         return [self.label_column]
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        """Yield the rows with the task's input columns, and with the columns `labels`."""
         columns = self.columns or dict.fromkeys(self.inputs, True) | dict.fromkeys(self.optional_inputs, False)
         required, optional = ([name for name in columns if columns[name] == always] for always in (True, False))
         if "path" in required:
-            return media_rows(path, [*labels, *required], optional, tally, self.settings["encoding"])
-        return read_table(path, [*labels, *required], optional, tally, self.settings["encoding"], self.list_columns)
+            return media_rows(path, [*labels, *required], optional, tally, self.reading.encoding)
+        return read_table(path, [*labels, *required], optional, tally, self.reading.encoding, self.list_columns)
 
     def items(self, rows: Iterable[TableRow], tally: Tally) -> Iterator[Item]:
+        """Encode the rows. `tally` counts them, and decides whether a bad one is skipped or ends the run."""
         for row in rows:
             with tally.guard(row.place):
                 item = self.encode(row.cells, tally)
@@ -148,41 +174,45 @@ class Task(ABC):
 
     def learn(self, tables: dict[str, Table]) -> None:
         """Take from the training rows what the model must know, such as the labels."""
-        self.columns = self._columns_of(tables["train"])
+        train = tables["train"]
+        self.columns = self._columns_of(train)
+        needed = {name for name, always in self.columns.items() if always}
         for table in tables.values():
-            own, needed = self._columns_of(table), {name for name, always in self.columns.items() if always}
+            own = self._columns_of(table)
             if not needed <= own.keys() <= self.columns.keys():
-                raise InputError(
-                    f"{table.name}: has the columns {[*own]}, but {tables['train'].name} has {[*self.columns]}"
-                )
+                raise InputError(f"{table.name}: has the columns {[*own]}, but {train.name} has {[*self.columns]}")
 
     def restore(self) -> None:
-        """Take the same from the checkpoint."""
+        """Take from the checkpoint what `learn` once took from the training rows."""
         if (stored := self.source.about.get("task", self.name)) != self.name:
             raise InputError(f"{self.source.stored[0]}: is a model for {stored}, not for {self.name}")
 
     def about(self) -> dict[str, Any]:
-        """What `restore` will read."""
+        """Return what a checkpoint must record for `restore`."""
         settings = {"seq_length": self.seq_length}
         return {"tokenizer": self.tokenizer.to_dict(), "task": self.name, "columns": self.columns, "settings": settings}
 
     # The model.
 
     def choose_towers(self) -> dict[str, Any]:
-        if self.settings["encoder"] == "dual" and not self.needs_dual:
+        """Return the settings that give the model two towers, if this task needs them."""
+        if not self.needs_dual and self.source.described.encoder == "dual":
             raise InputError("this task has one input, but the dual encoder takes two")
         return choose_towers(self.source, self.shares_towers) if self.needs_dual and len(self.reads) == 1 else {}
 
     @functools.cached_property
     def config(self) -> ModelConfig:
-        """Known once the task has learnt or been restored."""
+        """The architecture is known once the task has learnt or been restored."""
         return self.model_config()
 
     def model_config(self, **decided: Any) -> ModelConfig:
-        """The embedding and encoder of the config, under the task's head."""
+        """Return the architecture: the config's embedding and encoder, under the task's head."""
         decided = {"target": (self.target,), "decoder": None} | self.towers | decided
-        unused = ("target", *(() if decided["decoder"] else (*_OF_DECODERS, *_OF_LANGUAGE_MODELS)))
-        unused += ("tie_weights",) * (not self.needs_dual and self.target not in ("mlm", "lm"))
+        unused = ["target"]
+        if not decided["decoder"]:
+            unused += [*_OF_DECODERS, *_OF_LANGUAGE_MODELS]
+        if not self.needs_dual and self.target not in ("mlm", "lm"):
+            unused.append("tie_weights")
         self.settings.mark_needless(unused, "the task brings its own head")
         if self.target != "ner":  # A checkpoint may come with one.
             decided["crf_target"] = False
@@ -192,20 +222,22 @@ class Task(ABC):
         return config
 
     def new_model(self, is_resumed: bool) -> Model:
-        """With its starting weights."""
-        fresh_heads = [self.target] * (not is_resumed and not self.keeps_stored_head())
-        return starting_model(self.source, self.config, self.settings["seed"], fresh_heads=fresh_heads)
+        """Build the model to train, with its starting weights."""
+        keeps_head = is_resumed or self.has_general_head or self.keeps_stored_head()
+        fresh_heads = [] if keeps_head else [self.target]
+        return starting_model(self.source, self.config, self.group(FinetuneConfig).seed, fresh_heads=fresh_heads)
 
     def keeps_stored_head(self) -> bool:
-        """Whether a head in the starting checkpoint means what this run's does."""
+        """Return whether a head in the starting checkpoint means what this run's does."""
         own = self.about()
         return all(self.source.about.get(key, own.get(key)) == own.get(key) for key in ("task", "labels"))
 
     def forward(self, batch: Batch, model: nn.Module) -> Terms:
+        """Return the loss terms of a labelled batch."""
         return model(batch)
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
-        """An output per example, on the host."""
+        """Return an output per example, on the host."""
         (logits,) = self.logits(model, batch).values()
         return logits.unbind()
 
@@ -213,48 +245,54 @@ class Task(ABC):
 
     @abstractmethod
     def encode(self, cells: Cells, tally: Tally) -> Item:
-        """With labels if the row has them. Raises InputError if the row cannot be used."""
+        """Encode a row, with its labels if it has them. Raise InputError if the row cannot be used."""
 
     @abstractmethod
     def decode(self, result: Result) -> Any:
-        """The prediction, as the Python API returns it."""
+        """Return the prediction as the Python API gives it."""
 
     @abstractmethod
     def score(self, results: Sequence[Result]) -> Metrics:
-        """Also logs the scores. If `loss` is not among them, another pass measures it."""
+        """Log and return the scores. If `loss` is not among them, another pass measures it."""
 
     def header(self) -> list[str]:
-        return ["label"]
+        """Return the columns of the prediction file; with none, the file has no header."""
+        scores = self.group(ScoresConfig)
+        columns = {"label": True, "logits": scores.output_logits, "prob": scores.output_prob}
+        return [name for name, is_wanted in columns.items() if is_wanted]
 
     def cells(self, result: Result) -> list[str]:
+        """Return a result's row of the prediction file."""
         return [str(self.decode(result))]
 
     def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
-        """A skipped row is None and gets empty cells, so that the predictions stay aligned with the table."""
-        header = self.header()
-        file.write(_table_line(header) if header else b"")
+        """Write the prediction file. A skipped row is None and gets empty cells, so that the rows stay aligned."""
+        if header := self.header():
+            file.write(_table_line(header))
         for result in results:
             file.write(_table_line(self.cells(result) if result else [""] * len(header)))
 
     # For subclasses.
 
     def tokenize(self, text: str, tally: Tally) -> list[int]:
+        """Return the ids of a text, and count its unknown tokens in `tally`."""
         ids = self.tokenizer.encode(text)
         tally.count_tokens(ids, self.tokenizer.find_special("unk"))
         return ids
 
     def frame(self, texts: Iterable[str], tally: Tally) -> tuple[Text, bool]:
-        """One text or a pair between their special tokens, and whether seq_length cut them."""
+        """Return one text or a pair between their special tokens, and whether seq_length cut them."""
         framed = self.tokenizer.frame([self.tokenize(text, tally) for text in texts], self.seq_length)
         return Text(join(framed.ids), framed.first_segment), framed.was_cut
 
     def frame_row(self, cells: Cells, tally: Tally) -> Text:
+        """Frame a row's text_a and text_b, and count the row in `tally` if it was cut."""
         text, was_cut = self.frame((cells[column] for column in ("text_a", "text_b") if column in cells), tally)
         tally.truncated += was_cut
         return text
 
     def logits(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
-        """On the host."""
+        """Return the model's outputs on the host, or raise Diverged if they are not finite."""
         logits = {name: values.float().cpu() for name, values in model(batch, predict=True).items()}
         if not all((values < float("inf")).all() for values in logits.values()):  # Heads pad with -inf.
             raise Diverged("the model's outputs are not finite")

@@ -11,6 +11,7 @@ from torch import nn
 from tencentpretrain.batch import Batch, Ints
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.tasks import ChoicesConfig, IdiomAnswersConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.records import Record, read_records
 from tencentpretrain.data.source import RowSource
@@ -25,6 +26,8 @@ _BLANK = re.compile(r"(#idiom\d+#)")
 
 
 class ChoiceTask(Task):
+    """Scores each choice as a sequence of its own, and picks the best."""
+
     target = "choice"
     metric = "acc"
     encodes_otherwise = True
@@ -34,18 +37,20 @@ class ChoiceTask(Task):
         return [own[: len(example.texts("src"))] for own, example in zip(logits, examples, strict=True)]
 
     def picks(self, result: Result) -> list[int]:
-        """A choice for each of the item's examples."""
+        """Return a choice for each of the item's examples."""
         return [int(logits.argmax()) for logits in result.outputs]
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        answered = [
-            one for result in results for one in zip(result.outputs, self.picks(result), result.item.notes, strict=True)
-        ]
+        answered: list[tuple[torch.Tensor, int, int]] = []
+        for result in results:
+            answered += zip(result.outputs, self.picks(result), result.item.notes, strict=True)
         loss = sum(-logits.log_softmax(0)[gold].item() for logits, _, gold in answered) / len(answered)
         return {"loss": loss, **accuracy([pick == gold for _, pick, gold in answered])}
 
 
 class C3Task(ChoiceTask):
+    """Picks the answer to a question on a passage, from JSON in C3's layout."""
+
     name = "c3"
     inputs = ("passage", "question", "choice")
 
@@ -53,17 +58,14 @@ class C3Task(ChoiceTask):
         return self.rows(path, tally, ["answer"])
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        for number, record in enumerate(read_records(path, self.settings["encoding"], tally)):
+        for number, record in enumerate(read_records(path, self.reading.encoding, tally)):
             with tally.guard():
                 if len(parts := record.items()) < 2:
                     raise InputError(f"{record.place}: expected a list of the passage's lines and its questions")
                 name, passage = parts[2].value if len(parts) > 2 else number, "\n".join(parts[0].texts())
                 for at, one in enumerate(parts[1].items()):
-                    cells: Cells = {
-                        "passage": passage,
-                        "question": one.key("question").text(),
-                        "choice": one.key("choice").texts(),
-                    }
+                    question, choices = one.key("question").text(), one.key("choice").texts()
+                    cells: Cells = {"passage": passage, "question": question, "choice": choices}
                     cells |= {label: one.key(label).text() for label in labels}
                     yield TableRow(one.place, cells | {"id": one.value.get("id", f"{name}-{at}")})
 
@@ -73,21 +75,19 @@ class C3Task(ChoiceTask):
         if not choices or ("answer" in cells and cells["answer"].strip().lower() not in spelled):
             raise InputError("the answer is not among the choices")
         gold = spelled.index(cells["answer"].strip().lower()) if "answer" in cells else 0
+        texts = [cells["question"], cells["passage"]]
         if self.is_original:
-            choices = [*spelled, *["No Answer"] * (self.settings["max_choices_num"] - len(choices))]
-        question, passage = (
-            self.tokenize(cells[name].lower() if self.is_original else cells[name], tally)
-            for name in ("question", "passage")
-        )
+            choices = spelled + ["No Answer"] * (self.group(ChoicesConfig).max_choices_num - len(choices))
+            texts = [text.lower() for text in texts]
+        question, passage = (self.tokenize(text, tally) for text in texts)
         firsts = ([*self.tokenize(choice, tally), self.tokenizer.special("sep"), *question] for choice in choices)
         framed = [self.tokenizer.frame([first, passage], self.seq_length) for first in firsts]
         tally.truncated += any(one.was_cut for one in framed)
         return Item(cells, [_example([Text(join(one.ids), one.first_segment) for one in framed], gold)], [gold])
 
     def model_config(self, **decided: Any) -> ModelConfig:
-        self.settings.mark_needless(
-            ["max_choices_num"] * (not self.is_original), "every choice is scored, and no others"
-        )
+        if not self.is_original:
+            self.settings.mark_needless(["max_choices_num"], "every choice is scored, and no others")
         return super().model_config(**decided)
 
     def decode(self, result: Result) -> int:
@@ -99,35 +99,34 @@ class C3Task(ChoiceTask):
 
 
 class ChidTask(ChoiceTask):
+    """Picks an idiom for each blank of some passages, which share their candidates."""
+
     name = "chid"
     inputs = ("content", "candidates")
     original_tokenizer = "char"
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
-        if (source := self.settings[f"{split}_answer_path"]) is None:
+        files = self.group(IdiomAnswersConfig)
+        sources = {"train": files.train_answer_path, "dev": files.dev_answer_path, "test": files.test_answer_path}
+        if (source := sources[split]) is None:
             raise InputError(f"{path}: needs its answers in --{split}_answer_path")
         answers = read_object(source)
         for place, cells in self.rows(path, tally):
             blanks = [blank for passage in cells["content"] for blank in _BLANK.findall(passage)]
-            if lacking := [
-                one
-                for one in blanks
-                if type(answers.get(one)) is not int or not 0 <= answers[one] < len(cells["candidates"])
-            ]:
+            numbers = range(len(cells["candidates"]))
+            if lacking := [one for one in blanks if type(answers.get(one)) is not int or answers[one] not in numbers]:
                 tally.bad_row(f"{place}: {source} has no candidate's number for {lacking[0]}")
             else:
                 yield TableRow(place, cells | {"answers": [answers[blank] for blank in blanks]})
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        for record in read_records(path, self.settings["encoding"], tally):
+        for record in read_records(path, self.reading.encoding, tally):
             with tally.guard():
                 yield TableRow(record.place, {name: record.key(name).texts() for name in self.inputs})
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
-        candidates, mask = (
-            [self.tokenize(idiom, tally) for idiom in cells["candidates"]],
-            [self.tokenizer.special("mask")],
-        )
+        candidates = [self.tokenize(idiom, tally) for idiom in cells["candidates"]]
+        mask = [self.tokenizer.special("mask")]
         sides = []
         for passage in Record("content", cells["content"]).texts():
             parts = [mask if at % 2 else self.tokenize(part, tally) for at, part in enumerate(_BLANK.split(passage))]
@@ -143,15 +142,14 @@ class ChidTask(ChoiceTask):
 
     def _text(self, candidate: list[int], left: Ints, right: Ints, room: int) -> Text:
         kept, sep = min(len(left), max(room // 2, room - len(right))), self.tokenizer.special("sep")
-        ids = join(self.tokenizer.opening, candidate, sep, left[len(left) - kept :], sep, right[: room - kept], sep)[
-            : self.seq_length
-        ]
+        whole = join(self.tokenizer.opening, candidate, sep, left[len(left) - kept :], sep, right[: room - kept], sep)
+        ids = whole[: self.seq_length]
         if self.is_original:  # It puts everything in the padding's segment, and so attends to the padding too.
             return Text(join(ids, [self.tokenizer.pad_id] * (self.seq_length - len(ids))), segment=0)
         return Text(ids, len(self.tokenizer.opening) + len(candidate) + 1)
 
     def picks(self, result: Result) -> list[int]:
-        """The surest pairs first, and each candidate once for as long as any is left."""
+        """Take the surest pairs first, and each candidate once for as long as any is left."""
         logits, picks = torch.stack(result.outputs), super().picks(result)
         for _ in range(min(logits.shape)):
             blank, candidate = divmod(int(logits.argmax()), logits.shape[1])
@@ -168,6 +166,5 @@ class ChidTask(ChoiceTask):
 
 
 def _example(choices: list[Text], gold: int) -> Example:
-    return Example(
-        {"src": choices}, {"choice": Answers.of_sequence(gold), "choices": Answers.of_sequence(len(choices))}
-    )
+    labels = {"choice": Answers.of_sequence(gold), "choices": Answers.of_sequence(len(choices))}
+    return Example({"src": choices}, labels)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.tasks import SoftTargetsConfig
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import LabelSet, parse_number
 from tencentpretrain.data.table import TableRow
@@ -27,6 +28,8 @@ _LARGEST_PRINTED_MATRIX = 30
 
 
 class ClassifierTask(Task):
+    """Picks one class for a text or a pair. Tasks with a head of the same shape derive from it."""
+
     name = "classifier"
     target = "classifier"
     metric = "acc"
@@ -37,12 +40,10 @@ class ClassifierTask(Task):
     """transformers' word for a head of this shape that does not pick one class."""
     labels: LabelSet
 
-    @property
-    def has_soft_targets(self) -> bool:
-        return "soft_targets" in self.settings and self.settings["soft_targets"]
-
     def label_columns(self, split: str) -> list[str]:
-        return ["label", *["logits"] * (self.has_soft_targets and split == "train")]
+        if split == "train" and self.group(SoftTargetsConfig).soft_targets:
+            return ["label", "logits"]
+        return ["label"]
 
     def learn(self, tables: dict[str, Table]) -> None:
         super().learn(tables)
@@ -50,6 +51,7 @@ class ClassifierTask(Task):
         self._check_labels_num(tables["train"].name)
 
     def find_labels(self, table: Table) -> LabelSet:
+        """Return the labels that the training table uses."""
         return classes_of(table.name, table.rows)
 
     def restore(self) -> None:
@@ -69,7 +71,9 @@ class ClassifierTask(Task):
         return super().about() | {"labels": self.labels.names} | kind
 
     def model_config(self, **decided: Any) -> ModelConfig:
-        return super().model_config(labels_num=len(self.labels), **decided)
+        if not self.has_general_head:
+            decided["labels_num"] = len(self.labels)
+        return super().model_config(**decided)
 
     def keeps_stored_head(self) -> bool:
         head, about = self.source.tensors.get(self.class_layer), self.source.about
@@ -81,6 +85,7 @@ class ClassifierTask(Task):
         return Item(cells, [Example({"src": self.frame_row(cells, tally)}, labels)])
 
     def answers(self, cells: Cells) -> dict[str, Answers]:
+        """Return what the model should learn from a labelled row, by loss term."""
         answers = {"cls": Answers.of_sequence(self.labels.number(cells["label"]))}
         if "logits" in cells:
             if len(scores := list(map(parse_number, cells["logits"].split()))) != len(self.labels):
@@ -91,11 +96,9 @@ class ClassifierTask(Task):
     def forward(self, batch: Batch, model: nn.Module) -> Terms:
         if "soft" not in batch.labels:
             return model(batch)
-        logits, share = model(batch, predict=True)["cls"].float(), self.settings["soft_alpha"]
-        hard, soft = (
-            cross_entropy(logits, batch.labels["cls"].values),
-            (logits - batch.labels["soft"].values).square().mean(1),
-        )
+        logits, share = model(batch, predict=True)["cls"].float(), self.group(SoftTargetsConfig).soft_alpha
+        hard = cross_entropy(logits, batch.labels["cls"].values)
+        soft = (logits - batch.labels["soft"].values).square().mean(1)
         return {"cls": hard._replace(total=share * soft.sum() + (1 - share) * hard.total)}
 
     def decode(self, result: Result) -> Any:
@@ -105,26 +108,25 @@ class ClassifierTask(Task):
         gold = [self.labels.number(result.item.cells["label"]) for result in results]
         return score_classes(self.labels, torch.stack([result.outputs[0] for result in results]), torch.tensor(gold))
 
-    def header(self) -> list[str]:
-        return ["label"] + ["logits"] * self.settings["output_logits"] + ["prob"] * self.settings["output_prob"]
-
     def cells(self, result: Result) -> list[str]:
-        logits, settings = result.outputs[0], self.settings
-        vectors = [logits] * settings["output_logits"] + [self.chances(logits)] * settings["output_prob"]
-        return [self.label_cell(result), *(" ".join(map(str, vector.tolist())) for vector in vectors)]
+        vectors = {"logits": result.outputs[0], "prob": self.chances(result.outputs[0])}
+        return [self.label_cell(result), *(" ".join(map(str, vectors[name].tolist())) for name in self.header()[1:])]
 
     def label_cell(self, result: Result) -> str:
-        return self.decode(result)
+        """Spell a prediction for the column label."""
+        return str(self.decode(result))
 
     def chances(self, logits: Tensor) -> Tensor:
+        """Turn one row's logits into probabilities."""
         return logits.softmax(0)
 
     def _check_labels_num(self, source: object) -> None:
-        if self.settings.is_given("labels_num") and self.settings["labels_num"] != len(self.labels):
+        if self.settings.is_given("labels_num") and self.source.described.labels_num != len(self.labels):
             raise InputError(f"{source}: has {len(self.labels)} labels, not {self.settings.describe('labels_num')}")
 
 
 def classes_of(path: str, rows: Sequence[TableRow]) -> LabelSet:
+    """Return the classes that the rows use, and warn of labels that look like mistakes."""
     counts = Counter(row.cells["label"].strip() for row in rows)
     labels = LabelSet.of(counts)
     if len(labels) < 2:
@@ -143,6 +145,7 @@ def classes_of(path: str, rows: Sequence[TableRow]) -> LabelSet:
 
 
 def score_classes(labels: LabelSet, logits: Tensor, gold: Tensor) -> Metrics:
+    """Log the confusion matrix and each class's scores, and return the loss, accuracy and macro F1."""
     predicted, classes, matrix = logits.argmax(1), len(labels), {}
     if classes <= _LARGEST_PRINTED_MATRIX:
         confusion = torch.bincount(predicted * classes + gold, minlength=classes**2).view(classes, classes)
@@ -160,6 +163,7 @@ def score_classes(labels: LabelSet, logits: Tensor, gold: Tensor) -> Metrics:
 
 
 def accuracy(is_right: Sequence[bool]) -> Metrics:
+    """Log and return the share of right answers."""
     correct, total = sum(is_right), len(is_right)
     logger.info("Acc. (Correct/Total): %.4f (%d/%d) ", correct / total, correct, total)
     return {"acc": correct / total}

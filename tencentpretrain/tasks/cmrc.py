@@ -7,13 +7,14 @@ import re
 import string
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.config.tasks import WindowsConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.records import read_records, squad_questions
 from tencentpretrain.data.source import RowSource
@@ -36,6 +37,8 @@ class _Window(NamedTuple):
 
 
 class CmrcTask(Task):
+    """Finds where the answer to a question starts and ends in its passage."""
+
     name = target = "cmrc"
     metric = "avg"
     encodes_otherwise = True
@@ -55,19 +58,18 @@ class CmrcTask(Task):
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         seen: set[str] = set()
-        for record in read_records(path, self.settings["encoding"], tally):
+        for record in read_records(path, self.reading.encoding, tally):
             for one in squad_questions(record, tally):
                 if (name := one.id or str(len(seen))) in seen and not labels:
                     tally.bad_row(f"{one.place}: the id {name!r} is used twice")
                     continue
                 seen.add(name)
-                yield TableRow(
-                    one.place, {"id": name, "question": one.question, "context": one.context, "answers": one.answers}
-                )
+                cells = {"id": name, "question": one.question, "context": one.context, "answers": one.answers}
+                yield TableRow(one.place, cells)
 
     def about(self) -> dict[str, Any]:
         about = super().about()
-        about["settings"]["doc_stride"] = self.settings["doc_stride"]
+        about["settings"]["doc_stride"] = self.group(WindowsConfig).doc_stride
         return about
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
@@ -75,15 +77,17 @@ class CmrcTask(Task):
             self._latest = cells["context"], self.tokenizer.encode_with_spans(cells["context"])
         question, tokens = self.tokenize(cells["question"], tally), self._latest[1]
         tally.count_tokens(ids := [token.id for token in tokens], self.tokenizer.find_special("unk"))
-        longest = (
-            self.seq_length - 4 if self.is_original and len(question) < self.seq_length - 3 else self.seq_length // 2
-        )
+        longest = self.seq_length // 2
+        if self.is_original and len(question) < self.seq_length - 3:
+            longest = self.seq_length - 4
         tally.truncated += len(question) > longest
-        frame = self.tokenizer.frame([question := question[:longest], [-1]], 2 * self.seq_length + 8).ids
+        question = question[:longest]
+        frame = self.tokenizer.frame([question, [-1]], 2 * self.seq_length + 8).ids
         place, room = frame.index(-1), self.seq_length - len(frame) + 1
         if not tokens or room < 1:
             raise InputError("the passage is empty, or seq_length leaves it no room")
-        starts = range(0, max(1, len(ids) - room + (stride := min(room, self.settings["doc_stride"]))), stride)
+        stride = min(room, self.group(WindowsConfig).doc_stride)
+        starts = range(0, max(1, len(ids) - room + stride), stride)
         windows = [_Window(range(start, min(start + room, len(ids))), place) for start in starts]
         start, stop = cells.get("span") or (0, 0)
         answer = [at for at, token in enumerate(tokens) if token.start < stop and token.stop > start] if stop else []
@@ -99,27 +103,23 @@ class CmrcTask(Task):
         return {name: term._replace(total=term.total / 2) for name, term in model(batch).items()}
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
-        """The log-probabilities [2, L] of the start and the end."""
+        """Return each example's log-probabilities [2, L] of the start and the end."""
         both = torch.stack(list(self.logits(model, batch).values()), dim=1).log_softmax(2)
         return [own[:, :length].clone() for own, length in zip(both, batch.streams["src"].layout.lengths, strict=True)]
 
     def decode(self, result: Result) -> str:
-        (tokens, windows), pick = result.item.notes, _pick_as_the_original if self.is_original else _pick_best
-        found = [
-            (*pick(scores, window), window.tokens.start) for scores, window in zip(result.outputs, windows, strict=True)
-        ]
+        tokens, windows = result.item.notes
+        pick = _pick_as_the_original if self.is_original else _pick_best
+        found = [(*pick(own, window), window.tokens.start) for own, window in zip(result.outputs, windows, strict=True)]
         _, first, last, offset = max(found, key=lambda one: one[0])
         chosen = tokens[offset + first : offset + last + 1]
         text = result.item.cells["context"][chosen[0].start : chosen[-1].stop] if chosen else ""
         return text if self.is_original else text.strip()
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        """CMRC's measures, by characters; and for texts with spaces SQuAD's too, by words."""
-        pairs = [
-            (self.decode(one), [text for text, _ in one.item.cells["answers"]])
-            for one in results
-            if one.item.cells["answers"]
-        ]
+        """Score by characters, as CMRC does; and texts with spaces also by words, as SQuAD does."""
+        answerable = (result for result in results if result.item.cells["answers"])
+        pairs = [(self.decode(one), [text for text, _ in one.item.cells["answers"]]) for one in answerable]
         measures = {"f1": _substring_f1, "em": lambda one, other: _bare(one) == _bare(other)}
         if not any(has_ideographs(result.item.cells["question"]) for result in results):
             measures |= {"squad_f1": word_f1, "squad_em": lambda one, other: _words(one) == _words(other)}
@@ -130,14 +130,11 @@ class CmrcTask(Task):
         scores["avg"] = (scores["f1"] + scores["em"]) / 2
         percentages = (100 * scores[name] for name in ("avg", "f1", "em"))
         logger.info("Avg: %.4f,F1:%.4f,EM:%.4f,Total:%d,Skip:%d", *percentages, len(results), len(results) - len(pairs))
-        gold = (
-            example.labels for result in results for example in result.item.examples if isinstance(example, Example)
-        )
-        outputs = (output for result in results for output in result.outputs)
-        losses = [
-            -(own[0, labels["start"].values[0]] + own[1, labels["end"].values[0]]).item() / 2
-            for own, labels in zip(outputs, gold, strict=True)
-        ]
+        losses = []
+        for result in results:
+            for example, own in zip(result.item.examples, result.outputs, strict=True):
+                labels = cast(Example, example).labels
+                losses.append(-(own[0, labels["start"].values[0]] + own[1, labels["end"].values[0]]).item() / 2)
         return {"loss": sum(losses) / len(losses), **scores}
 
     def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
@@ -146,7 +143,7 @@ class CmrcTask(Task):
 
 
 def _find(context: str, answer: str, start: int | None) -> tuple[int, int] | None:
-    """Offsets are often a little off, so the occurrence that is nearest counts."""
+    """Return the span of the occurrence nearest to `start`, since offsets are often a little off."""
     starts = (match.start() for match in re.finditer(f"(?={re.escape(answer.strip())})", context) if answer.strip())
     nearest = min(starts, key=lambda found: abs(found - (start or 0)), default=None)
     return None if nearest is None else (nearest, nearest + len(answer.strip()))
@@ -177,13 +174,11 @@ def _substring_f1(answer: str, gold: str) -> float:
 
 
 def _words(text: str) -> list[str]:
-    return [
-        word
-        for word in text.lower().translate(str.maketrans("", "", string.punctuation)).split()
-        if word not in ("a", "an", "the")
-    ]
+    words = text.lower().translate(str.maketrans("", "", string.punctuation)).split()
+    return [word for word in words if word not in ("a", "an", "the")]
 
 
 def word_f1(answer: str, gold: str) -> float:
+    """Return SQuAD's F1 of the words that an answer shares with the gold one."""
     ours, theirs = Counter(_words(answer)), Counter(_words(gold))
     return 2 * (ours & theirs).total() / max(1, ours.total() + theirs.total())

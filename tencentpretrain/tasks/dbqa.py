@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 
 class DbqaTask(ClassifierTask):
+    """Classifies pairs of a question and an answer, and is scored by how it ranks each question's answers."""
+
     name = "dbqa"
     metric = "mrr"
     inputs = ("text_a", "text_b")

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.settings import Source
+from tencentpretrain.config.tasks import ZeroShotConfig
 from tencentpretrain.data.example import Answers, Example, collate
 from tencentpretrain.data.labels import LabelSet, read_label_ids
 from tencentpretrain.data.media.images import image_text, open_image
@@ -22,13 +23,15 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.model import Model
 from tencentpretrain.targets.contrastive import ContrastiveTarget
-from tencentpretrain.tasks.base import Cells, Item, Result, Task
+from tencentpretrain.tasks.base import Cells, Item, Result
 from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
 
 logger = logging.getLogger(__name__)
 
 
 class ImageClassifierTask(ClassifierTask):
+    """Picks one class for the image at each row's path."""
+
     name = "image_classifier"
     inputs = ("path",)
     optional_inputs = ()
@@ -45,7 +48,7 @@ class ImageClassifierTask(ClassifierTask):
             decided["image_preprocess"] = ()
         elif self.settings.source_of("image_preprocess") is Source.DEFAULT:
             decided["image_preprocess"] = ("normalize",)  # The original's script does not crop either.
-        parts = self.settings["embedding"]
+        parts = self.source.described.embedding
         decided["embedding"] = tuple("patch" if part == "masked_patch" else part for part in parts)
         return super().model_config(**decided)
 
@@ -61,21 +64,22 @@ class ImageClassifierTask(ClassifierTask):
 
 
 class ZeroShotTask(ClassifierTask):
-    """Nothing is trained. If the table has labels, the accuracy is logged."""
+    """Picks the class whose captions are nearest to the image, untrained. Given labels, it logs the accuracy."""
 
     name = "zero_shot"
     target = "clr"
     inputs = ("path",)
     reads = ("text", "patch")
     needs_dual = True
+    has_general_head = True
 
     def restore(self) -> None:
-        settings = self.settings
-        if bool(settings["class_names"]) == bool(settings["label2id_path"]):
+        classes = self.group(ZeroShotConfig)
+        if bool(classes.class_names) == bool(classes.label2id_path):
             raise InputError("give either --class_names or --label2id_path")
-        if lacking := [template for template in settings["templates"] if "{}" not in template]:
+        if lacking := [template for template in classes.templates if "{}" not in template]:
             raise InputError(f"the template {lacking[0]!r} has no {{}} for the name of the class")
-        self.labels = LabelSet(settings["class_names"] or read_label_ids(settings["label2id_path"]))
+        self.labels = LabelSet(read_label_ids(classes.label2id_path) if classes.label2id_path else classes.class_names)
         self._captions: Tensor | None = None
         spellings: dict[bytes, str] = {}
         for name in self.labels.names:
@@ -85,18 +89,14 @@ class ZeroShotTask(ClassifierTask):
             if self.tokenizer.find_special("unk") in self.tokenizer.encode(name):
                 logger.warning("The class %r has a word that this model's vocabulary lacks", name)
 
-    def model_config(self, **decided: Any) -> ModelConfig:
-        return Task.model_config(self, **decided)
-
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        return media_rows(path, ["path"], ["label"], tally, self.settings["encoding"])
+        return media_rows(path, ["path"], ["label"], tally, self.reading.encoding)
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         gold = None
         if label := cells.get("label", "").strip():  # A name, or its number.
-            gold = (self.labels if self.labels.find(label) is not None else LabelSet.numbered(len(self.labels))).number(
-                label
-            )
+            labels = self.labels if self.labels.find(label) is not None else LabelSet.numbered(len(self.labels))
+            gold = labels.number(label)
         return Item(cells, [Example({"src_1": image_text(cells["path"], self._image_side, None)}, {})], gold)
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
@@ -104,9 +104,8 @@ class ZeroShotTask(ClassifierTask):
         head = cast(ContrastiveTarget, clip.targets["clr"])
 
         def vectors(own: Batch, side: int) -> Tensor:
-            return head.vectors(
-                clip.pooled(own.streams[f"src_{side}"], f"src_{side}", head.poolings[side]), side
-            ).float()
+            pooled = clip.pooled(own.streams[f"src_{side}"], f"src_{side}", head.poolings[side])
+            return head.vectors(pooled, side).float()
 
         if self._captions is None:
             batches = (collate(self._captions_of(name)).to(head.logit_scale.device) for name in self.labels.names)
@@ -131,5 +130,5 @@ class ZeroShotTask(ClassifierTask):
         return self.config.side(1)
 
     def _captions_of(self, name: str) -> list[Example]:
-        captions = (template.replace("{}", name.replace("_", " ")) for template in self.settings["templates"])
+        captions = (one.replace("{}", name.replace("_", " ")) for one in self.group(ZeroShotConfig).templates)
         return [Example({"src_0": self.frame([caption], Tally())[0]}, {}) for caption in captions]

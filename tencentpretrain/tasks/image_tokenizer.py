@@ -14,6 +14,8 @@ from tencentpretrain.batch import Batch
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.checkpoint import load_weights
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.parallel import ParallelConfig
+from tencentpretrain.config.tasks import TrainImageTokenizerConfig
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.media.images import image_text, open_image
 from tencentpretrain.data.source import RowSource
@@ -28,6 +30,8 @@ logger = logging.getLogger(__name__)
 
 
 class ImageTokenizerTask(Task):
+    """Learns to turn an image into codes and back. Its rows need no labels."""
+
     name = "image_tokenizer"
     target = "vq"
     metric = "loss"
@@ -42,24 +46,21 @@ class ImageTokenizerTask(Task):
         return {"task": self.name, "vq_arguments": vq_arguments(self.config)}
 
     def model_config(self, **decided: Any) -> ModelConfig:
-        settings = self.settings
-        codes = {"image_vocab_size": settings["image_vocab_size"]}
-        if (
-            any(number & (number - 1) for number in (settings["patch_size"], *codes.values()))
-            or settings["hidden_size"] % NORM_GROUPS
-        ):
+        model, codes_num = self.source.described, self.group(TrainImageTokenizerConfig).image_vocab_size
+        are_powers_of_2 = model.patch_size.bit_count() == 1 and codes_num.bit_count() == 1
+        if not are_powers_of_2 or model.require("hidden_size") % NORM_GROUPS:
             raise InputError(
                 f"patch_size and image_vocab_size must be powers of 2, and hidden_size a multiple of {NORM_GROUPS}"
             )
-        if settings["use_lora"] or settings["enable_zero3"]:
+        if model.use_lora or self.group(ParallelConfig).enable_zero3:
             raise InputError("an image tokenizer is too small for LoRA or ZeRO stage 3")
-        config = super().model_config(image_tokenizer=codes, **decided)
+        config = super().model_config(image_tokenizer={"image_vocab_size": codes_num}, **decided)
         if config.image_height % config.patch_size or config.image_width % config.patch_size:
             raise InputError(f"patch_size {config.patch_size} must divide the image's sides")
         return config
 
     def new_model(self, is_resumed: bool) -> Model:
-        torch.manual_seed(self.settings["seed"])
+        torch.manual_seed(self.group(TrainImageTokenizerConfig).seed)
         model = Model(self.config, nn.Identity(), nn.Identity(), None, None, {"vq": VqTarget(self.config)})
         if self.source.checkpoint is not None:
             load_weights(model, self.source.checkpoint)
@@ -81,9 +82,7 @@ class ImageTokenizerTask(Task):
 
     def score(self, results: Sequence[Result]) -> Metrics:
         error = sum(result.outputs[0][0] for result in results) / len(results)
-        used, decibels = (
-            len({code for result in results for code in self.decode(result)}),
-            10 * math.log10(4 / max(error, 1e-10)),
-        )
+        used = len({code for result in results for code in self.decode(result)})
+        decibels = 10 * math.log10(4 / max(error, 1e-10))
         logger.info("PSNR: %.2f dB, with %d codes in use", decibels, used)
         return {"loss": error, "psnr": decibels, "codes": used}

@@ -23,6 +23,8 @@ _NUMBERS = re.compile(r"[\d,;| ]*|\[[\d, ]*\]")
 
 
 class MultiLabelTask(ClassifierTask):
+    """Decides for each label by itself whether a text has it."""
+
     name = "classifier_multi_label"
     problem_type = "multi_label_classification"
     list_columns = ("label",)
@@ -31,15 +33,16 @@ class MultiLabelTask(ClassifierTask):
         return self.rows(path, tally, ["label"])  # A text may have none.
 
     def find_labels(self, table: Table) -> LabelSet:
-        """Numbers keep their places, even if some never occur."""
+        """Return the labels in use. Numbers keep their places, even if some never occur."""
         labels = LabelSet.of(name for row in table.rows for name in _names(row.cells["label"]))
         if not labels:
             raise InputError(f"{table.name}: no row has a label")
-        for row in table.rows if {*labels.names} <= {"0", "1"} else ():
-            if len(names := _names(row.cells["label"])) > len({*names}):
-                raise InputError(f"{row.place}: has a 0 or 1 for every label; list only the labels that apply, as 0,2")
+        if set(labels.names) <= {"0", "1"}:
+            for place, cells in table.rows:
+                if len(names := _names(cells["label"])) > len(set(names)):
+                    raise InputError(f"{place}: has a 0 or 1 for every label; list only the labels that apply, as 0,2")
         if all(name.isdecimal() and int(name) < _MOST_NUMBERED for name in labels.names):
-            asked = self.settings["labels_num"] if self.settings.is_given("labels_num") else 0
+            asked = self.source.described.require("labels_num") if self.settings.is_given("labels_num") else 0
             return LabelSet.numbered(max(asked, int(labels.names[-1]) + 1))
         return labels
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.tasks import MultitaskConfig
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.table import TableRow
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 class MultitaskTask(Task):
+    """Trains a head for each folder of --dataset_path_list, and predicts with all of them."""
+
     name = target = "classifier_mt"
     metric = "acc"
     optional_inputs = ("text_b",)
@@ -29,15 +32,13 @@ class MultitaskTask(Task):
     labels: list[LabelSet]
 
     def tables(self) -> dict[str, Table]:
-        if not (folders := self.settings["dataset_path_list"]):
+        if not (folders := self.group(MultitaskConfig).dataset_path_list):
             raise InputError("--dataset_path_list is required")
         joined = {}
         for split in ("train", "dev"):
-            tally = Tally(self.settings["skip_bad_rows"])
+            tally = Tally(self.reading.skip_bad_rows)
             tables = [self.table(str(Path(folder, f"{split}.tsv")), split, tally) for folder in folders]
-            rows = [
-                TableRow(place, cells | {"task": at}) for at, table in enumerate(tables) for place, cells in table.rows
-            ]
+            rows = [TableRow(place, cells | {"task": at}) for at, one in enumerate(tables) for place, cells in one.rows]
             joined[split] = Table(", ".join(table.name for table in tables), rows, tally)
             if split == "train":
                 self.labels = [classes_of(table.name, table.rows) for table in tables]
@@ -48,16 +49,15 @@ class MultitaskTask(Task):
         layers = [self.source.tensors.get(f"output_layers_2.{at}.weight") for at in range(len(self.source.tensors))]
         if not (counts := [len(layer) for layer in layers if layer is not None]):
             raise InputError(f"{self.source.stored[0]}: has no {self.name} head (output_layers_2); fine-tune it first")
-        self.labels = list(
-            map(LabelSet, self.source.about["labels"]) if self.source.about else map(LabelSet.numbered, counts)
-        )
+        names = self.source.about.get("labels")
+        self.labels = list(map(LabelSet, names)) if names else list(map(LabelSet.numbered, counts))
 
     def about(self) -> dict[str, Any]:
         return super().about() | {"labels": [labels.names for labels in self.labels]}
 
     def model_config(self, **decided: Any) -> ModelConfig:
         counts = tuple(map(len, self.labels))
-        if self.settings.is_given("labels_num_list") and self.settings["labels_num_list"] != counts:
+        if self.settings.is_given("labels_num_list") and self.source.described.labels_num_list != counts:
             raise InputError(f"the tasks have {[*counts]} labels, not {self.settings.describe('labels_num_list')}")
         return super().model_config(labels_num_list=counts, **decided)
 
@@ -69,14 +69,12 @@ class MultitaskTask(Task):
         return Item(cells, [Example({"src": self.frame_row(cells, tally)}, labels)])
 
     def decode(self, result: Result) -> list[str]:
-        return [
-            labels.names[logits.argmax()] for labels, logits in zip(self.labels, self._by_task(result), strict=True)
-        ]
+        return [labels.names[own.argmax()] for labels, own in zip(self.labels, self._by_task(result), strict=True)]
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        """Each task's scores with its number, and their means."""
-        each = []
-        for at, (folder, labels) in enumerate(zip(self.settings["dataset_path_list"], self.labels, strict=True)):
+        """Return each task's scores under its number, and their means."""
+        each, folders = [], self.group(MultitaskConfig).dataset_path_list
+        for at, (folder, labels) in enumerate(zip(folders, self.labels, strict=True)):
             logger.info("%s:", folder)
             own = [result for result in results if result.item.cells["task"] == at]
             gold = torch.tensor([labels.number(result.item.cells["label"]) for result in own])
@@ -84,15 +82,12 @@ class MultitaskTask(Task):
         means = {name: sum(own[name] for own in each) / len(each) for name in ("loss", "acc", "f1")}
         return means | {f"{name}_{at}": own[name] for at, own in enumerate(each) for name in means}
 
-    def header(self) -> list[str]:
-        return ["label"] + ["logits"] * self.settings["output_logits"] + ["prob"] * self.settings["output_prob"]
-
     def cells(self, result: Result) -> list[str]:
         vectors = {"logits": self._by_task(result), "prob": [logits.softmax(0) for logits in self._by_task(result)]}
-        numbers = (
-            [" ".join(f"{value:.4f}" for value in one.tolist()) for one in vectors[name]] for name in self.header()[1:]
-        )
-        return list(map("|".join, [self.decode(result), *numbers]))
+        cells = ["|".join(self.decode(result))]
+        for name in self.header()[1:]:
+            cells.append("|".join(" ".join(f"{value:.4f}" for value in one.tolist()) for one in vectors[name]))
+        return cells
 
     def _by_task(self, result: Result) -> Sequence[Tensor]:
         return result.outputs[0].split(list(map(len, self.labels)))

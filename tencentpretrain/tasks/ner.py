@@ -14,6 +14,7 @@ from tencentpretrain.batch import Batch
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.settings import Source
+from tencentpretrain.config.tasks import TagsConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.labels import read_label_ids
 from tencentpretrain.data.source import RowSource
@@ -27,10 +28,13 @@ from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 logger = logging.getLogger(__name__)
 
 _PAD_TAG = "[PAD]"  # The original's head has a class more than its label2id file.
+_MEASURES = ("precision", "recall", "f1")
 _OVERLAP = 4  # Windows share one part in this many.
 
 
 class NerTask(Task):
+    """Gives each word a tag, and is scored by the entities that the tags mark, if they mark any."""
+
     name = target = "ner"
     metric = "f1"
     scorer = "seqeval.metrics"
@@ -40,7 +44,7 @@ class NerTask(Task):
     tags: list[str]
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        if isinstance(path, str) and is_conll(file := TextFile(path, self.settings["encoding"])):
+        if isinstance(path, str) and is_conll(file := TextFile(path, self.reading.encoding)):
             logger.info("%s: has no column text_a, so it is read as CoNLL columns", path)
             return read_conll(file, tally, None if labels else self.tags)
         return super().rows(path, tally, labels)
@@ -56,9 +60,8 @@ class NerTask(Task):
             self.tags = listed or sorted(seen, key=lambda tag: (tag != "O", tag[1:], tag))
         if len(self.tags) < 2:
             raise InputError(f"{tables['train'].name}: has only the tag {', '.join(seen)}; a tagger needs two")
-        self._is_strict = all(map(is_strict_bio, rows)) and all(
-            f"B{tag[1:]}" in self.tags for tag in self.tags if tag[0] == "I"
-        )
+        has_all_beginnings = all(f"B{tag[1:]}" in self.tags for tag in self.tags if tag[0] == "I")
+        self._is_strict = all(map(is_strict_bio, rows)) and has_all_beginnings
         if not any(as_iobes(tag)[0] in "BIS" for tag in seen):  # Parts of speech, say.
             self.metric = "acc"
 
@@ -69,12 +72,12 @@ class NerTask(Task):
         if not self.tags:
             raise InputError(f"{path}: does not say its tags; name them with --label2id_path")
         if listed and listed[:-1] != [tag for tag in self.tags if tag != _PAD_TAG]:
-            raise InputError(f"{path}: has other tags than {self.settings['label2id_path']}: {', '.join(self.tags)}")
+            listing = self.group(TagsConfig).label2id_path
+            raise InputError(f"{path}: has other tags than {listing}: {', '.join(self.tags)}")
         has_crf = "crf.transitions" in self.source.tensors
-        if self.settings.is_given("crf_target") and self.settings["crf_target"] != has_crf:
-            raise InputError(
-                f"{path}: has {'a' if has_crf else 'no'} CRF, at odds with {self.settings.describe('crf_target')}"
-            )
+        if self.settings.is_given("crf_target") and self.source.described.crf_target != has_crf:
+            asked = self.settings.describe("crf_target")
+            raise InputError(f"{path}: has {'a' if has_crf else 'no'} CRF, at odds with {asked}")
         self.settings.add(Source.DERIVED, {"crf_target": has_crf}, path)
 
     def about(self) -> dict[str, Any]:
@@ -104,38 +107,29 @@ class NerTask(Task):
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
         outputs = self.logits(model, batch)
-        usable = len(self.tags) - (self.tags[-1] == _PAD_TAG and not self.is_original)
-        numbers = outputs["tags"].long() if "tags" in outputs else outputs["ner"][:, :usable].argmax(1)
-        numbers = numbers.where(numbers < usable, outputs["ner"][:, :usable].argmax(1))
+        usable = len(self.tags) - 1 if self.tags[-1] == _PAD_TAG and not self.is_original else len(self.tags)
+        numbers = outputs["ner"][:, :usable].argmax(1)
+        if "tags" in outputs:  # A CRF's best path, which counts wherever it has a usable tag.
+            numbers = outputs["tags"].long().where(outputs["tags"] < usable, numbers)
         return [own.tolist() for own in numbers.split([len(example.labels["ner"].positions) for example in examples])]
 
     def decode(self, result: Result) -> list[str]:
-        """Where two windows overlap, each gives the half that is nearer its middle."""
+        """Return a tag per word. Where two windows overlap, each gives the half that is nearer its middle."""
         windows, _ = result.item.notes
-        edges = [
-            0,
-            *((one.stop + other.start) // 2 for one, other in pairwise(windows)),
-            *(one.stop for one in windows[-1:]),
-        ]
-        parts = zip(result.outputs, windows, pairwise(edges), strict=True)
-        tags = [
-            self.tags[number]
-            for own, window, (start, stop) in parts
-            for number in own[start - window.start : stop - window.start]
-        ]
+        middles = [(one.stop + other.start) // 2 for one, other in pairwise(windows)]
+        edges = [0, *middles, windows[-1].stop] if windows else []
+        tags = []
+        for own, window, (start, stop) in zip(result.outputs, windows, pairwise(edges), strict=True):
+            tags += [self.tags[number] for number in own[start - window.start : stop - window.start]]
         return repair_bio(tags) if self._is_strict else tags
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        gold, predicted = (
-            [[self.tags[number] for number in result.item.notes[1]] for result in results],
-            list(map(self.decode, results)),
-        )
+        gold = [[self.tags[number] for number in result.item.notes[1]] for result in results]
+        predicted = list(map(self.decode, results))
         hits = [one == other for own in zip(gold, predicted, strict=True) for one, other in zip(*own, strict=True)]
         sides = [[list(map(as_iobes, row)) for row in side] for side in (gold, predicted)]
         with warnings.catch_warnings(action="ignore"):
-            scores = {
-                name: float(getattr(self.library, f"{name}_score")(*sides)) for name in ("precision", "recall", "f1")
-            }
+            scores = {name: float(getattr(self.library, f"{name}_score")(*sides)) for name in _MEASURES}
         logger.info("Report precision, recall, and f1:")
         logger.info("%.3f, %.3f, %.3f", *scores.values())
         return scores | {"acc": sum(hits) / max(1, len(hits))}
@@ -147,7 +141,7 @@ class NerTask(Task):
         return ["".join(f"{tag} " for tag in self.decode(result))]
 
     def _listed_tags(self) -> list[str]:
-        path = self.settings["label2id_path"]
+        path = self.group(TagsConfig).label2id_path
         return [*(tag for tag in read_label_ids(path) if tag != _PAD_TAG), _PAD_TAG] if path else []
 
     def _gold(self, cell: str, count: int) -> list[int]:
@@ -159,7 +153,7 @@ class NerTask(Task):
 
 
 def _windows(lengths: list[int], room: int) -> Iterator[slice]:
-    """Runs of whole words, given each word's number of tokens."""
+    """Yield runs of whole words that fit in `room`, given each word's number of tokens."""
     ends, start = list(accumulate(lengths, initial=0)), 0
     while start < len(lengths):
         stop = bisect.bisect_right(ends, ends[start] + room) - 1

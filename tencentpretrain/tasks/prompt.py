@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from tencentpretrain.batch import Batch, Terms
-from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.bundled import MODELS_FOLDER
 from tencentpretrain.config.tasks import PromptConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
@@ -21,17 +20,18 @@ from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.layers.cross_entropy import cross_entropy
 from tencentpretrain.loading.source import ModelSource
-from tencentpretrain.tasks.base import Cells, Item, Table, Task
+from tencentpretrain.tasks.base import Cells, Item, Table
 from tencentpretrain.tasks.classifier import ClassifierTask
 
 _SLOTS = {"[TEXT_A]": "text_a", "[TEXT_B]": "text_b"}
 
 
 class PromptTask(ClassifierTask):
-    """The classes are in the order of their words' ids, as the original's columns are."""
+    """Picks the answer word that best fills the template's blank. Classes follow the words' ids, as in the original."""
 
     name = "classifier_prompt"
     target = "mlm"
+    has_general_head = True
 
     def __init__(self, source: ModelSource, training: bool) -> None:
         super().__init__(source, training)
@@ -45,36 +45,25 @@ class PromptTask(ClassifierTask):
         self._parts = re.split(r"(\[TEXT_[AB]\]|\[ANS\])", re.sub(r" +\[ANS\]", "[ANS]", template))
         self.columns = {column: True for slot, column in _SLOTS.items() if slot in template}
         words = prompt.key("answer_words")
-        ids = {
-            label: self._word_id(words.key(label)) for label in (words.value if isinstance(words.value, dict) else ())
-        }
+        names = words.value if isinstance(words.value, dict) else ()
+        ids = {label: self._word_id(words.key(label)) for label in names}
         if len(set(ids.values())) < max(2, len(ids)):
             raise InputError(f"{words.place}: must map two labels or more, each to a different word")
         self.labels, self._word_ids = LabelSet(sorted(ids, key=ids.__getitem__)), sorted(ids.values())
 
     def learn(self, tables: dict[str, Table]) -> None:
-        """The prompt has said it all."""
+        """Take nothing from the rows, since the prompt names the columns and the labels."""
 
     def restore(self) -> None:
-        """A model that was only pre-trained answers too."""
+        """Check nothing, since a model that was only pre-trained answers too."""
 
     def about(self) -> dict[str, Any]:
         return super().about() | {"prompt": self._prompt}
 
-    def model_config(self, **decided: Any) -> ModelConfig:
-        return Task.model_config(self, **decided)
-
-    def keeps_stored_head(self) -> bool:
-        return True
-
     def encode(self, cells: Cells, tally: Tally) -> Item:
         mask, sep = self.tokenizer.special("mask"), self.tokenizer.special("sep")
         texts = {slot: self.tokenize(cells[_SLOTS[slot]], tally) for slot in self._parts if slot in _SLOTS}
-        fixed = {
-            part: [mask] if part == "[ANS]" else self.tokenizer.encode(part)
-            for part in self._parts
-            if part not in _SLOTS
-        }
+        fixed = {part: self.tokenizer.encode(part) for part in self._parts if part not in _SLOTS} | {"[ANS]": [mask]}
         frame = len(self.tokenizer.opening) + len(texts) + sum(len(fixed.get(part, ())) for part in self._parts)
         if (room := self.seq_length - frame) < 1:
             raise InputError(f"the template leaves no room within seq_length {self.seq_length}")
@@ -82,7 +71,8 @@ class PromptTask(ClassifierTask):
         for slot in sorted(texts):  # The last text gives way first.
             texts[slot] = texts[slot][:room]
             room -= len(texts[slot])
-        texts["[TEXT_A]"] += [sep] * (len(texts) > 1)
+        if len(texts) > 1:
+            texts["[TEXT_A]"].append(sep)
         parts = [self.tokenizer.opening, *((texts | fixed)[part] for part in self._parts), [sep]]
         place = sum(map(len, parts[: 1 + self._parts.index("[ANS]")]))
         label = self.labels.number(cells["label"]) if "label" in cells else 0
@@ -93,11 +83,8 @@ class PromptTask(ClassifierTask):
         # As in the original, every other word's logit counts as 0. One column stands for them all.
         others = logits.new_full((len(logits), 1), math.log(logits.shape[1] - len(self._word_ids)))
         answers, gold = logits[:, self._word_ids], batch.labels["mlm"].values
-        return {
-            "mlm": cross_entropy(torch.cat([answers, others], dim=1), gold)._replace(
-                correct=(answers.argmax(1) == gold).sum()
-            )
-        }
+        term = cross_entropy(torch.cat([answers, others], dim=1), gold)
+        return {"mlm": term._replace(correct=(answers.argmax(1) == gold).sum())}
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
         return self.logits(model, batch)["mlm"][:, self._word_ids].unbind()
@@ -106,10 +93,10 @@ class PromptTask(ClassifierTask):
         settings = self.settings
         if "prompt" in self.source.about and not (settings.is_given("prompt_path") or settings.is_given("prompt_id")):
             return Record(f"{self.source.stored[0]}: prompt", self.source.about["prompt"])
-        path, name = Path(settings["prompt_path"]), settings["prompt_id"]
-        prompts = read_object(
-            MODELS_FOLDER / path.name if str(path) == PromptConfig.prompt_path and not path.exists() else path
-        )
+        chosen = self.group(PromptConfig)
+        path, name = Path(chosen.prompt_path), chosen.prompt_id
+        is_bundled = str(path) == PromptConfig.prompt_path and not path.exists()
+        prompts = read_object(MODELS_FOLDER / path.name if is_bundled else path)
         if name not in prompts:
             raise InputError(f"{path}: has no prompt {name!r}{suggest(name, prompts)}")
         return Record(f"{path}: {name}", prompts[name])

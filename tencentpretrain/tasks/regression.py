@@ -22,6 +22,8 @@ _THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 class RegressionTask(ClassifierTask):
+    """Predicts a real number with a classifier's head of one output."""
+
     name = "regression"
     metric = "spearman"
     problem_type = "regression"
@@ -47,22 +49,14 @@ class RegressionTask(ClassifierTask):
         return result.outputs[0][0].item()
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        predicted, gold = (
-            list(map(self.decode, results)),
-            [parse_number(result.item.cells["label"]) for result in results],
-        )
+        predicted = list(map(self.decode, results))
+        gold = [parse_number(result.item.cells["label"]) for result in results]
         loss = sum((one - other) ** 2 for one, other in zip(predicted, gold, strict=True)) / len(gold)
         return {"loss": loss, **correlations(predicted, gold)}
 
-    def header(self) -> list[str]:
-        return ["label"]
-
-    def cells(self, result: Result) -> list[str]:
-        return [str(self.decode(result))]
-
 
 def correlations(predicted: Sequence[float], gold: Sequence[float]) -> Metrics:
-    """0 where one side is constant."""
+    """Return Spearman's and Pearson's correlations, which count as 0 where one side is constant."""
     stats = import_extra("scipy.stats", "metrics", "Spearman's correlation")
     with warnings.catch_warnings(action="ignore"):
         found = [kind(predicted, gold)[0] if len(gold) > 1 else 0 for kind in (stats.spearmanr, stats.pearsonr)]

@@ -13,6 +13,7 @@ from torch import nn
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.config.tasks import RetrieverConfig
 from tencentpretrain.data.example import Example, Text
 from tencentpretrain.data.passages import encode_passage, retrieval_example
 from tencentpretrain.data.records import Record, read_records, squad_questions
@@ -31,37 +32,38 @@ _QUESTIONS_PER_PRODUCT = 256
 
 
 class RetrieverTask(Task):
+    """Trains two towers to score a question highest with its own passage."""
+
     name = "retriever"
     target = "ict"
     metric = "mrr"
     inputs = ("question",)
     needs_dual = True
+    has_general_head = True
 
     def __init__(self, source: ModelSource, training: bool) -> None:
         super().__init__(source, training)
-        settings = self.settings
-        self._negatives_num: int = settings["train_hard_neg"] * settings["train_with_neg"]
-        settings.mark_needless(["train_with_neg"] * (not settings["train_hard_neg"]), "--train_hard_neg is 0")
-        if not (settings["dev_path"] or settings["test_path"]):
-            settings.mark_needless(["val_av_rank_hard_neg", "val_av_rank_other_neg"], "there is no --dev_path")
+        self._tuning = tuning = self.group(RetrieverConfig)
+        self._negatives_num = tuning.train_hard_neg if tuning.train_with_neg else 0
+        if not tuning.train_hard_neg:
+            self.settings.mark_needless(["train_with_neg"], "--train_hard_neg is 0")
+        if not (tuning.dev_path or tuning.test_path):
+            self.settings.mark_needless(["val_av_rank_hard_neg", "val_av_rank_other_neg"], "there is no --dev_path")
         self._groups: dict[Passage, int] = {}  # Questions often share a passage, which is then no negative.
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         pooled: set[Passage] = set()
-        for record in read_records(path, self.settings["encoding"], tally):
+        for record in read_records(path, self.reading.encoding, tally):
             is_squad = record.has("data") or record.has("context")
             for place, cells in _squad_rows(record, tally) if is_squad else _dpr_rows(record, tally):
                 if split != "train":  # Every question is ranked against one pool, which needs each passage once.
-                    offered = [*cells["hard"][: self.settings["val_av_rank_hard_neg"]]]
-                    offered += cells["other"][: self.settings["val_av_rank_other_neg"]]
+                    offered = cells["hard"][: self._tuning.val_av_rank_hard_neg]
+                    offered += cells["other"][: self._tuning.val_av_rank_other_neg]
                     cells = cells | {"fixed": [one for one in offered if one not in pooled], "hard": [], "other": []}
                     pooled.update(offered)
                 elif not self._negatives_num:
                     cells = cells | {"hard": [], "other": []}
                 yield TableRow(place, cells)
-
-    def keeps_stored_head(self) -> bool:
-        return True
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         if not (cells["question"].strip() and "".join(cells["positive"]).strip()):
@@ -81,9 +83,8 @@ class RetrieverTask(Task):
             shuffled = (cells[kind][at] for kind in ("hard", "other") for at in rng.permutation(len(cells[kind])))
             negatives = list(shuffled)[: self._negatives_num]
         texts = [self._encode(passage, Tally()) for passage in negatives]
-        return retrieval_example(
-            question, [positive, *texts], [self._groups[one] for one in (cells["positive"], *negatives)]
-        )
+        groups = [self._groups[passage] for passage in (cells["positive"], *negatives)]
+        return retrieval_example(question, [positive, *texts], groups)
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
         vectors, groups = self.logits(model, batch), [one.labels["passages"].values.tolist() for one in examples]
@@ -94,7 +95,7 @@ class RetrieverTask(Task):
         return result.outputs[0][0].tolist()
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        """Unlike Megatron's, these do not depend on the batch size: the pool is all of the file's passages."""
+        """Rank each question among all the file's passages, so that, unlike in Megatron, batch size has no effect."""
         queries, groups, vectors = zip(*(result.outputs[0] for result in results), strict=True)
         pool = {group: vector for own in zip(groups, vectors, strict=True) for group, vector in zip(*own, strict=True)}
         places, passages = {group: at for at, group in enumerate(pool)}, torch.stack(list(pool.values()))
@@ -109,9 +110,8 @@ class RetrieverTask(Task):
         metrics["rank"] = rank.mean().item() - 1
         for k in self.config.retriever_report_topk_accuracies or (1, 5, 20):
             metrics[f"top{k}_acc"] = 100 * (rank <= k).double().mean().item()
-        logger.info(
-            "Among %d passages: %s", len(pool), ", ".join(f"{name} {value:.3f}" for name, value in metrics.items())
-        )
+        spelled = ", ".join(f"{name} {value:.3f}" for name, value in metrics.items())
+        logger.info("Among %d passages: %s", len(pool), spelled)
         return metrics
 
 
@@ -130,7 +130,7 @@ def _dpr_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
 
 
 def _squad_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
-    """The hard negatives are the other paragraphs of a question's article, if they lack its answers."""
+    """Yield a row per question. Its hard negatives are its article's other paragraphs that lack its answers."""
     questions, articles = list(squad_questions(record, tally)), defaultdict[str, dict[Passage, None]](dict)
     for one in questions:
         articles[one.title][one.title, one.context] = None

@@ -7,6 +7,8 @@ from tencentpretrain.tasks.classifier import ClassifierTask
 
 
 class SiameseTask(ClassifierTask):
+    """Encodes each text of a pair by itself, and classifies the two vectors."""
+
     name = "classifier_siamese"
     target = "siamese"
     class_layer = "classifier.weight"

@@ -11,6 +11,7 @@ from torch import nn
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.config.settings import Source
+from tencentpretrain.config.tasks import SimcseConfig
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import parse_number
 from tencentpretrain.data.source import RowSource
@@ -26,6 +27,8 @@ logger = logging.getLogger(__name__)
 
 
 class SimcseTask(Task):
+    """Trains sentence vectors, and is scored by how well the cosines of pairs follow their labels."""
+
     name = "simcse"
     target = "vector"
     metric = "spearman"
@@ -40,12 +43,12 @@ class SimcseTask(Task):
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         if split != "train":
             return super().labelled_rows(path, split, tally)
-        return read_table(path, ["text_a"], ["text_b"], tally, self.settings["encoding"])
+        return read_table(path, ["text_a"], ["text_b"], tally, self.reading.encoding)
 
     def learn(self, tables: dict[str, Table]) -> None:
         if any("text_b" in row.cells for row in tables["train"].rows):
             logger.info("%s: every pair counts as a match, whatever its label", tables["train"].name)
-        elif not self.settings["dropout"]:
+        elif not self.source.described.dropout:
             raise InputError(f"{tables['train'].name}: has no text_b, and without dropout a text equals itself")
 
     def about(self) -> dict[str, Any]:
@@ -59,11 +62,13 @@ class SimcseTask(Task):
         return Item(cells, [Example({"src": [framed[0][0], framed[-1][0]]}, {"vector": Answers.of_sequence(0)})], gold)
 
     def forward(self, batch: Batch, model: nn.Module) -> Terms:
-        """Each first text is scored against the second texts of all ranks."""
-        vectors = F.normalize(model(batch, predict=True)["vector"].float())[: 0 if batch.is_filler else None]
+        """Score each first text against the second texts of all ranks."""
+        vectors = F.normalize(model(batch, predict=True)["vector"].float())
+        if batch.is_filler:
+            vectors = vectors[:0]
         firsts, (seconds, start) = vectors[0::2], distributed.gather_rows(vectors[1::2])
         with torch.autocast(vectors.device.type, enabled=False):
-            logits = firsts @ seconds.T / self.settings["temperature"]
+            logits = firsts @ seconds.T / self.group(SimcseConfig).temperature
         return {"vector": cross_entropy(logits, start + torch.arange(len(firsts), device=firsts.device))}
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:

@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 class SpeechToTextTask(TextToTextTask):
+    """Writes the transcript of the recording at each row's path."""
+
     name = "speech2text"
     metric = "wer"
     lower_is_better = True
@@ -41,10 +43,9 @@ class SpeechToTextTask(TextToTextTask):
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         samples, rate = open_audio(cells["path"])
-        if (frames := frames_in(len(samples) / rate, self.config)) > self.config.max_audio_frames:
-            raise InputError(
-                f"{cells['path']}: has {frames} frames, more than max_audio_frames {self.config.max_audio_frames}"
-            )
+        frames, most = frames_in(len(samples) / rate, self.config), self.config.max_audio_frames
+        if frames > most:
+            raise InputError(f"{cells['path']}: has {frames} frames, more than max_audio_frames {most}")
         self.tokenize(cells.get("text", ""), tally)
         target, was_cut = self.target_ids(cells)
         tally.truncated += was_cut
@@ -56,14 +57,17 @@ class SpeechToTextTask(TextToTextTask):
 
     def banned(self, written: int) -> list[int]:
         sep, pad = self.tgt_tokenizer.special("sep"), self.tgt_tokenizer.find_special("pad")
-        return [sep] * (not written) + ([] if pad is None or pad == sep else [pad])
+        banned = [] if written else [sep]  # A transcript is never empty.
+        if pad is not None and pad != sep:
+            banned.append(pad)
+        return banned
 
     def decode(self, result: Result) -> str:
         text = super().decode(result)
         return text.replace("▁", " ") if self.is_original else text
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        """Each Chinese character counts as a word."""
+        """Return the word error rate, in which each Chinese character counts as a word."""
         predictions, references = (
             [re.sub(f"[{IDEOGRAPHS}]", r" \g<0> ", text) for text in own] for own in self.pairs(results)
         )

@@ -12,8 +12,9 @@ from typing import Any, cast
 import numpy as np
 import torch
 
+from tencentpretrain.config.run import FinetuneConfig, RunConfig
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.config.tasks import FoldsConfig, GridConfig
+from tencentpretrain.config.tasks import FoldsConfig, GridConfig, PredictFoldsConfig
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
@@ -30,6 +31,8 @@ from tencentpretrain.tasks.classifier import ClassifierTask
 from tencentpretrain.workflows.finetune import run_task
 
 logger = logging.getLogger(__name__)
+
+_SEARCHED = ("batch_size", "learning_rate", "epochs_num")
 
 
 class _LastModelTask(ClassifierTask):
@@ -51,14 +54,15 @@ class _FoldTask(_LastModelTask):
         self.rows_num = len(self.row_numbers) + tally.skipped
 
     def tables(self) -> dict[str, Table]:
-        self._whole = whole = self.table(self.settings["train_path"], "train")
-        count, folds = len(whole.rows), self.settings["folds_num"]
+        self._whole = whole = super().tables()["train"]
+        count, folds = len(whole.rows), self.group(FoldsConfig).folds_num
         if count < folds:
             raise InputError(f"{whole.name}: has {count} rows, too few for --folds_num {folds}")
-        size = count // folds + 1  # The original's blocks, unless they would leave the last fold empty.
-        start, stop = (
-            at * size if size * (folds - 1) < count else at * count // folds for at in (self._fold, self._fold + 1)
-        )
+        size = count // folds + 1
+        if size * (folds - 1) < count:  # The original's blocks, unless they would leave the last fold empty.
+            start, stop = self._fold * size, (self._fold + 1) * size
+        else:
+            start, stop = self._fold * count // folds, (self._fold + 1) * count // folds
         held_out = Table(f"{whole.name}, fold {self._fold}", whole.rows[start:stop], Tally(whole.tally.skip_bad_rows))
         return {"train": whole._replace(rows=whole.rows[:start] + whole.rows[stop:]), "dev": held_out}
 
@@ -67,18 +71,19 @@ class _FoldTask(_LastModelTask):
 
     def about(self) -> dict[str, Any]:
         about = super().about()
-        about["settings"]["folds_num"] = self.settings["folds_num"]
+        about["settings"]["folds_num"] = self.group(FoldsConfig).folds_num
         return about
 
 
 def cross_validate(settings: Settings) -> None:
+    """Train a classifier per fold, and save each row's probabilities from the model that held it out."""
     launch(_run_folds, settings, prefers_gpu=True)
 
 
 def _run_folds(device: torch.device, settings: Settings) -> None:
     config = settings.build(FoldsConfig)
     check_output(config.train_features_path, settings.inputs_besides("train_features_path"))
-    _refuse_flags_of_one_run(settings)
+    _refuse_flags_of_one_run(config)
     chances: dict[int, torch.Tensor] = {}
     scores = []
     for fold in range(config.folds_num):
@@ -100,69 +105,68 @@ def _run_folds(device: torch.device, settings: Settings) -> None:
 
 
 def predict_with_folds(settings: Settings) -> None:
+    """Run every fold's model over --test_path, and save the mean of their probabilities."""
     if is_spare_rank():
         return
-    if settings["load_model_path"] is None:
+    config = settings.build(PredictFoldsConfig)
+    if config.load_model_path is None:
         raise InputError("--load_model_path is required")
-    for output in filter(settings.__getitem__, ("test_features_path", "prediction_path")):
-        check_output(settings[output], settings.inputs_besides(output))
+    check_output(config.test_features_path, settings.inputs_besides("test_features_path"))
+    if config.prediction_path:
+        check_output(config.prediction_path, settings.inputs_besides("prediction_path"))
     folds: list[list[Result | None]] = []
-    own = settings  # Each fold's checkpoint says how many there are.
-    while len(folds) < own["folds_num"]:
-        own = settings.replace(load_model_path=_fold_path(settings["load_model_path"], len(folds)))
-        if not settings["prediction_path"]:
+    folds_num = config.folds_num
+    while len(folds) < folds_num:
+        own = settings.replace(load_model_path=_fold_path(config.load_model_path, len(folds)))
+        if not config.prediction_path:
             own.mark_needless(["output_logits", "output_prob"], "there is no --prediction_path")
         predictor = Predictor(ClassifierTask, ModelSource.trained(own, "load_model_path"))
-        rows = predictor.rows_of(own["test_path"], Tally(own["skip_bad_rows"]))
-        folds.append([result and Result(result.item._replace(examples=()), result.outputs) for result in rows])
+        folds_num = own.build(PredictFoldsConfig).folds_num  # Each fold's checkpoint says how many there are.
+        rows = predictor.rows_of(config.test_path, Tally(predictor.task.reading.skip_bad_rows))
+        folds.append([Result(one.item._replace(examples=()), one.outputs) if one else None for one in rows])
     skipped = torch.full((predictor.task.config.require("labels_num"),), torch.nan)
     means = [
         torch.stack([one.outputs[0].softmax(0) if one else skipped for one in row]).mean(0)
         for row in zip(*folds, strict=True)
     ]
-    _save_array(settings["test_features_path"], means)
-    if path := settings["prediction_path"]:
-        with write_atomically(path) as file:
-            predictor.task.write(
-                file, (one and Result(one.item, [mean.log()]) for one, mean in zip(folds[0], means, strict=True))
-            )
+    _save_array(config.test_features_path, means)
+    if config.prediction_path:
+        results = (Result(one.item, [mean.log()]) if one else None for one, mean in zip(folds[0], means, strict=True))
+        with write_atomically(config.prediction_path) as file:
+            predictor.task.write(file, results)
 
 
 def search_grid(settings: Settings) -> None:
+    """Train a classifier for each combination of the listed settings, and log the best."""
     launch(_run_grid, settings, prefers_gpu=True)
 
 
 def _run_grid(device: torch.device, settings: Settings) -> None:
     """No model is kept. The scores so far are, so that --resume need not repeat a finished run."""
-    grid, output = settings.build(GridConfig), settings["output_model_path"]
-    _refuse_flags_of_one_run(settings)
-    if settings["test_path"]:
+    grid, config = settings.build(GridConfig), settings.build(FinetuneConfig)
+    _refuse_flags_of_one_run(config)
+    if config.test_path:
         raise InputError(
             "a grid search keeps no model to score on --test_path; run the best settings with run_classifier.py"
         )
-    names, scratch, record = (
-        ("batch_size", "learning_rate", "epochs_num"),
-        Path(f"{output}.grid"),
-        Path(f"{output}.grid.json"),
-    )
-    if given := [settings.describe(name) for name in names if settings.is_given(name)]:
+    scratch, record = Path(f"{config.output_model_path}.grid"), Path(f"{config.output_model_path}.grid.json")
+    if given := [settings.describe(name) for name in _SEARCHED if settings.is_given(name)]:
         logger.info("%s is needless: the lists decide that", ", ".join(given))
-    scores = read_object(record) if settings["resume"] and record.exists() else {}
+    scores = read_object(record) if config.resume and record.exists() else {}
     trials = {}
     for values in itertools.product(grid.batch_size_list, grid.learning_rate_list, grid.epochs_num_list):
-        trials[" ".join(f"--{name} {value}" for name, value in zip(names, values, strict=True))] = values
+        flags = dict(zip(_SEARCHED, values, strict=True))
+        trials[" ".join(f"--{name} {value}" for name, value in flags.items())] = flags
 
     def keep_scores() -> None:
         with write_atomically(record) as file:
             file.write(json.dumps(scores, indent=2).encode())
         shutil.rmtree(scratch)
 
-    for trial, values in trials.items():
+    for trial, flags in trials.items():
         if trial not in scores:
             logger.info("Trying %s", trial)
-            own = settings.replace(
-                **dict(zip(names, values, strict=True)), output_model_path=scratch / "-".join(map(str, values))
-            )
+            own = settings.replace(**flags, output_model_path=scratch / "-".join(map(str, flags.values())))
             progress = run_task(_LastModelTask, device, own).progress
             if not progress.finished:
                 return
@@ -172,10 +176,10 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     logger.info("Best Acc. is: %.4f, on configuration %s", scores[best], best)
 
 
-def _refuse_flags_of_one_run(settings: Settings) -> None:
-    if settings["tensorboard_dir"]:
+def _refuse_flags_of_one_run(config: RunConfig) -> None:
+    if config.tensorboard_dir:
         raise InputError("--tensorboard_dir holds one run, but this command makes several")
-    if settings["resume_from_checkpoint"]:
+    if config.resume_from_checkpoint:
         raise InputError("--resume_from_checkpoint names one run, but this command makes several; use --resume")
 
 
