@@ -88,6 +88,7 @@ class ZeroShotTask(ClassifierTask):
                 raise InputError(f"the classes {twin!r} and {name!r} are the same to this model's vocabulary")
             if self.tokenizer.find_special("unk") in self.tokenizer.encode(name):
                 logger.warning("The class %r has a word that this model's vocabulary lacks", name)
+        self._image_side = self.config.side(1)
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         return media_rows(path, ["path"], ["label"], tally, self.reading.encoding)
@@ -124,10 +125,6 @@ class ZeroShotTask(ClassifierTask):
         super().write(file, noting())
         if is_right:
             accuracy(is_right)
-
-    @functools.cached_property
-    def _image_side(self) -> ModelConfig:
-        return self.config.side(1)
 
     def _captions_of(self, name: str) -> list[Example]:
         captions = (one.replace("{}", name.replace("_", " ")) for one in self.group(ZeroShotConfig).templates)
