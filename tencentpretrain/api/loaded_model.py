@@ -78,9 +78,8 @@ class LoadedModel:
     def generate(self, prompts: Iterable[str], **sampling: Any) -> list[str]:
         """Write a text per prompt; a language model's begins with it. Keywords are generate_lm.py's sampling flags."""
         config = Settings((SamplingConfig,), self._own_flags((SamplingConfig,)) | sampling).build(SamplingConfig)
-        texts = (checked_text(text, at) for at, text in enumerate(_several(prompts)))
-        requests = [self._generator.request(text, f"prompt {at}", at, config) for at, text in enumerate(texts)]
-        return list(self._generator.write(requests, config))
+        placed = ((f"prompt {at}", checked_text(text, at)) for at, text in enumerate(_several(prompts)))
+        return list(self._generator.write(placed, config))
 
     def fill_mask(self, text: str, topn: int = 5) -> list[tuple[str, float]]:
         """Return the likeliest tokens for the mask token that `text` spells, with their probabilities."""

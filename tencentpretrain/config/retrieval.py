@@ -16,7 +16,7 @@ class TowerConfig(LoadConfig):
 
 
 class IndexFileConfig(Config):
-    """What every command that writes or reads an index has."""
+    """Every command that writes or reads an index has this."""
 
     index_path: str = option(REQUIRED, "the index", also=("embedding_path",))
 

@@ -30,8 +30,18 @@ class TextGenerator:
         elif self._model.encoder.sight not in (None, "causal", "causal_with_prefix"):
             raise InputError(f"{stored.name}: does not read left to right, so it cannot continue a text")
 
-    def request(self, prompt: str, place: str, number: int, config: SamplingConfig) -> Request:
-        """Encode a prompt, and work out how many tokens may follow it. `place` names it in messages."""
+    def write(self, prompts: Iterable[tuple[str, str]], config: SamplingConfig) -> Iterator[str]:
+        """Yield a text for each (place, prompt) pair. That of a language model begins with its prompt."""
+        requests = [self._request(number, place, prompt, config) for number, (place, prompt) in enumerate(prompts)]
+        stop_ids = self.tokenizer.spec.stop_ids or [self.tokenizer.special("sep")]
+        for group in in_groups(requests, self._stored.config.batch_size):
+            with self._stored.hardware.autocast(training=False):
+                written = generate(self._model, group, config, stop_ids)
+            for request, ids in zip(group, written, strict=True):
+                yield self.tokenizer.readable(ids if self.has_decoder else [*request.start, *ids])
+
+    def _request(self, number: int, place: str, prompt: str, config: SamplingConfig) -> Request:
+        """Encode a prompt, and work out how many tokens may follow it."""
         model, tokenizer, seq_length = self._model.config, self.tokenizer, self._stored.config.seq_length
         ids, source_ids = self._stored.tokenizer.encode_prompt(prompt), None
         if self.has_decoder:
@@ -53,12 +63,3 @@ class TextGenerator:
                 "model's max_seq_length; --max_new_tokens lifts the former"
             )
         return Request(opening, limit, source_ids, number)
-
-    def write(self, requests: Iterable[Request], config: SamplingConfig) -> Iterator[str]:
-        """Yield a text for each request. That of a language model begins with its prompt."""
-        stop_ids = self.tokenizer.spec.stop_ids or [self.tokenizer.special("sep")]
-        for group in in_groups(requests, self._stored.config.batch_size):
-            with self._stored.hardware.autocast(training=False):
-                written = generate(self._model, group, config, stop_ids)
-            for request, ids in zip(group, written, strict=True):
-                yield self.tokenizer.readable(ids if self.has_decoder else [*request.start, *ids])

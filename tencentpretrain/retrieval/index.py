@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.data.columns import ColumnsWriter, Format, open_columns
-from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import check_file
 
 INDEX = Format("index", b"\x89TPINDX\n", 1, "copy or build it again")
@@ -61,14 +60,6 @@ class Index:
 
     def __len__(self) -> int:
         return len(self._columns["ends"]) - 1
-
-    def check_model(self, name: str, identity: str) -> None:
-        """Refuse a model whose query tower is not the one that the index was built for."""
-        if identity != self.about.get("query_model"):
-            raise InputError(
-                f"{self.path}: was built for another model than {name}, or with other pooling; it came from "
-                f"{self.about.get('model_path')} as that was then. Build it again"
-            )
 
     def passage(self, row: int) -> Passage:
         """Read the id, title and text that are stored at `row`."""

@@ -32,7 +32,11 @@ class Searcher:
     def __init__(self, settings: Settings) -> None:
         self.config = settings.build(LookupConfig)
         self.index, self.towers = Index(self.config.index_path), Towers(settings)
-        self.index.check_model(self.towers.stored.name, self.towers.identity)
+        if self.towers.identity != self.index.about.get("query_model"):
+            raise InputError(
+                f"{self.index.path}: was built for another model than {self.towers.stored.name}, or with other "
+                f"pooling; it came from {self.index.about.get('model_path')} as that was then. Build it again"
+            )
         self._faiss = FaissSearch(self.index, self.config.faiss_probes) if self.config.faiss else None
 
     def __call__(self, queries: Iterable[str], count: int, tally: Tally) -> Iterator[Hits]:

@@ -21,13 +21,7 @@ from tencentpretrain.objectives import str2objective
 from tencentpretrain.tasks.base import Item
 from tencentpretrain.tasks.classifier import ClassifierTask
 from tencentpretrain.workflows.preprocess import open_corpus, write_dataset
-from tencentpretrain.workflows.pretrain.datasets import (
-    arranged,
-    build_loader,
-    find_labels,
-    open_dataset,
-    settle_data_config,
-)
+from tencentpretrain.workflows.pretrain import datasets
 from tencentpretrain.workflows.pretrain.fit import check_fit
 from tencentpretrain.workflows.recipe import choose_recipe, with_image_tokenizer
 
@@ -65,26 +59,25 @@ def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_path:
             data = settings.build(DataConfig, data_processor=_processor_for_text(source))
             files = CorpusConfig(corpus_path=corpus)
             write_dataset(*open_corpus(settings, files, data, PreprocessConfig(), [source.stored]), path)
-        opened = open_dataset(str(path))
-    data = settle_data_config(settings, opened)
+        opened = datasets.open_dataset(str(path))
+    data = datasets.settle_data_config(settings, opened)
     objective = str2objective[data.data_processor]
     recipe = choose_recipe(settings, data, objective.dataset, [(opened.path, opened.about), source.stored])
-    dataset = arranged(opened, objective, recipe)
+    dataset = datasets.arranged(opened, objective, recipe)
     labels = None
     if "label" in objective.dataset.format.columns:
         names = source.about.get("labels")
-        labels = LabelSet(names) if names else find_labels(dataset, source.described.labels_num)
+        labels = LabelSet(names) if names else datasets.find_labels(dataset, source.described.labels_num)
     recipe, decided = with_image_tokenizer(recipe, objective.dataset, source)
     stored.tokenizer, trainer = recipe.tokenizer, objective.trainer
     tgt_tokenizer = None if recipe.tgt_tokenizer is recipe.tokenizer else recipe.tgt_tokenizer
     if labels:
         decided["labels_num"] = len(labels)
-    model = stored.load(
-        trainer.targets, tgt_tokenizer, trainer.needs_dual, trainer.reads, label_smoothing=None, **decided
-    )
+    decided["label_smoothing"] = None
+    model = stored.load(trainer.targets, tgt_tokenizer, trainer.needs_dual, trainer.reads, **decided)
     check_fit(model, trainer, data.data_processor)
     recipe = dataclasses.replace(recipe, prefix_lm_loss=model.config.prefix_lm_loss, labels=labels, model=model.config)
-    loader = build_loader(dataset, range(dataset.documents_num), "test", objective, recipe)
+    loader = datasets.build_loader(dataset, range(dataset.documents_num), "test", objective, recipe)
     engine = NativeEngine(model, stored.hardware, OptimConfig(), pretraining=True)
     batches = loader.in_order(stored.config.batch_size)
     terms = engine.measure(batches, lambda batch, module: module(loader.finish(batch)))

@@ -38,11 +38,8 @@ def _generate(settings: Settings, needs_decoder: bool) -> None:
         advice = "has no decoder; use generate_lm.py" if needs_decoder else "has a decoder; use generate_seq2seq.py"
         raise InputError(f"{stored.name}: {advice}")
     generator, lines = TextGenerator(stored), read_lines(files.test_path, settings)
-    requests = [
-        generator.request(line.replace("\\n", "\n"), place, number, config)
-        for number, (place, line) in enumerate(lines)
-    ]
-    texts = tqdm(generator.write(requests, config), total=len(requests), unit="text", disable=None, leave=False)
+    prompts = [(place, line.replace("\\n", "\n")) for place, line in lines]
+    texts = tqdm(generator.write(prompts, config), total=len(prompts), unit="text", disable=None, leave=False)
     with write_atomically(files.prediction_path) as file:
         for (_, prompt), text in zip(lines, texts, strict=True):
             text = text.replace("\r", "").replace("\n", "\\n") if len(lines) > 1 else text

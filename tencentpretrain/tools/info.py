@@ -136,9 +136,9 @@ def _about(about: Mapping[str, Any], source: object) -> Facts:
         if about.get(key):
             tokenizer = restore_tokenizer(about[key], source)
             yield key, f"{tokenizer.spec.kind}, {len(tokenizer):,} tokens"
-    defaults = {name: _compact(option.default) for name, option in options_of(ModelConfig).items()}
     if config := about.get("config"):
-        changed = (name for name, default in defaults.items() if name in config and _compact(config[name]) != default)
+        defaults = {name: json.dumps(option.default) for name, option in options_of(ModelConfig).items()}
+        changed = (name for name in defaults if name in config and json.dumps(config[name]) != defaults[name])
         yield "config, besides defaults", {name: config[name] for name in changed}
 
 
@@ -153,8 +153,4 @@ def _decoded(ids: list[int], tokenizer: Tokenizer | None) -> str:
 def _spelled(value: Any) -> str:
     if type(value) is int:
         return f"{value:,}"
-    return value if isinstance(value, str) else _compact(value)
-
-
-def _compact(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

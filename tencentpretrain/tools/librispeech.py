@@ -20,7 +20,9 @@ def prepare_librispeech_data(settings: Settings) -> None:
     if not (paths := sorted(path for path in root.rglob("[!.]*") if path.suffix == f".{suffix}")):
         raise InputError(f"{config.input_path}: is no folder with .{suffix} files")
     chosen = sorted(random.Random(config.seed).sample(paths, round(len(paths) * config.sample_ratio)))
-    transcripts = _read_transcripts(root) if config.add_column else {}
+    listings = root.rglob("[!.]*.trans.txt") if config.add_column else ()
+    lines = (line.split() for file in listings for _, line in TextFile(file).lines())
+    transcripts = {words[0]: " ".join(words[1:]).lower() for words in lines if words}
     with write_atomically(config.output_file) as table:
         table.write(b"text\twav_path\n" if config.add_column else b"wav_path\n")
         for path in chosen:
@@ -30,8 +32,3 @@ def prepare_librispeech_data(settings: Settings) -> None:
                 raise InputError(f"{path}: no .trans.txt has a line for {path.stem}")
             table.write((f"{transcripts[path.stem]}\t{path}\n" if config.add_column else f"{path}\n").encode())
     logger.info("Wrote %s: %d recordings", config.output_file, len(chosen))
-
-
-def _read_transcripts(root: Path) -> dict[str, str]:
-    lines = (line.split() for file in root.rglob("[!.]*.trans.txt") for _, line in TextFile(file).lines())
-    return {words[0]: " ".join(words[1:]).lower() for words in lines if words}

@@ -46,16 +46,11 @@ figure { margin: 0 } figcaption { font-weight: 600 } svg { width: 100%; height: 
 class Run(NamedTuple):
     """A run brings its rows of metrics and, if its state was saved, its settings and last confusion matrix."""
 
-    name: str
+    label: str  # HTML: the run's name after a square of its colour.
     colour: str
     rows: list[dict[str, Any]]
     settings: Mapping[str, Any]
     confusion: Mapping[str, Any]
-
-    @property
-    def label(self) -> str:
-        """This HTML shows the run's name after a square of its colour."""
-        return f'<span style="color: {self.colour}">■</span> {escape(self.name)}'
 
 
 def write_report(settings: Settings) -> None:
@@ -81,11 +76,12 @@ def _read_run(name: str, colour: str) -> Run:
                 raise InputError(f"{path}:{number}: is no row of metrics")
     if not rows:
         raise InputError(f"{path}: the run has reported nothing yet")
+    label = f'<span style="color: {colour}">■</span> {escape(name)}'
     if not Path(f"{name}.state", STATE_FILE).is_file():
         logger.warning("%s: has no saved state, so its settings are not shown", name)
-        return Run(name, colour, rows, {}, {})
+        return Run(label, colour, rows, {}, {})
     state = read_state(Path(f"{name}.state"))
-    return Run(name, colour, rows, state.settings, state.progress.confusion)
+    return Run(label, colour, rows, state.settings, state.progress.confusion)
 
 
 def _numbers(row: Mapping[str, Any]) -> dict[str, float]:
