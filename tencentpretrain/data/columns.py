@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
 
+from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.batch import Ints
 from tencentpretrain.errors import InputError
 
@@ -25,6 +26,8 @@ _BLOCK = 1 << 16  # Values per checksum.
 
 
 class Format(NamedTuple):
+    """Tells one kind of column file from the others."""
+
     name: str
     magic: bytes
     version: int
@@ -45,29 +48,34 @@ class ColumnWriter:
         return self._spooled + len(self._buffer)
 
     def extend(self, values: Iterable[int]) -> None:
+        """Append whole numbers, which must not be negative."""
         self._buffer.extend(values)
         if len(self._buffer) >= _BLOCK:
             self._flush()
 
     def write(self, values: np.ndarray) -> None:
-        """For a column of a fixed type."""
+        """Append an array to a column of a fixed type."""
         values = np.ascontiguousarray(values, self._dtype or "<u8").reshape(-1)
         self._digest.update(values.data)
         self._spool.write(values.data)
         self._spooled += len(values)
 
     def spooled(self) -> mmap.mmap:
-        """What `write` has taken so far."""
+        """Map what `write` has taken so far."""
         self._spool.flush()
         return mmap.mmap(self._spool.fileno(), 0, access=mmap.ACCESS_READ)
 
     def describe(self) -> dict[str, Any]:
+        """Return the column's entry in the header. It has no dtype if the values need no storing."""
         self._flush()
+        dtype = self._dtype
         is_range = self.is_rising and self._largest == len(self) - 1
-        dtype = self._dtype or (None if is_range else np.min_scalar_type(self._largest).newbyteorder("<").str)
+        if dtype is None and not is_range:
+            dtype = np.min_scalar_type(self._largest).newbyteorder("<").str
         return {"count": len(self), "dtype": dtype, "sha256": self._digest.hexdigest()}
 
     def copy_to(self, file: BinaryIO, dtype: str) -> None:
+        """Write the values as `dtype`, and then the checksum of each block."""
         self._spool.seek(0)
         spooled, checksums = np.dtype(self._dtype or "<u8"), []
         while block := self._spool.read(spooled.itemsize * _BLOCK):
@@ -84,14 +92,18 @@ class ColumnWriter:
 
 
 class ColumnsWriter(contextlib.ExitStack):
+    """Owns the spools of a file's columns, and deletes them on exit."""
+
     def __init__(self, format: Format, folder: Path) -> None:
         super().__init__()
         self._format, self._folder = format, folder
 
     def new_column(self, first: Iterable[int] = (), dtype: str | None = None) -> ColumnWriter:
+        """Start a column with the values `first`. Without a dtype it gets the narrowest that fits."""
         return ColumnWriter(self.enter_context(tempfile.TemporaryFile(dir=self._folder)), first, dtype)
 
     def write_columns(self, file: BinaryIO, columns: Mapping[str, ColumnWriter], about: Mapping[str, Any]) -> None:
+        """Write the whole file, with `about` in its header."""
         layout = {name: column.describe() for name, column in columns.items()}
         header = json.dumps({**about, "columns": layout}, ensure_ascii=False, separators=(",", ":")).encode()
         file.write(_PREFIX.pack(self._format.magic, self._format.version, len(header), zlib.crc32(header)) + header)
@@ -102,37 +114,40 @@ class ColumnsWriter(contextlib.ExitStack):
 
 
 class Numbers(Protocol):
+    """A row of whole numbers that is read in runs."""
+
     def __len__(self) -> int: ...
-    def __getitem__(self, index: int) -> int: ...
-    def read(self, start: int, stop: int) -> Ints: ...
+
+    def read(self, start: int, stop: int) -> Ints:
+        """Return the values from `start` up to `stop`."""
+
+    def __getitem__(self, index: int) -> int:
+        return int(self.read(index, index + 1)[0])
 
 
-class Column:
+class Column(Numbers):
     """Reads values, checking each block's checksum when it is first touched."""
 
     def __init__(self, damage: str, buffer: mmap.mmap, start: int, count: int, dtype: str | None) -> None:
         self._damage, self._count, self._values, self.end = damage, count, None, start
         if dtype:
-            start += -start % 8
+            start = ceil_div(start, 8) * 8
             self._values = np.frombuffer(buffer, dtype, count, start)
-            self._checksums = np.frombuffer(buffer, "<u4", -(-count // _BLOCK), start + self._values.nbytes)
+            self._checksums = np.frombuffer(buffer, "<u4", ceil_div(count, _BLOCK), start + self._values.nbytes)
             self._is_checked = bytearray(len(self._checksums))
             self.end = start + self._values.nbytes + self._checksums.nbytes
 
     def __len__(self) -> int:
         return self._count
 
-    def __getitem__(self, index: int) -> int:
-        return int(self.read(index, index + 1)[0])
-
     def read(self, start: int, stop: int) -> Ints:
         return self.view(start, stop).astype(np.int64)
 
     def view(self, start: int, stop: int) -> np.ndarray:
-        """In the stored type, and read-only."""
+        """Return a read-only run of values in the stored type."""
         if self._values is None:
             return np.arange(start, stop)
-        for block in range(start // _BLOCK, -(-min(stop, self._count) // _BLOCK)):
+        for block in range(start // _BLOCK, ceil_div(min(stop, self._count), _BLOCK)):
             if not self._is_checked[block]:
                 if zlib.crc32(self._values[block * _BLOCK : (block + 1) * _BLOCK].data) != self._checksums[block]:
                     raise InputError(self._damage)
@@ -141,12 +156,15 @@ class Column:
 
 
 class ColumnsFile(NamedTuple):
+    """An opened file, whose fingerprint is the hash of its header."""
+
     about: dict[str, Any]
     columns: dict[str, Column]
     fingerprint: str
 
 
 def open_columns(path: Path, format: Format, needed: Iterable[str]) -> ColumnsFile:
+    """Map a file of this format, and check its header and that it has the `needed` columns."""
     with path.open("rb") as file:
         if file.read(len(format.magic)) != format.magic:
             raise InputError(f"{path}: is no {format.name} of this project")

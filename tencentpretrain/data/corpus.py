@@ -26,6 +26,8 @@ _HEADER_ALIASES = {"text": "text_a", "sentence": "text_a", "src": "source", "tgt
 
 @dataclass(frozen=True)
 class CorpusFormat:
+    """Says what an objective expects of the rows of its corpus."""
+
     description: str
     columns: tuple[str, ...] = ("text",)
     """Tab-separated in this order, or the keys of JSON Lines."""
@@ -42,6 +44,7 @@ class CorpusFormat:
 
     @property
     def required(self) -> list[str]:
+        """List the columns that every row must have."""
         return [name for name in self.columns if name not in self.optional]
 
 
@@ -51,6 +54,8 @@ PAIRS = CorpusFormat("source TAB target, or JSON Lines with source and target ke
 
 
 class Row(NamedTuple):
+    """A line of a corpus, by column."""
+
     cells: dict[str, str]
     document: int  # Rises at each blank line, JSON record and file.
     place: str = ""  # Of a row that may turn out to be bad.
@@ -69,12 +74,7 @@ class Corpus:
     ) -> None:
         self._sources: Sequence[RowSource] = config.corpus_path if source is None else [source]
         self.name = " ".join(map(str, self._sources))
-        self._parts: list[TextFile | Records] = []
-        for one in self._sources:
-            if isinstance(one, Records):
-                self._parts.append(one)
-            else:
-                self._parts += (TextFile(path, reading.encoding) for path in self._list_files(one))
+        self._parts = [part for one in self._sources for part in self._open(one, reading.encoding)]
         self.files = [part for part in self._parts if isinstance(part, TextFile)]
         self.size = sum(file.path.stat().st_size for file in self.files)
         self.format, self.tally = format, tally
@@ -103,16 +103,19 @@ class Corpus:
         if unseen:
             raise InputError(f"{self.name}: no record has the key {min(unseen)!r}; expected {self.format.description}")
 
-    def _list_files(self, name: str) -> list[Path]:
-        root = Path(name)
+    def _open(self, source: RowSource, encoding: str | None) -> Sequence[TextFile | Records]:
+        if isinstance(source, Records):
+            return [source]
+        root = Path(source)
         if not root.is_dir():
-            return [root]
+            return [TextFile(root, encoding)]
         visible = (path for path in root.rglob("*") if not any(part[0] == "." for part in path.relative_to(root).parts))
         files = [path for path in visible if not path.is_dir()]
         if not files:
             raise InputError(f"{root}: the folder holds no files")
         # part-2 comes before part-10.
-        return sorted(files, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
+        files.sort(key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
+        return [TextFile(path, encoding) for path in files]
 
     def _file_rows(self, file: TextFile) -> Iterator[Row]:
         self._current = file
@@ -185,7 +188,8 @@ class Corpus:
             if after_blank:
                 self._document += 1
                 self.has_separators = True
-            is_title, after_blank = self._first_line_is_title and (is_first or after_blank), False
+            is_title = self._first_line_is_title and (is_first or after_blank)
+            after_blank = False
             line = line.lstrip("\ufeff")  # Joined files keep their byte-order marks.
             if len(columns) == 1:
                 yield Row({"title" if is_title else columns[0]: line}, self._document)

@@ -14,19 +14,22 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_CHARACTERS))
 
 
 class Record(NamedTuple):
+    """One row of a table, from the line on which it starts."""
+
     line: int
     text: str
     cells: list[str]
     error: str | None = None
 
     def fault(self, width: int) -> str | None:
+        """Say why the row does not fit a header of this width, or return None."""
         if self.error or (len(self.cells) >= width and not "".join(self.cells[width:]).strip()):
             return self.error
         return f"{len(self.cells)} cells, but the header has {width}"
 
 
 def split_records(lines: Iterable[tuple[int, str]], start: int, delimiter: str, quoted: bool) -> Iterator[Record]:
-    """The records from line `start` on, without the blank ones."""
+    """Return the records from line `start` on, without the blank ones."""
     lines = (line for line in lines if line[0] >= start)
     plain = (Record(number, line, line.split(delimiter)) for number, line in lines)
     records = _quoted_records(lines, delimiter) if quoted else plain
@@ -34,6 +37,8 @@ def split_records(lines: Iterable[tuple[int, str]], start: int, delimiter: str, 
 
 
 def is_quoted(file: TextFile, header_line: int, delimiter: str, width: int) -> bool:
+    """Tell whether the file's quotation marks enclose its cells."""
+
     def records(quoted: bool) -> Iterator[Record]:
         return split_records(file.lines(lambda _: None), header_line, delimiter, quoted)
 

@@ -15,6 +15,8 @@ Item = TypeVar("Item")
 
 
 class Text(NamedTuple):
+    """One sequence of a stream: its ids, and the image or speech that they may stand for."""
+
     ids: Ints
     first_segment: int | None = None  # Its length; the rest is the second segment. None if there is only one.
     media: np.ndarray | None = None  # An image [C, h, w] or speech [frames, bins]; its positions have ids too.
@@ -23,40 +25,44 @@ class Text(NamedTuple):
 
     @property
     def segments(self) -> Ints:
+        """Return the segment of each position."""
         boundary = len(self.ids) if self.first_segment is None else self.first_segment
         return (1 if self.segment is None else self.segment) + (np.arange(len(self.ids)) >= boundary)
 
 
 class Answers(NamedTuple):
-    """Labels, at positions of the example's output stream."""
+    """Holds labels, at positions of the example's output stream."""
 
     positions: Ints
     values: np.ndarray  # Ids, or real numbers; one per position, or a vector.
 
     @classmethod
     def from_position(cls, start: int, values: npt.ArrayLike) -> "Answers":
+        """Label consecutive positions, from `start` on, with these ids."""
         values = np.asarray(values, dtype=np.int64)
         return cls(np.arange(start, start + len(values)), values)
 
     @classmethod
     def of_numbers(cls, values: npt.ArrayLike) -> "Answers":
-        """A vector of real numbers, for the whole sequence."""
+        """Label the whole sequence with a vector of real numbers."""
         return cls(np.zeros(1, np.int64), np.array([values], np.float32))
 
     @classmethod
     def of_sequence(cls, value: int) -> "Answers":
+        """Label the whole sequence with one id."""
         return cls.from_position(0, [value])
 
 
 @dataclass(frozen=True)
 class Example:
-    """Named as in a Batch."""
+    """Holds the streams and labels of one example, named as in a Batch."""
 
     streams: Mapping[str, Text | list[Text]]
     """A list is several sequences, such as the choices of a question. Positions count on through them."""
     labels: dict[str, Answers]
 
     def texts(self, stream: str) -> list[Text]:
+        """Return the sequences of a stream as a list, even if there is only one."""
         own = self.streams[stream]
         return own if isinstance(own, list) else [own]
 
@@ -66,27 +72,30 @@ Drawn = Example | Callable[[np.random.Generator | None], Example]
 
 
 def draw(example: Drawn, rng: np.random.Generator | None) -> Example:
+    """Make the example, unless it is made already."""
     return example if isinstance(example, Example) else example(rng)
 
 
 def join(*parts: int | Sequence[int] | Ints) -> Ints:
-    """Ids and runs of ids, end to end."""
+    """Put ids and runs of ids end to end."""
     return np.concatenate([np.asarray(part, dtype=np.int64).reshape(-1) for part in parts])
 
 
 def seq2seq_example(source: Ints | Text, target: Ints) -> Example:
-    """The decoder reads each id of `target` but the last, and predicts the next."""
+    """Make an example whose decoder reads each id of `target` but the last, and predicts the next."""
     streams = {"src": source if isinstance(source, Text) else Text(source), "tgt": Text(target[:-1])}
     return Example(streams, {"lm": Answers.from_position(0, target[1:])})
 
 
 def in_groups(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    """Yield the items in lists of `size`, of which the last may be shorter."""
     remaining = iter(items)
     while group := list(islice(remaining, size)):
         yield group
 
 
 def collate(examples: Sequence[Example], seq_length: int | None = None) -> Batch:
+    """Join examples into one batch, with each stream's sequences end to end."""
     streams = {}
     for name in examples[0].streams:
         texts = [text for example in examples for text in example.texts(name)]

@@ -20,28 +20,31 @@ class LabelSet:
 
     @classmethod
     def of(cls, seen: Iterable[str]) -> "LabelSet":
-        """The shortest spelling stands for each label."""
+        """Collect and sort the labels seen. The shortest spelling stands for each."""
         spellings = sorted({label.strip() for label in seen}, key=lambda name: (len(name), name), reverse=True)
         names = {_identity(name): name for name in spellings}
         return cls([names[key] for key in sorted(names, key=lambda key: (isinstance(key, str), key))])
 
     @classmethod
     def numbered(cls, count: int) -> "LabelSet":
+        """Make the labels 0 to `count` - 1."""
         return cls([str(number) for number in range(count)])
 
     def __len__(self) -> int:
         return len(self.names)
 
     def find(self, label: str) -> int | None:
+        """Return the label's id, or None if it is unknown."""
         return self._ids.get(_identity(label))
 
     def number(self, label: str) -> int:
+        """Return the id of a label that must be known."""
         if (number := self.find(label)) is None:
             raise InputError(f"the label {label!r} is not among the training labels ({self})")
         return number
 
     def __str__(self) -> str:
-        return ", ".join(self.names[:10]) + ", ..." * (len(self) > 10)
+        return ", ".join([*self.names[:10], "..."] if len(self) > 10 else self.names)
 
 
 def _identity(label: str) -> Decimal | str:
@@ -50,7 +53,7 @@ def _identity(label: str) -> Decimal | str:
 
 
 def read_label_ids(path: str) -> list[str]:
-    """The names in a JSON object from name to id, in the order of their ids."""
+    """Read the names in a JSON object from name to id, in the order of their ids."""
     ids = read_object(path)
     if not ids or any(type(number) is not int for number in ids.values()) or {*ids.values()} != {*range(len(ids))}:
         raise InputError(f"{path}: must map each label to a different id, counting from 0")
@@ -58,7 +61,7 @@ def read_label_ids(path: str) -> list[str]:
 
 
 def parse_number(cell: str) -> float:
-    """With a decimal point or comma."""
+    """Read a number with a decimal point or comma, if it fits a float32."""
     with contextlib.suppress(ValueError):
         if abs(number := float(cell.replace(",", ".").replace("\u2212", "-"))) < 3e38:
             return number

@@ -59,13 +59,15 @@ class LegacyDataset:
 
     @property
     def documents_num(self) -> int:
-        """Documents are not recorded, so each record counts as one."""
+        """Count the records, since documents are not recorded."""
         return len(self._offsets) - 1
 
     def examples_of(self, documents: range) -> range:
+        """Return the same range, since each record counts as a document."""
         return documents
 
     def record(self, index: int) -> Record:
+        """Read one record from the file."""
         start, stop = self._offsets[index : index + 2]
         return self._load(os.pread(self._descriptor, stop - start, start), index)
 
@@ -98,7 +100,7 @@ class LegacyDataset:
 
 
 def _end_of_pickle(data: mmap.mmap, start: int) -> int:
-    """Found without unpickling, because the unpickler allocates whatever a damaged memo index asks for."""
+    """Find the end without unpickling, because the unpickler allocates whatever a damaged memo index asks for."""
     if found := _ONLY_NUMBERS.match(data, start):
         return found.end()
     data.seek(start)

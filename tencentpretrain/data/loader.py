@@ -33,17 +33,19 @@ class DataLoader(ABC):
 
     @abstractmethod
     def example(self, index: int, rng: np.random.Generator) -> Example:
-        """All chance must come from `rng`, which is keyed by the seed, the epoch and the index."""
+        """Make one example. All chance must come from `rng`, which is keyed by the seed, the epoch and the index."""
 
     def batch(self, draws: Sequence[Draw], seed: int) -> Batch:
+        """Make the drawn examples and join them into a batch."""
         examples = [self._drawn(one, seed) for one in draws]
         return collate(examples, self.seq_length)
 
     def finish(self, batch: Batch) -> Batch:
-        """Whatever is better done once the batch is on its device."""
+        """Do whatever is better done once the batch is on its device."""
         return batch
 
     def tokens_of(self, one: Draw, seed: int) -> int:
+        """Count the tokens in all streams of a drawn example."""
         example = self._drawn(one, seed)
         return sum(len(text.ids) for name in example.streams for text in example.texts(name))
 
@@ -51,10 +53,11 @@ class DataLoader(ABC):
         return self.example(one.example, np.random.default_rng((seed, *one)))
 
     def own_batches(self, draws: Sequence[Draw], batch_size: int, seed: int) -> Iterator[Batch]:
+        """Cut the draws into batches, and return this rank's share of them."""
         return self.dealt_batches(list(in_groups(draws, batch_size)), seed)
 
     def dealt_batches(self, deal: Sequence[Sequence[Draw]], seed: int) -> Iterator[Batch]:
-        """The ranks take a batch each in turn. All get the same number."""
+        """Yield this rank's batches. The ranks take one each in turn, and fillers give all the same number."""
         for turn in in_groups(deal, distributed.size()):
             if distributed.rank() < len(turn):
                 yield self.batch(turn[distributed.rank()], seed)
@@ -62,7 +65,7 @@ class DataLoader(ABC):
                 yield dataclasses.replace(self.batch(deal[0][:1], seed), is_filler=True)
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
-        """This rank's share of every example once, for validation."""
+        """Return this rank's share of every example once, for validation."""
         draws = [Draw(0, index) for index in range(len(self))]
         if self.compares_examples:
             draws = Order(len(self), len(self), _HELD_OUT_SEED).draws(0)
@@ -70,6 +73,8 @@ class DataLoader(ABC):
 
 
 class ListLoader(DataLoader):
+    """Serves examples that are held in memory. Only training draws them at random."""
+
     def __init__(self, examples: Sequence[Drawn], seq_length: int, training: bool, reads_media: bool) -> None:
         super().__init__(seq_length)
         self.examples, self.training, self.reads_media = examples, training, reads_media

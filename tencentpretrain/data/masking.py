@@ -14,6 +14,8 @@ MASKING_SETTINGS = ("mask_prob", "whole_word_masking", "span_masking", "span_geo
 
 
 class Masker:
+    """Masks sequences in the way that the config asks for."""
+
     def __init__(self, config: DataConfig, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._share = tokenizer, config.mask_prob
         self._is_maskable = ~np.isin(np.arange(len(tokenizer)), _ids(tokenizer, "cls", "sep", "pad"))
@@ -25,7 +27,7 @@ class Masker:
             self._span_odds = odds / odds.sum()
 
     def __call__(self, ids: Ints, rng: np.random.Generator) -> tuple[Ints, Answers]:
-        """The corrupted ids, and the original ids at the chosen positions."""
+        """Return the corrupted ids, and the original ids at the chosen positions."""
         positions, fates = self.choose(ids, rng)
         random_ids = self._replacements[rng.integers(len(self._replacements), size=len(positions))]
         corrupted, originals = ids.copy(), ids[positions]
@@ -34,7 +36,7 @@ class Masker:
         return corrupted, Answers(positions, originals)
 
     def choose(self, ids: Ints, rng: np.random.Generator) -> tuple[Ints, np.ndarray]:
-        """Sorted positions, and for each the uniform draw that decides how it is corrupted."""
+        """Return sorted positions, and for each the uniform draw that decides how it is corrupted."""
         budget = max(1, round(self._share * len(ids)))
         is_maskable = self._is_maskable[ids]
         fates = rng.random(len(ids))
@@ -68,7 +70,7 @@ def _spans(is_maskable: np.ndarray, lengths: Ints) -> Iterator[range]:
 
 
 def _take(units: list[range], budget: int, rng: np.random.Generator) -> Ints:
-    """The positions of random units, passing over those that would exceed the budget."""
+    """Return the positions of random units, passing over those that would exceed the budget."""
     positions: list[int] = []
     for index in rng.permutation(len(units)).tolist():
         if len(positions) + len(units[index]) <= budget:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tencentpretrain.batch import Ints
+from tencentpretrain.data.columns import Numbers
 from tencentpretrain.data.store import Dataset
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import check_file
@@ -28,13 +29,15 @@ _HASHED_BYTES = 1 << 20
 
 
 def find_pair(name: str) -> Path | None:
-    """The .idx file, given it, its .bin or their common prefix."""
+    """Return the .idx file, given it, its .bin or their common prefix; None if there is none."""
     path = Path(name)
     index = path.with_suffix(".idx") if path.suffix in (".bin", ".idx") else Path(f"{name}.idx")
     return index if index.is_file() and (path.suffix in (".bin", ".idx") or not path.exists()) else None
 
 
 class IndexedFile:
+    """One pair of files, mapped, with its index checked."""
+
     def __init__(self, index: Path) -> None:
         self.path, data = index, check_file(index.with_suffix(".bin"))
         with index.open("rb") as file:
@@ -53,9 +56,8 @@ class IndexedFile:
         self.pointers = np.frombuffer(raw, "<i8", items, _HEADER.size + 4 * items)
         self.bounds = np.frombuffer(raw, "<i8", bounds, _HEADER.size + 12 * items).copy()
         self.dtype, self._data = np.dtype(_ID_TYPES[code]), np.memmap(data, mode="r").view(np.ndarray)
-        is_ordered = (
-            bounds and (self.bounds[0], self.bounds[-1]) == (0, items) and (self.bounds[1:] >= self.bounds[:-1]).all()
-        )
+        covers_items = bounds > 0 and (self.bounds[0], self.bounds[-1]) == (0, items)
+        is_ordered = covers_items and (self.bounds[1:] >= self.bounds[:-1]).all()
         if not is_ordered or self.sizes.min() < 0 or self.pointers.min() < 0:
             raise InputError(f"{index}: is damaged: its lengths or document boundaries are impossible")
         if (self.pointers > len(self._data) - self.sizes * self.dtype.itemsize).any():
@@ -64,9 +66,11 @@ class IndexedFile:
         self.fingerprint = hashlib.sha256(b"".join(hashlib.sha256(part.data).digest() for part in parts)).hexdigest()
 
     def read(self, item: int, start: int = 0, stop: int | None = None) -> Ints:
+        """Return the ids of an item, or a slice of them."""
         return np.frombuffer(self._data, self.dtype, self.sizes[item], self.pointers[item])[start:stop].astype(np.int64)
 
     def document(self, number: int) -> list[Ints]:
+        """Return the items of a document."""
         return [self.read(item) for item in range(*self.bounds[number : number + 2])]
 
 
@@ -82,7 +86,7 @@ class Arrangement(NamedTuple):
 
 
 def arrange_examples(documents: Iterable[Iterable[Sequence[int]]]) -> Arrangement:
-    """From each document's examples, each given as its runs."""
+    """Build an arrangement from each document's examples, each given as its runs."""
     runs, examples, ends = array("q"), array("q", [0]), array("q", [0])
     for document in documents:
         for example in document:
@@ -101,23 +105,21 @@ class MegatronFiles:
         self.titles: IndexedFile | None = None
         self.documents = np.flatnonzero(np.diff(np.append(0, self.text.sizes.cumsum())[self.text.bounds]))
         """The numbers of those that are not empty."""
-
-    @property
-    def documents_num(self) -> int:
-        return len(self.documents)
+        self.documents_num = len(self.documents)
 
     @property
     def fingerprint(self) -> str:
+        """Hash the text and the titles together."""
         files = filter(None, (self.text, self.titles))
         return hashlib.sha256("".join(file.fingerprint for file in files).encode()).hexdigest()
 
     def sentences(self, document: int) -> Ints:
-        """The items of a document that are not empty."""
+        """Return the items of a document that are not empty."""
         start, stop = self.text.bounds[document : document + 2]
         return start + np.flatnonzero(self.text.sizes[start:stop])
 
     def open_titles(self) -> None:
-        """Titles go by their own file's documents, so one that was cut in two, or is empty, shifts no other."""
+        """Open the titles, if any. They go by their file's documents, so a split or empty one shifts no other."""
         twin = self.path.with_name("_title_".join(self.path.name.rsplit("_text_", 1)))
         index = find_pair(self._titles_name or str(twin))
         if self._titles_name and index is None:
@@ -131,9 +133,11 @@ class MegatronFiles:
         logger.info("%s: titles come from %s", self.path, index)
 
     def title(self, document: int) -> Ints:
+        """Return the ids of a document's title, which are none without titles."""
         return np.concatenate([np.zeros(0, np.int64), *(self.titles.document(document) if self.titles else ())])
 
     def lengths(self, runs: Ints) -> Ints:
+        """Count the tokens of each run, numbered as in an Arrangement."""
         lengths, is_title = self.text.sizes[np.maximum(runs, 0)], runs < 0
         lengths[is_title] = 0
         if self.titles:
@@ -141,30 +145,24 @@ class MegatronFiles:
         return lengths
 
 
-class _Offsets:
+class _Offsets(Numbers):
     def __init__(self, values: Ints) -> None:
         self._values = values
 
     def __len__(self) -> int:
         return len(self._values)
 
-    def __getitem__(self, index: int) -> int:
-        return int(self._values[index])
-
     def read(self, start: int, stop: int) -> Ints:
         return self._values[start:stop]
 
 
-class _Tokens:
+class _Tokens(Numbers):
     def __init__(self, files: MegatronFiles, plan: Arrangement, vocab_size: int) -> None:
         self._files, self._plan, self._vocab_size = files, plan, vocab_size
         self.offsets = np.append(0, (files.lengths(plan.runs) + len(plan.opening + plan.closing)).cumsum())
 
     def __len__(self) -> int:
         return int(self.offsets[-1])
-
-    def __getitem__(self, index: int) -> int:
-        return int(self.read(index, index + 1)[0])
 
     def read(self, start: int, stop: int) -> Ints:
         runs = range(self.offsets.searchsorted(start, "right") - 1, self.offsets.searchsorted(stop))
@@ -190,6 +188,8 @@ class _Tokens:
 
 
 class MegatronDataset(Dataset):
+    """Serves arranged Megatron files as a Dataset, without copying their tokens."""
+
     def __init__(self, files: MegatronFiles, plan: Arrangement, vocab_size: int) -> None:
         self.path, self.about, self.fingerprint = files.path, files.about, files.fingerprint
         self.tokens = tokens = _Tokens(files, plan, vocab_size)

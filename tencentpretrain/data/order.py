@@ -8,18 +8,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.batch import Ints
 
 _ROUNDS = 8
 
 
 class Draw(NamedTuple):
+    """Names an example and the epoch in which it is drawn."""
+
     epoch: int
     example: int
 
 
 @dataclass(frozen=True)
 class Order:
+    """Shuffles the examples anew in every epoch, and cuts them into updates."""
+
     examples_num: int
     global_batch: int
     seed: int
@@ -28,9 +33,11 @@ class Order:
 
     @property
     def updates_per_epoch(self) -> int:
-        return -(-self.examples_num // self.global_batch)
+        """Count the updates that see every example once."""
+        return ceil_div(self.examples_num, self.global_batch)
 
     def draws(self, update: int) -> list[Draw]:
+        """Return the examples of an update, for all ranks together."""
         start = update * self.global_batch
         stop = start + self.global_batch
         if self.whole_epochs:
@@ -46,11 +53,11 @@ class Order:
 
 
 def permute(places: Ints, size: int, key: tuple[int, ...]) -> Ints:
-    """Where a keyed permutation of range(size) sends `places`.
+    """Return where a keyed permutation of range(size) sends `places`.
 
     A Feistel network permutes the next power of four; values that fall outside go through it again.
     """
-    half_bits = np.uint64(max(2, -(-(size - 1).bit_length() // 2)))
+    half_bits = np.uint64(max(2, ceil_div((size - 1).bit_length(), 2)))
     low = (np.uint64(1) << half_bits) - np.uint64(1)
     round_keys = np.random.SeedSequence(key).generate_state(_ROUNDS, np.uint64)
     values = places.astype(np.uint64)

@@ -13,18 +13,19 @@ _FRAME = 3  # CLS, SEP and SEP.
 
 
 def title_length(length: int, limit: int) -> int:
-    """A title that would leave no room for its text keeps half."""
+    """Return how much of a title is kept. One that would leave no room for its text keeps half the limit."""
     return length if length < limit - _FRAME else max(0, limit - _FRAME) // 2
 
 
 def passage_text(tokenizer: Tokenizer, title: Sequence[int] | Ints, body: Sequence[int] | Ints, limit: int) -> Text:
-    """CLS title SEP body SEP, all in the first segment. A query is a body without a title."""
+    """Frame a passage as CLS title SEP body SEP, all in the first segment. A query is a body without a title."""
     sep, title = tokenizer.special("sep"), title[: title_length(len(title), limit)]
-    head = join(tokenizer.opening, title, [sep] * bool(len(title)))
+    head = join(tokenizer.opening, title, sep) if len(title) else join(tokenizer.opening)
     return Text(join(head, body[: max(0, limit - 1 - len(head))], sep))
 
 
 def encode_passage(tokenizer: Tokenizer, title: str, text: str, limit: int, tally: Tally) -> Text:
+    """Tokenize and frame a passage, and count it in the tally if it is cut."""
     title_ids, ids = (tokenizer.encode(part) if part.strip() else [] for part in (title, text))
     tally.count_tokens(ids, tokenizer.find_special("unk"))
     framed = passage_text(tokenizer, title_ids, ids, limit)
@@ -33,6 +34,6 @@ def encode_passage(tokenizer: Tokenizer, title: str, text: str, limit: int, tall
 
 
 def retrieval_example(query: Text, passages: list[Text], groups: Sequence[int]) -> Example:
-    """The first passage answers the query; see targets/retrieval.py."""
+    """Make an example whose first passage answers the query; see targets/retrieval.py."""
     offered = Answers(np.zeros(len(groups), np.int64), np.array(groups, np.int64))
     return Example({"src_0": query, "src_1": passages}, {"ict": Answers.of_sequence(groups[0]), "passages": offered})

@@ -19,25 +19,29 @@ class Record(NamedTuple):
     value: Any
 
     def has(self, key: str) -> bool:
+        """Tell whether this is an object in which the key is not null."""
         return isinstance(self.value, dict) and self.value.get(key) is not None
 
     def key(self, name: str) -> "Record":
+        """Return the value under a key that must be there."""
         if not self.has(name):
             raise InputError(f"{self.place}: expected an object with the key {name!r}")
         return Record(f"{self.place}.{name}", self.value[name])
 
     def items(self) -> list["Record"]:
+        """Return the items of what must be a list."""
         if not isinstance(self.value, list):
             raise InputError(f"{self.place}: expected a list")
         return [Record(f"{self.place}[{number}]", value) for number, value in enumerate(self.value)]
 
     def text(self) -> str:
+        """Return what must be a text or a number as text."""
         if (text := as_cell(self.value)) is None:
             raise InputError(f"{self.place}: is neither text nor a number")
         return text
 
     def texts(self) -> list[str]:
-        """A lone text stands for a list of one."""
+        """Return a list's items as texts. A lone text stands for a list of one."""
         return [item.text() for item in self.items()] if isinstance(self.value, list) else [self.text()]
 
 
@@ -61,6 +65,8 @@ def read_records(source: RowSource, encoding: str | None, tally: Tally) -> Itera
 
 
 class SquadQuestion(NamedTuple):
+    """A question with its passage and, if the file has them, its answers."""
+
     place: str
     id: str
     question: str
@@ -70,7 +76,7 @@ class SquadQuestion(NamedTuple):
 
 
 def squad_questions(record: Record, tally: Tally) -> Iterator[SquadQuestion]:
-    """Of a whole SQuAD file, or of one flat record as the datasets library writes them."""
+    """Yield the questions of a whole SQuAD file, or of one flat record as the datasets library writes them."""
     if record.has("context") and record.has("question"):
         with tally.guard():
             yield _question(record, record, record)
@@ -96,9 +102,8 @@ def _question(article: Record, paragraph: Record, record: Record) -> SquadQuesti
         answers = [(text, start if type(start) is int else None) for text, start in pairs]
     title = article.key("title").text().replace("_", " ") if article.has("title") else ""
     name = record.key("id").text() if record.has("id") else ""
-    return SquadQuestion(
-        record.place, name, record.key("question").text(), title, paragraph.key("context").text(), answers
-    )
+    question, context = record.key("question").text(), paragraph.key("context").text()
+    return SquadQuestion(record.place, name, question, title, context, answers)
 
 
 def _is_json(line: str) -> bool:

@@ -9,6 +9,7 @@ _WINDOW = 4000
 
 
 def split_sentences(text: str) -> Iterator[str]:
+    """Yield the sentences that are not blank, in time that grows only with the length of the text."""
     segment = import_extra("sentencex", "retrieval", "splitting sentences").segment
     start = 0
     while start < len(text):

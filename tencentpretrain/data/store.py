@@ -14,6 +14,8 @@ _COLUMNS = ("tokens", "items", "examples", "documents")
 
 
 class DatasetWriter(ColumnsWriter):
+    """Collects examples in spools, and then writes them as a dataset file."""
+
     def __init__(self, folder: Path) -> None:
         super().__init__(DATASET, folder)
         self.tokens = self.new_column()
@@ -21,22 +23,26 @@ class DatasetWriter(ColumnsWriter):
 
     @property
     def examples_num(self) -> int:
+        """Count the examples added so far."""
         return len(self._examples) - 1
 
     def add_example(self, items: Iterable[Sequence[int]]) -> None:
+        """Append one example, given as its runs of ids."""
         for item in items:
             self.tokens.extend(item)
             self._items.extend((len(self.tokens),))
         self._examples.extend((len(self._items) - 1,))
 
     def write(self, file: BinaryIO, documents: ColumnWriter, about: Mapping[str, Any]) -> None:
-        """`documents` holds offsets into the examples; `about` goes into the header."""
+        """Write the file. `documents` holds offsets into the examples; `about` goes into the header."""
         self._examples.is_rising = documents.is_rising = True  # Not the items, which may be empty.
         columns = self.tokens, self._items, self._examples, documents
         self.write_columns(file, dict(zip(_COLUMNS, columns, strict=True)), about)
 
 
 class Dataset:
+    """Reads a dataset file. Items, examples and documents are each offsets into the column before."""
+
     tokens: Numbers
     items: Numbers
     examples: Numbers
@@ -49,19 +55,23 @@ class Dataset:
 
     @property
     def documents_num(self) -> int:
+        """Count the documents, which are one fewer than their offsets."""
         return len(self.documents) - 1
 
     def examples_of(self, documents: range) -> range:
+        """Return the examples that these documents hold."""
         return range(self.documents[documents.start], self.documents[documents.stop])
 
     def document_of(self, example: int) -> int:
+        """Return the document that holds an example."""
         return bisect.bisect_right(self.documents, example) - 1
 
     def item(self, index: int) -> Ints:
+        """Return the tokens of one item."""
         return self.tokens.read(*self.items.read(index, index + 2).tolist())
 
     def example(self, index: int) -> list[Ints]:
-        """The items of one example."""
+        """Return the items of one example."""
         first, end = self.examples.read(index, index + 2).tolist()
         edges = self.items.read(first, end + 1).tolist()
         tokens = self.tokens.read(edges[0], edges[-1])

@@ -1,6 +1,7 @@
 """The one table reader: TSV as the original has it, what spreadsheets save instead, and JSON Lines."""
 
 import csv
+import functools
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -24,6 +25,8 @@ _OTHER_NAMES = {"wav_path": "path", "query": "question", "answer": "answers"}
 
 
 class TableRow(NamedTuple):
+    """A row's cells by column, with the place that an error about it names."""
+
     place: str  # file:line
     cells: dict[str, Any]  # Text, unless a task reads its rows from nested JSON.
 
@@ -35,6 +38,7 @@ class ListCell(str):
 
     @classmethod
     def of(cls, items: list[str]) -> "ListCell":
+        """Make a cell that keeps its items."""
         cell = cls(" ".join(items))
         cell.items = items
         return cell
@@ -65,7 +69,7 @@ def read_table(
         lines = (line for line in file.lines(tally.bad_row) if line[1].strip())
         return record_rows(json_records(file.path, lines, tally), required, optional, tally, lists)
     # Below the first line, a lone word is more likely a row than a header.
-    if headless and not any(has_header(line, required[0], least=1 + bool(at)) for at, (_, line) in enumerate(head)):
+    if headless and not any(has_header(line, required[0], least=2 if at else 1) for at, (_, line) in enumerate(head)):
         is_led = len(required) == 1 and all(line.rstrip("\t").count("\t") == len(leading) for _, line in head)
         names = [*leading, *required] if is_led else [*required]
         header = _implied_header(head, names, [*names, *implied])
@@ -75,21 +79,24 @@ def read_table(
 
 
 def is_table(file: TextFile, column: str) -> bool:
-    """Whether a header with this column stands near the top. Prose may list the word too, but among longer phrases."""
+    """Tell whether a header with this column is near the top. Prose may list the word too, among longer phrases."""
     readings = (one.names for number, line in first_lines(file) for one in _readings(number, line))
     return any(column in names and len(names) > 1 and all(map(_COLUMN_NAME.fullmatch, names)) for names in readings)
 
 
 def first_lines(file: TextFile) -> list[tuple[int, str]]:
+    """Return the numbered lines among which a header may stand, without the blank ones."""
     return list(islice((line for line in file.lines(lambda _: None) if line[1].strip()), _LINES_ABOVE_HEADER))
 
 
 def has_header(line: str, *names: str, least: int = 2) -> bool:
-    """Whether the line names these columns, among at least `least`."""
+    """Tell whether the line names these columns, among at least `least`."""
     return any({*names} <= {*header.names} and len(header.names) >= least for header in _readings(0, line))
 
 
+@functools.lru_cache  # Every record of JSON Lines repeats its keys.
 def normalize_name(name: str) -> str:
+    """Spell a column's name as the readers know it, whatever its case, spacing or usual synonym."""
     name = re.sub(r"[\s-]+", "_", name.strip().strip("\ufeff").lower())
     return _OTHER_NAMES.get(name, name)
 
@@ -97,10 +104,8 @@ def normalize_name(name: str) -> str:
 def json_records(path: Path, lines: Iterable[tuple[int, str]], tally: Tally) -> PlacedRecords:
     """Parse numbered lines of JSON Lines. A line that is no object is a bad row."""
     for number, line in lines:
-        try:
+        with tally.guard():
             yield f"{path}:{number}", parse_object(line, path, number)
-        except InputError as error:
-            tally.bad_row(str(error))
 
 
 def record_rows(
@@ -109,10 +114,8 @@ def record_rows(
     """Take the wanted keys of each record as cells. Only those in `lists` may hold lists."""
     for place, record in records:
         tally.note_unused(key for key in record if normalize_name(key) not in (*required, *optional))
-        try:
+        with tally.guard(place):
             yield TableRow(place, _cells_of(record, required, optional, lists))
-        except InputError as error:
-            tally.bad_row(f"{place}: {error}")
 
 
 def _cells_of(
@@ -153,7 +156,8 @@ def _implied_header(head: list[tuple[int, str]], required: Sequence[str], wanted
         width = max(map(len, rows))
         # A first column of numbers is ids, unless it is to be the label.
         has_ids = width > len(required) and required[0] != "label" and all(row[0].strip().isdigit() for row in rows)
-        return _Header(0, "\t", [*[""] * has_ids, *wanted, *[""] * width][: max(width, len(required))])
+        names = ["", *wanted] if has_ids else list(wanted)
+        return _Header(0, "\t", (names + [""] * width)[: max(width, len(required))])
     readings = [one for number, line in head for one in _readings(number, line)]
     for delimiter in _DELIMITERS if len(wanted) > 1 else ():
         rows = [one.names for one in readings if one.delimiter == delimiter]

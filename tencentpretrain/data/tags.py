@@ -10,29 +10,27 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import TextFile
 
 _CONLLU_COLUMNS = 10
-_COLUMN_NAMES = {"id", "word", "words", "token", "tokens", "text", "sentence", "pos", "chunk"}
-_COLUMN_NAMES |= {"tag", "tags", "label", "labels", "ner", "ner_tags"}
+_WORD_COLUMNS = {"id", "word", "words", "token", "tokens", "text", "sentence"}
+_TAG_COLUMNS = {"pos", "chunk", "tag", "tags", "label", "labels", "ner", "ner_tags"}
 _TWO_LISTS = re.compile(r"\S+( \S+)+\t\S+( \S+)+ ?")
 _NEITHER = "has no header with text_a, and is not in CoNLL's columns either"
 
 
 def words_of(cell: str) -> list[str]:
-    """Only a plain space separates, since another kind may itself be a token."""
+    """Split a cell into words. Only a plain space separates, since another kind may itself be a token."""
     return cell.items if isinstance(cell, ListCell) else [word for word in cell.split(" ") if word]
 
 
 def is_conll(file: TextFile) -> bool:
-    """Anything else has a header with text_a, or is JSON Lines."""
+    """Tell whether the file has CoNLL's columns. Anything else has a header with text_a, or is JSON Lines."""
     head = first_lines(file)
-    return (
-        bool(head)
-        and not head[0][1].lstrip().startswith('{"')
-        and not any(has_header(line, "text_a", least=1) for _, line in head)
-    )
+    if not head or head[0][1].lstrip().startswith('{"'):
+        return False
+    return not any(has_header(line, "text_a", least=1) for _, line in head)
 
 
 def read_conll(file: TextFile, tally: Tally, known_tags: Collection[str] | None) -> Iterator[TableRow]:
-    """A word per line with its tag in the last column, and a blank line between sentences.
+    """Read a word per line with its tag in the last column, and a blank line between sentences.
 
     With `known_tags` the tags are not read. They only tell columns from a sentence per line.
     """
@@ -54,19 +52,20 @@ def read_conll(file: TextFile, tally: Tally, known_tags: Collection[str] | None)
             counts = (list(map(str, range(first, first + len(rows)))) for first in (0, 1))
             word_column = int(min(map(len, rows)) > 2 and [row[0] for row in rows] in counts)
         cells = {"text_a": ListCell.of([row[min(word_column, len(row) - 1)] for row in rows])}
-        cells |= {"label": ListCell.of([row[-1] for row in rows])} if known_tags is None else {}
+        if known_tags is None:
+            cells["label"] = ListCell.of([row[-1] for row in rows])
         yield TableRow(place, cells)
 
 
 def _sentences(file: TextFile, tally: Tally) -> Iterator[list[tuple[int, list[str]]]]:
-    """Each line's number and columns, without the header, comments and document marks."""
+    """Yield each sentence's line numbers and columns, without the header, comments and document marks."""
     is_first = True
     for is_text, group in groupby(file.lines(tally.bad_row), lambda line: bool(line[1].strip(" \t"))):
         texts = list(group) if is_text else []
         lines = [(number, words_of(line.replace("\t", " "))) for number, line in texts]
         if lines and is_first:
             is_first, names = False, [name.lower() for name in lines[0][1]]
-            if len(names) > 1 and {*names} <= _COLUMN_NAMES:
+            if len(names) > 1 and {*names} <= _WORD_COLUMNS | _TAG_COLUMNS:
                 del lines[0]
             if names in (["text"], ["sentence"]) or any(_TWO_LISTS.fullmatch(line) for _, line in texts):
                 raise InputError(f"{file.path}:{texts[0][0]}: {_NEITHER}")
@@ -78,11 +77,12 @@ def _sentences(file: TextFile, tally: Tally) -> Iterator[list[tuple[int, list[st
 
 
 def is_strict_bio(tags: Sequence[str]) -> bool:
+    """Tell whether there are only B, I and O tags, and every entity begins with a B."""
     return all(tag == "O" or tag[0] in "BI" for tag in tags) and repair_bio(tags) == list(tags)
 
 
 def repair_bio(tags: Sequence[str]) -> list[str]:
-    """An I that continues no entity of its type begins one."""
+    """Turn each I that continues no entity of its type into a B."""
     return [
         f"B{tag[1:]}" if tag[0] == "I" and (before == "O" or before[1:] != tag[1:]) else tag
         for before, tag in pairwise(["O", *tags])
@@ -90,5 +90,5 @@ def repair_bio(tags: Sequence[str]) -> list[str]:
 
 
 def as_iobes(tag: str) -> str:
-    """BMES and BILOU under the letters that seqeval knows."""
+    """Spell a tag of BMES or BILOU with the letters that seqeval knows."""
     return {"M": "I", "L": "E", "U": "S"}.get(tag[0], tag[0]) + tag[1:] if tag[1:2] in ("", "-", "_") else "O"

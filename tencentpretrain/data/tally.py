@@ -15,6 +15,8 @@ _SUSPICIOUS_UNKNOWN_SHARE = 0.2
 
 @dataclass
 class Tally:
+    """Counts rows and tokens, and decides whether a bad row ends the work."""
+
     skip_bad_rows: bool = False
     read: int = 0
     truncated: int = 0
@@ -32,7 +34,7 @@ class Tally:
 
     @contextlib.contextmanager
     def guard(self, place: str = "") -> Iterator[None]:
-        """An InputError inside makes a bad row."""
+        """Turn an InputError inside into a bad row."""
         try:
             yield
         except InputError as error:
@@ -41,22 +43,26 @@ class Tally:
             self.bad_row(f"{place}: {error}" if place else str(error))
 
     def skip(self, message: str) -> None:
+        """Count a row that cannot be read, and name the first few in the log."""
         self.read += 1
         self.dropped += 1
         self.skipped += 1
         if self.skipped <= _NAMED_SKIPS:
-            logger.warning("%s; skipped%s", message, " (more are only counted)" * (self.skipped == _NAMED_SKIPS))
+            logger.warning("%s; skipped%s", message, " (more are only counted)" if self.skipped == _NAMED_SKIPS else "")
 
     def note_unused(self, keys: Iterable[str]) -> None:
+        """Remember the first few keys that nothing reads, for the log."""
         if len(self.unused_keys) < _NAMED_SKIPS:
             self.unused_keys |= dict.fromkeys(keys)
 
     def count_tokens(self, ids: list[int], unknown_id: int | None) -> None:
+        """Count these tokens, and the unknown ones among them."""
         self.tokens += len(ids)
         if unknown_id is not None:
             self.unknown_tokens += ids.count(unknown_id)
 
     def log(self, source: object) -> None:
+        """Log the counts, and warn if too many tokens are unknown."""
         if self.unused_keys:
             logger.info("%s: keys not used: %s", source, ", ".join(self.unused_keys))
         share = self.unknown_tokens / max(1, self.tokens)

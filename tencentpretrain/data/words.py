@@ -39,7 +39,7 @@ class WordFinder:
         return [word for word in words if is_maskable[word.start]]
 
     def _decode_after_a_word(self, number: int) -> str:
-        """A token's text in context, which begins with a space if the token begins a word."""
+        """Return a token's text in context, which begins with a space if the token begins a word."""
         return self._tokenizer.decode([self._anchor, number]).removeprefix(self._tokenizer.decode([self._anchor]))
 
 

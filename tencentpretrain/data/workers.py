@@ -5,7 +5,6 @@ DataLoader share one, and a death halfway through a result leaves the reader wai
 """
 
 import contextlib
-import multiprocessing
 import os
 import pickle
 import signal
@@ -15,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle
+from multiprocessing import get_context
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -63,7 +63,7 @@ def map_in_order(
 class _Worker(contextlib.ExitStack):
     def __init__(self, work: Callable[[Any], Any]) -> None:
         super().__init__()
-        context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        context = get_context("fork") if sys.platform == "linux" else get_context("spawn")
         self._pipe, far_end = context.Pipe()
         process = context.Process(target=_serve, args=(work, far_end), daemon=True)
         with far_end:  # Only the worker may hold it.

@@ -12,11 +12,12 @@ Deal = list[list[Draw]]
 
 
 def deal_examples(order: Order, batch_size: int, update: int, batches_num: int) -> Deal:
+    """Cut an update's examples into batches, and return the first `batches_num`."""
     return list(in_groups(order.draws(update), batch_size))[:batches_num]
 
 
 def deal_tokens(order: Order, loader: DataLoader, budget: int, drawn: int) -> Iterator[list[Draw]]:
-    """Batch after batch, from `drawn` examples into the order. Each takes examples until the next would not fit."""
+    """Yield batches from `drawn` examples into the order on. Each takes examples until the next would not fit."""
     first, skipped = divmod(drawn, order.global_batch)
     draws = itertools.chain.from_iterable(map(order.draws, itertools.count(first)))
     batch: list[Draw] = []

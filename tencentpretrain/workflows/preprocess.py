@@ -40,23 +40,25 @@ _LEAST_MARKED_DOCUMENTS = 3
 
 Encoded = dict[str, list[int]] | str
 """A row's ids by column, or why it has none."""
-Blocks = Iterable[tuple[list[Row], list[Encoded]]]
 
 
 def preprocess(settings: Settings) -> None:
+    """Write the dataset that the settings describe."""
     config, data = settings.build(PreprocessConfig), settings.build(DataConfig)
-    builder, corpus = open_corpus(settings, settings.build(CorpusConfig), data, config)
-    others = set(settings.inputs_besides("dataset_path")) - set(settings["corpus_path"])
+    corpus_config = settings.build(CorpusConfig)
+    builder, corpus = open_corpus(settings, corpus_config, data, config)
+    others = set(settings.inputs_besides("dataset_path")) - set(corpus_config.corpus_path)
     check_output(config.dataset_path, [*(file.path for file in corpus.files), *others])
     if not builder.draws_at_random:
         settings.mark_needless(["seed", "dup_factor"], "masks and pairs are drawn anew in every epoch of training")
-    settings.mark_needless(["titles"] * (not builder.format.has_titles), "only ict has titles")
+    if not builder.format.has_titles:
+        settings.mark_needless(["titles"], "only ict has titles")
     settings.log_needless()
     write_dataset(builder, corpus, Path(config.dataset_path))
 
 
 def image_folder_dataset(settings: Settings, folder: str) -> Dataset:
-    """Megatron trains straight from a folder. Listing it is quick, as long as no image is decoded."""
+    """List a folder of images as a dataset, as Megatron trains straight from one. No image is decoded."""
     data = settings.build(DataConfig)
     if str2objective[data.data_processor].dataset.has_text:
         raise InputError(f"{folder}: is a folder, which only vit and beit train from; preprocess.py makes a dataset")
@@ -77,6 +79,7 @@ def open_corpus(
     stored: Sequence[Stored] = (),
     source: RowSource | None = None,
 ) -> tuple[DatasetBuilder, Corpus]:
+    """Return the objective's builder, and the corpus that it reads: `source`, or else the configured files."""
     builder_class, reading = str2objective[data.data_processor].dataset, settings.build(ReadingConfig)
     builder = builder_class(choose_recipe(settings, data, builder_class, stored), config, Tally(reading.skip_bad_rows))
     if not (builder.format.has_media and any(Path(name).is_dir() for name in corpus.corpus_path)):
@@ -89,6 +92,7 @@ def open_corpus(
 
 
 def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:
+    """Stream the corpus's rows through the builder into a dataset file, and log what became of them."""
     blocks = map_corpus(corpus, functools.partial(_encode_block, builder), builder.preprocessing.processes_num)
     with write_atomically(path) as file, DatasetWriter(path.parent) as writer, contextlib.closing(blocks):
         documents, held_out = _write_examples(builder, _lines(builder, blocks), corpus, writer)
@@ -100,11 +104,15 @@ def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:
         }
         if builder.format.has_media:
             about |= {"directory": str(Path.cwd()), "held_out_documents": held_out}
-        writer.write(file, documents, about | ({"labels": list(builder.labels)} if builder.labels else {}))
+        if builder.labels:
+            about["labels"] = list(builder.labels)
+        writer.write(file, documents, about)
     builder.tally.log(corpus.name)
     counts = f"{len(writer.tokens)} tokens in {len(documents) - 1} documents"
     if builder.format.has_media:
-        counts = f"{writer.examples_num} examples" + f", {held_out} of them for validation" * bool(held_out)
+        counts = f"{writer.examples_num} examples"
+    if held_out:
+        counts += f", {held_out} of them for validation"
     logger.info("Wrote %s: %s, %d bytes", path, counts, path.stat().st_size)
 
 
@@ -120,8 +128,8 @@ def _encode_block(builder: DatasetBuilder, rows: list[Row]) -> list[Encoded]:
     return encoded
 
 
-def _lines(builder: DatasetBuilder, blocks: Blocks) -> Iterator[tuple[int, Line]]:
-    """Each line that has any token, with the number of its document."""
+def _lines(builder: DatasetBuilder, blocks: Iterable[tuple[list[Row], list[Encoded]]]) -> Iterator[tuple[int, Line]]:
+    """Yield each line that has any token, with the number of its document."""
     unknown_id = functools.cache(lambda column: builder.tokenizer_of(column).find_special("unk"))
     for rows, encoded in blocks:
         for row, ids in zip(rows, encoded, strict=True):
@@ -140,7 +148,7 @@ def _lines(builder: DatasetBuilder, blocks: Blocks) -> Iterator[tuple[int, Line]
 def _write_examples(
     builder: DatasetBuilder, lines: Iterator[tuple[int, Line]], corpus: Corpus, writer: DatasetWriter
 ) -> tuple[ColumnWriter, int]:
-    """The offsets of the documents, and how many the corpus holds out.
+    """Write the examples, and return the offsets of the documents, and how many the corpus holds out.
 
     Where a corpus marks no documents, each line is one; that shows only at its end.
     """
@@ -164,9 +172,8 @@ def _check_yield(builder: DatasetBuilder, corpus: Corpus, writer: DatasetWriter,
     tally, config = builder.tally, builder.config
     expected = f"the {config.data_processor} processor expects {builder.format.description}"
     if not writer.examples_num:
-        cause = (
-            f" ({tally.dropped} rows were dropped; is seq_length too small?)" if tally.dropped > tally.skipped else ""
-        )
+        hint = f" ({tally.dropped} rows were dropped; is seq_length too small?)"
+        cause = hint if tally.dropped > tally.skipped else ""
         raise InputError(f"{corpus.name}: yields no example{cause}; {expected}")
     if documents_num < builder.least_documents:
         raise InputError(f"{corpus.name}: is one single document; {expected}")

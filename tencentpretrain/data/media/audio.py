@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.options import Config, option, options_of
 from tencentpretrain.data.example import Text
@@ -18,7 +19,7 @@ _LONGEST_SECONDS = 3600
 
 @dataclass(frozen=True, kw_only=True)
 class SpecAugment(Config):
-    """Park et al. 2019, under the keys of the config's `specaugment`."""
+    """Warps and masks features as Park et al. 2019 do, under the keys of the config's `specaugment`."""
 
     time_warp_W: int = option(0, minimum=0)
     freq_mask_N: int = option(0, minimum=0)
@@ -30,8 +31,10 @@ class SpecAugment(Config):
 
     @classmethod
     def of(cls, values: dict[str, Any] | None) -> "SpecAugment":
-        for key in (values or {}).keys() - (known := options_of(cls)):
-            raise InputError(f"specaugment has the unknown key {key!r}{suggest(key, known)}")
+        """Build it from the config's values, and refuse an unknown key."""
+        known = options_of(cls)
+        if unknown := [key for key in values or {} if key not in known]:
+            raise InputError(f"specaugment has the unknown key {unknown[0]!r}{suggest(unknown[0], known)}")
         return cls(**values or {})
 
     def __call__(self, features: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -45,10 +48,8 @@ class SpecAugment(Config):
             features = features[before] * (1 - share) + features[np.minimum(before + 1, frames - 1)] * share
         features = features.copy()
         longest = min(self.time_mask_T, int(frames * self.time_mask_p))
-        for view, count, limit in (
-            (features.T, self.freq_mask_N, min(self.freq_mask_F, bins)),
-            (features, self.time_mask_N, longest),
-        ):
+        widest = min(self.freq_mask_F, bins)
+        for view, count, limit in ((features.T, self.freq_mask_N, widest), (features, self.time_mask_N, longest)):
             for width in rng.integers(max(1, limit), size=count):
                 start = rng.integers(len(view) - width)
                 view[start : start + width] = fill
@@ -56,7 +57,7 @@ class SpecAugment(Config):
 
 
 def open_audio(path: str | Path) -> tuple[np.ndarray, int]:
-    """The mean of the channels, and the rate."""
+    """Return the mean of a recording's channels, and its rate."""
     soundfile = import_extra("soundfile", "speech", "reading recordings")
     try:
         with check_file(path).open("rb") as raw, soundfile.SoundFile(raw) as file:
@@ -71,29 +72,27 @@ def open_audio(path: str | Path) -> tuple[np.ndarray, int]:
 
 
 def frames_in(seconds: float, config: ModelConfig) -> int:
+    """Count the frames of features that a recording of this length gives."""
     if config.audio_feature_size == 1:
         return round(seconds * config.sampling_rate)
     return 1 + int((seconds - _WINDOW_SECONDS) / _SHIFT_SECONDS + 1e-6)
 
 
 def speech_text(path: str | Path, config: ModelConfig, rng: np.random.Generator | None, resample: bool = True) -> Text:
-    """Without `rng` nothing is augmented."""
+    """Read a recording as the features of one sequence. Without `rng` nothing is augmented."""
     samples, rate = open_audio(path)
     if resample and rate != config.sampling_rate:
-        rate, samples = (
-            config.sampling_rate,
-            import_extra("soxr", "speech", "resampling").resample(samples, rate, config.sampling_rate),
-        )
-    features = (
-        samples[:, None] if config.audio_feature_size == 1 else _filterbank(samples, rate, config.audio_feature_size)
-    )
+        samples = import_extra("soxr", "speech", "resampling").resample(samples, rate, config.sampling_rate)
+        rate = config.sampling_rate
+    bins = config.audio_feature_size
+    features = samples[:, None] if bins == 1 else _filterbank(samples, rate, bins)
     steps = config.audio_preprocess if "ceptral_normalize" in config.audio_preprocess else ()
     deviation = np.sqrt(np.maximum(features.var(0), 1e-10)) if "normalize_vars" in steps else 1
     features = (features - (features.mean(0) if "normalize_means" in steps else 0)) / deviation
     if rng is not None and config.specaugment:
         features = SpecAugment.of(config.specaugment)(features, rng)
     stride = 2**config.conv_layers_num
-    length = -(-len(features) // stride) if config.exact_speech_length else max(1, len(features) // stride)
+    length = ceil_div(len(features), stride) if config.exact_speech_length else max(1, len(features) // stride)
     return Text(np.zeros(length, np.int64), media=features.astype(np.float32))
 
 

@@ -22,7 +22,7 @@ SUB_POLICIES = [entry.split() for line in _POLICY.strip().splitlines() for entry
 
 
 def jitter_colours(image: Any, rng: np.random.Generator) -> Any:
-    """Brightness, contrast, saturation and hue, in a random order."""
+    """Change brightness, contrast, saturation and hue, in a random order."""
     from PIL import Image, ImageEnhance
 
     for name in rng.permutation(["Brightness", "Contrast", "Color", "hue"]).tolist():
@@ -36,6 +36,7 @@ def jitter_colours(image: Any, rng: np.random.Generator) -> Any:
 
 
 def auto_augment(image: Any, rng: np.random.Generator) -> Any:
+    """Apply a random entry of AutoAugment's ImageNet policy."""
     chosen = SUB_POLICIES[rng.integers(len(SUB_POLICIES))]
     for name, chance, level in (chosen[:3], chosen[3:]):
         if rng.random() < float(chance):

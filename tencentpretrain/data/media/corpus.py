@@ -1,21 +1,25 @@
 """Tables and folders of media files, as a corpus."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from tencentpretrain.config.data import FolderConfig
 from tencentpretrain.data.corpus import Corpus, Row
-from tencentpretrain.data.media.listing import folder_rows, media_rows, shuffled, split_folders
-from tencentpretrain.data.source import Records
+from tencentpretrain.data.media.listing import folder_rows, media_rows, split_folders
+from tencentpretrain.data.source import Records, RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.text import TextFile
 
 
 class MediaCorpus(Corpus):
     """Streams the rows of tables and of folders of images. A folder's validation images come last."""
 
     folders = FolderConfig()
+    """How much of a folder is used."""
 
     def __iter__(self) -> Iterator[Row]:
         held_out = []
@@ -25,7 +29,8 @@ class MediaCorpus(Corpus):
                 continue
             splits = split_folders(Path(source))
             rows = folder_rows(splits["train"], self.format.columns, self.folders)
-            yield from self._numbered(shuffled(rows))
+            # A folder is sorted by class, and --split holds out the last rows.
+            yield from self._numbered(rows[at] for at in np.random.default_rng(0).permutation(len(rows)))
             if "valid" in splits:
                 whole = dataclasses.replace(self.folders, data_per_class_fraction=1)
                 own = folder_rows(splits["valid"], self.format.columns, whole)
@@ -36,8 +41,8 @@ class MediaCorpus(Corpus):
             self.held_out_from = self._document + 1
             yield from self._numbered(held_out)
 
-    def _list_files(self, name: str) -> list[Path]:
-        return [] if Path(name).is_dir() else [Path(name)]
+    def _open(self, source: RowSource, encoding: str | None) -> Sequence[TextFile | Records]:
+        return [] if isinstance(source, str) and Path(source).is_dir() else super()._open(source, encoding)
 
     def _numbered(self, rows: Iterable[TableRow]) -> Iterator[Row]:
         for place, cells in rows:

@@ -21,7 +21,7 @@ _CROP_TRIES = 10
 
 
 def open_image(path: str | Path, mode: str = "RGB") -> Any:
-    """Decoded whole, and upright."""
+    """Decode an image whole, and turn it upright."""
     images, operations = (import_extra(f"PIL.{name}", "vision", "reading images") for name in ("Image", "ImageOps"))
     check_file(path)
     try:
@@ -41,7 +41,7 @@ def open_image(path: str | Path, mode: str = "RGB") -> Any:
 
 
 def read_image(path: str | Path, config: ModelConfig, rng: np.random.Generator | None) -> np.ndarray:
-    """Without `rng` nothing is augmented."""
+    """Return an image's bytes [C, h, w] at the model's size. Without `rng` nothing is augmented."""
     steps, size = config.image_preprocess, (config.image_width, config.image_height)
     image = open_image(path, _MODES[config.channels_num])
     resample = {"bilinear": 2, "bicubic": 3}[config.image_resample]  # Pillow's numbers.
@@ -60,6 +60,7 @@ def read_image(path: str | Path, config: ModelConfig, rng: np.random.Generator |
 
 
 def image_text(path: str | Path, config: ModelConfig, rng: np.random.Generator | None) -> Text:
+    """Read an image as a sequence with a position per patch."""
     return Text(np.zeros(config.patches_num, np.int64), media=read_image(path, config, rng))
 
 
@@ -74,7 +75,7 @@ def _fill(image: Any, width: int, height: int, resample: int) -> Any:
 
 
 def _random_box(width: int, height: int, least_area: float, rng: np.random.Generator) -> tuple[int, int, int, int]:
-    """Inception's crop: a random share of the area, in an aspect between 3:4 and 4:3; failing that, the middle."""
+    """Pick Inception's crop: a random share of the area, between 3:4 and 4:3; failing that, the middle."""
     for _ in range(_CROP_TRIES):
         area, aspect = width * height * rng.uniform(least_area, 1), (4 / 3) ** rng.uniform(-1, 1)
         across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))

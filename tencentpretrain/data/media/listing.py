@@ -5,8 +5,6 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from tencentpretrain.config.data import FolderConfig
 from tencentpretrain.data.example import Item
 from tencentpretrain.data.source import RowSource
@@ -23,7 +21,7 @@ _HELD_OUT_FOLDERS = ("val", "valid", "validation")
 def media_rows(
     source: RowSource, required: Sequence[str], optional: Sequence[str], tally: Tally, encoding: str | None
 ) -> Iterator[TableRow]:
-    """Of a table, with each `path` as it can be opened; or of a folder of images, with a subfolder per label."""
+    """Yield the rows of a table, each `path` as it can be opened, or of a folder with a subfolder per label."""
     if isinstance(source, str) and Path(source).is_dir():
         if "label" in required and len(splits := split_folders(Path(source))) > 1:
             raise InputError(f"{source}: holds splits, not classes; name {' or '.join(map(str, splits.values()))}")
@@ -39,24 +37,25 @@ def media_rows(
 
 
 def locate(name: str, folders: Sequence[Path]) -> str:
-    """The first of `folders` that has the file. A table made on Windows has backslashes."""
+    """Return the file in the first of `folders` that has it. A table made on Windows has backslashes."""
     candidates = [folder / spelled for spelled in dict.fromkeys([name, name.replace("\\", "/")]) for folder in folders]
     return next((str(path) for path in candidates if os.path.isfile(path)), name)  # noqa: PTH113 (it never raises)
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """Megatron's train/ and val/, or else the folder itself. Beside other names, `train` is a class."""
+    """Return Megatron's train/ and val/, or else the folder itself. Beside other names, `train` is a class."""
     folders = {path.name.lower(): path for path in sorted(root.iterdir()) if path.is_dir() and path.name[0] not in "._"}
     held_out = [folders[name] for name in _HELD_OUT_FOLDERS if name in folders]
     if "train" not in folders or not (held_out or folders.keys() <= {"train", "test"}):
         return {"train": root}
-    splits = {"train": folders["train"]} | dict(zip(["valid"], held_out, strict=False))
+    splits = {"train": folders["train"], "valid": held_out[0]} if held_out else {"train": folders["train"]}
     if others := [path.name for path in folders.values() if path not in splits.values()]:
         logger.info("%s: folders not used: %s", root, ", ".join(others))
     return splits
 
 
 def folder_rows(folder: Path, columns: Sequence[str], config: FolderConfig) -> list[TableRow]:
+    """List a row per image, sorted by class, from the share of the classes and images that `config` asks for."""
     if "text" in columns:
         raise InputError(f"{folder}: is a folder, which has no captions or transcripts; name a table of text and path")
     files = list(_visible_files(folder))
@@ -78,17 +77,12 @@ def folder_rows(folder: Path, columns: Sequence[str], config: FolderConfig) -> l
     ]
 
 
-def shuffled(rows: list[TableRow]) -> list[TableRow]:
-    """A folder is sorted by class, and --split holds out the last rows."""
-    return [rows[at] for at in np.random.default_rng(0).permutation(len(rows))]
-
-
 def _share(items: list[Item], fraction: float) -> list[Item]:
     return items[: max(1, int(len(items) * fraction))]
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
-    """Class folders are often links."""
+    """Walk the folder through its links, since class folders are often links."""
     seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         is_new = (real := Path(parent).resolve()) not in seen
