@@ -4,54 +4,55 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers
 from tencentpretrain.checkpoint.weights import Checkpoint, fingerprint_of, read_checkpoint
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.hub import absolute_name
 from tencentpretrain.layers.lora import is_adapter_key
+
+_ADVICE = "name the base here, and this file as --lora_pretrained_model_path"
 
 
 def describe_base(base: Checkpoint) -> dict[str, str]:
-    """What an adapter records of it."""
-    name = str(base.path) if str(base.path).startswith("hf:") else str(base.path.resolve())
+    """Return what an adapter records of its base model: where it is, and a fingerprint of its body."""
     body = {name: tensor for name, tensor in base.tensors.items() if not name.startswith(HEAD_PREFIXES)}
-    return {"path": name, "fingerprint": fingerprint_of(body)}
+    return {"path": absolute_name(base.path), "fingerprint": fingerprint_of(body)}
 
 
 def read_with_adapter(path: str, adapter_path: str | None, finds_base: bool) -> tuple[Checkpoint, Checkpoint | None]:
-    """A model and its adapter, if there is one. With `finds_base`, `path` may be an adapter that knows its base."""
-    base, adapter = read_checkpoint(path), read_checkpoint(adapter_path) if adapter_path else None
+    """Read a model and its adapter, if it has one. With `finds_base`, `path` may be an adapter that knows its base."""
+    base = read_checkpoint(path)
+    adapter = read_checkpoint(adapter_path) if adapter_path else None
     if base.is_adapter:
-        recorded, advice = (
-            base.about.get("base", {}).get("path"),
-            "name the base here, and this file as --lora_pretrained_model_path",
-        )
+        recorded = base.about.get("base", {}).get("path")
         if not (finds_base and recorded) or adapter:
-            raise InputError(f"{path}: is a LoRA adapter without its base model; {advice}")
-        beside = Path(path).with_name(Path(recorded).name)  # The two may have moved together.
-        found = next(
-            (str(one) for one in (Path(recorded), beside) if one.exists()), recorded.startswith("hf:") and recorded
-        )
-        if not found:
-            raise InputError(f"{path}: is a LoRA adapter without its base model, which was {recorded}; {advice}")
-        base, adapter = read_checkpoint(found), base
-    if adapter is not None and not adapter.is_adapter:
+            raise InputError(f"{path}: is a LoRA adapter without its base model; {_ADVICE}")
+        base, adapter = read_checkpoint(_find_base(path, recorded)), base
+    if adapter is None:
+        return base, None
+    if not adapter.is_adapter:
         raise InputError(f"{adapter.path}: is not a LoRA adapter")
-    if (
-        adapter is not None
-        and (known := adapter.about.get("base"))
-        and known["fingerprint"] != describe_base(base)["fingerprint"]
-    ):
+    known = adapter.about.get("base")
+    if known and known["fingerprint"] != describe_base(base)["fingerprint"]:
         raise InputError(
             f"{adapter.path}: adapts other weights than those of {base.path}; it was trained on {known['path']}"
         )
     return base, adapter
 
 
+def _find_base(path: str, recorded: str) -> str:
+    beside = Path(path).with_name(Path(recorded).name)  # The two may have moved together.
+    for candidate in (Path(recorded), beside):
+        if candidate.exists():
+            return str(candidate)
+    if not recorded.startswith("hf:"):
+        raise InputError(f"{path}: is a LoRA adapter without its base model, which was {recorded}; {_ADVICE}")
+    return recorded
+
+
 def with_adapter(base: Checkpoint, adapter: Checkpoint, alpha: int | None) -> Checkpoint:
-    """One whole model. Given `alpha`, the adapter's products are added to the weights that they adapt."""
-    tensors: dict[str, Tensor] = dict(base.tensors)
+    """Join the two into one model. Given `alpha`, the adapter's products are added to the weights that they adapt."""
+    tensors = dict(base.tensors)
     if any(name.startswith("encoder.encoder_") for name in adapter.tensors):
         tensors = as_two_towers(tensors, base.path)
     if "task" in adapter.about:  # Its head replaces any other task's.

@@ -13,16 +13,18 @@ from tencentpretrain.checkpoint.taming import read_taming
 from tencentpretrain.checkpoint.torch_file import read_tensors
 from tencentpretrain.checkpoint.weights import fingerprint_of, read_checkpoint
 from tencentpretrain.errors import InputError, suggest
-from tencentpretrain.files.hub import fetch
+from tencentpretrain.files.hub import absolute_name, fetch
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.targets.vq import new_vq_model
 
 STORED_PREFIX = "target.vq.vq."
-"""Of the weights in what train_image_tokenizer.py saves."""
+"""The names of the weights that train_image_tokenizer.py saves begin with this."""
 _KEYS = ("image_vocab_size", "frame_size", "is_gumbel", "is_transformer")  # The files themselves show the last two.
 
 
 class ImageTokenizer:
+    """An image tokenizer turns each square of pixels into a code of a frozen VQ model, and back."""
+
     def __init__(self, model_path: str, config_path: str | None) -> None:
         self.path, self.config_path = model_path, config_path
         arguments, tensors = read_taming(model_path, config_path) if config_path else _read(model_path)
@@ -36,27 +38,26 @@ class ImageTokenizer:
                 self._model = new_vq_model(arguments).requires_grad_(False).eval()
             missing, extra = self._model.load_state_dict(tensors, strict=False)
         except (RuntimeError, ValueError, TypeError) as error:
-            raise InputError(
-                f"{model_path}: is at odds with its config: {' '.join(str(error).split())[:200]}"
-            ) from error
+            cause = " ".join(str(error).split())[:200]
+            raise InputError(f"{model_path}: is at odds with its config: {cause}") from error
         if missing or extra:
             raise InputError(f"{model_path}: is at odds with its config in {list_names([*missing, *extra])}")
         self.size: int = self._model.config.num_vq_embeddings
         self.channels: int = self._model.config.in_channels
         self.stride: int = 2 ** (len(self._model.config.block_out_channels) - 1)
-        """Pixels per code, along each side."""
+        """One code covers this many pixels along each side."""
 
     def model_setting(self, given: Mapping[str, Any] | None) -> dict[str, Any]:
-        """The model's `image_tokenizer`."""
-        own = {"image_vocab_size": self.size, "frame_size": self.stride}
+        """Return the model's `image_tokenizer` setting, after checking the one that its config gives."""
         for key, value in (given or {}).items():
             if key not in _KEYS:
                 raise InputError(f"image_tokenizer has the unknown key {key!r}{suggest(key, _KEYS)}")
             if key == "image_vocab_size" and value != self.size:
                 raise InputError(f"{self.path}: has {self.size} codes, but the config's image_vocab_size is {value}")
-        return own
+        return {"image_vocab_size": self.size, "frame_size": self.stride}
 
     def grid(self, height: int, width: int, channels: int) -> tuple[int, int]:
+        """Return the rows and columns of codes in such an image, or refuse a shape that does not fit."""
         if height % self.stride or width % self.stride or channels != self.channels:
             raise InputError(
                 f"{self.path}: takes {self.channels} channels in squares of {self.stride}, but the model's images have "
@@ -65,15 +66,14 @@ class ImageTokenizer:
         return height // self.stride, width // self.stride
 
     def about(self) -> dict[str, Any]:
-        model, config = (
-            path and (path if path.startswith("hf:") else str(Path(path).resolve()))
-            for path in (self.path, self.config_path)
-        )
+        """Return what a checkpoint records of this tokenizer: where its files are, and its fingerprint."""
+        model = absolute_name(self.path)
+        config = absolute_name(self.config_path) if self.config_path else self.config_path
         return {"vqgan": {"model_path": model, "config_path": config, "fingerprint": self.fingerprint}}
 
     @torch.no_grad()
     def encode(self, pixels: Tensor) -> Tensor:
-        """Bytes [B, C, h, w] -> [B, codes], row by row."""
+        """Turn bytes [B, C, h, w] into codes [B, rows * columns], row by row."""
         model = self._model.to(pixels.device)
         with torch.autocast(pixels.device.type, enabled=False):  # Rounding would change the codes.
             latents = model.encode(pixels / 127.5 - 1).latents
@@ -84,7 +84,7 @@ class ImageTokenizer:
 
     @torch.no_grad()
     def decode(self, codes: Tensor) -> Tensor:
-        """[B, rows, columns] -> bytes [B, C, h, w]"""
+        """Turn codes [B, rows, columns] into bytes [B, C, h, w]."""
         model = self._model.to(codes.device)
         latents = model.quantize.embedding(codes).permute(0, 3, 1, 2)
         pixels = model.decoder(model.post_quant_conv(latents), latents if model.config.norm_type == "spatial" else None)

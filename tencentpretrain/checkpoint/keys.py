@@ -33,31 +33,35 @@ _OLD_NAMES = [
 
 
 def modern_name(name: str) -> str:
+    """Return today's name for a weight that an older file names otherwise."""
     for old, new in _OLD_NAMES:
         name = re.sub(f"^{old}", new, name)
     return name
 
 
 def as_two_towers(tensors: Mapping[str, Tensor], source: object) -> dict[str, Tensor]:
-    """A single model's weights under the names of both sides of a dual one. A dual model's stay as they are."""
+    """Return a single model's weights under the names of both sides of a dual one. A dual model's stay as they are."""
     if any(name.startswith(("embedding.dual.", "encoder.encoder_")) for name in tensors):
         return dict(tensors)
     logger.info("%s: has one tower, from which both start", source)
-    towers, doubled = {"embedding": "embedding.dual.embedding", "encoder": "encoder.encoder"}, dict[str, Tensor]()
+    towers = {"embedding": "embedding.dual.embedding", "encoder": "encoder.encoder"}
+    doubled: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         part, _, rest = name.partition(".")
-        doubled |= dict.fromkeys(
-            [f"{towers[part]}_{side}.{rest}" for side in (0, 1)] if part in towers else [name], tensor
-        )
+        if part in towers:
+            doubled |= {f"{towers[part]}_{side}.{rest}": tensor for side in (0, 1)}
+        else:
+            doubled[name] = tensor
     return doubled
 
 
 def stored_tensors(model: Model) -> dict[str, Tensor]:
-    """The model's own tensors by their stored names. A shared tensor appears under each of its names."""
+    """Return the model's own tensors by their stored names. A shared tensor appears under each of its names."""
     return {stored_name(model, name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
 
 
 def stored_name(model: Model, name: str) -> str:
+    """Return the name in a checkpoint of a tensor of the model's state dict; a head may store it under another."""
     for target_name, target in model.targets.items():
         for inner, outer in target.stored_as.items():
             if name.startswith(prefix := f"target.{target_name}.{inner}."):
@@ -66,11 +70,11 @@ def stored_name(model: Model, name: str) -> str:
 
 
 def list_names(names: Iterable[str]) -> str:
-    """The first few, for a message."""
+    """List the first few names, for a message."""
     names = list(names)
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def word_table(tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """The one that an output layer would be tied to."""
+    """Return the word table that an output layer would be tied to, if there is one."""
     return tensors.get(f"{WORDS}.weight", tensors.get(f"tgt_{WORDS}.weight"))

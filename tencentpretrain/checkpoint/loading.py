@@ -29,7 +29,10 @@ def load_weights(
     allow_partial: bool = False,
     fresh_heads: Collection[str] = (),
 ) -> None:
-    """Heads in `fresh_heads` start anew even if the file has them. On the meta device, this only checks."""
+    """Copy a checkpoint's weights into the model, or refuse one that does not fit.
+
+    Heads in `fresh_heads` start anew even if the file has them. On the meta device, this only checks.
+    """
     _keep_stored_output_apart(model, checkpoint)
     own, stored = stored_tensors(model), {**checkpoint.tensors, **resized_positions(model.config, checkpoint)}
     if "patch" in model.config.embedding:  # BEiT's patches are the same, bar the mask vector.
@@ -50,9 +53,8 @@ def load_weights(
         names = {stored_name(model, f"target.{head}.{name}") for name in model.targets[head].state_dict()}
         is_of_a_task = model.targets[head].belongs_to_a_task
         fits = all(name in stored and stored[name].shape == full_shape(own[name]) for name in names)
-        if names and (
-            head in fresh_heads or not names & stored.keys() or (is_of_a_task and allow_new_heads and not fits)
-        ):
+        is_absent = names.isdisjoint(stored)
+        if names and (head in fresh_heads or is_absent or (is_of_a_task and allow_new_heads and not fits)):
             if not allow_new_heads:
                 raise InputError(
                     f"{checkpoint.path}: has no {head} head ({list_names(sorted(names))}), which this command needs"
@@ -63,7 +65,7 @@ def load_weights(
             own = {name: tensor for name, tensor in own.items() if name not in names}
     # Adapters start anew on a base model.
     own = {name: tensor for name, tensor in own.items() if name in stored or not is_adapter_key(name)}
-    spare = HEAD_PREFIXES + (_DECODER_PREFIXES if model.decoder is None else ())
+    spare = HEAD_PREFIXES + _DECODER_PREFIXES if model.decoder is None else HEAD_PREFIXES
     left_over = [name for name in stored if name not in own and name.startswith(spare)]
     _copy(own, {name: tensor for name, tensor in stored.items() if name not in left_over}, checkpoint, allow_partial)
     if new_heads:
@@ -75,7 +77,7 @@ def load_weights(
 
 @torch.no_grad()
 def reload_weights(model: Model, checkpoint: Checkpoint) -> None:
-    """What this very run saved, be it the whole model or its adapters."""
+    """Load what this very run saved, be it the whole model or its adapters."""
     own = {name: tensor for name, tensor in stored_tensors(model).items() if name in checkpoint.tensors}
     _copy(own, dict(checkpoint.tensors), checkpoint, allow_partial=False)
 

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def resized_positions(config: ModelConfig, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """The stored tables of patches whose grid differs from the model's. The class token's row stays."""
+    """Resize the stored tables of patches whose grid differs from the model's. The class token's row stays."""
     if not any("patch.projection" in name for name in checkpoint.tensors):
         return {}
     stored = ModelConfig(**checkpoint.about["config"]) if "config" in checkpoint.about else None
@@ -27,15 +27,19 @@ def resized_positions(config: ModelConfig, checkpoint: Checkpoint) -> dict[str, 
         table = checkpoint.tensors.get(name := f"{prefix}.pos.embedding.weight")
         if table is None or not side.reads_only_patches:
             continue
-        # The original's files do not say their grid, which shows only if the table has another size.
-        grid = stored_side.patch_grid if stored_side else (math.isqrt(len(table) - 1),) * 2
-        if grid != side.patch_grid and (stored_side or side.max_seq_length != len(table) == 1 + math.prod(grid)):
+        if stored_side:
+            grid = stored_side.patch_grid
+        else:  # The original's files do not say their grid, which shows only if the table has another size.
+            edge = math.isqrt(len(table) - 1)
+            grid = (edge, edge)
+            if len(table) == side.max_seq_length or len(table) != 1 + edge * edge:
+                continue
+        if grid != side.patch_grid:
             logger.info(
                 "%s: positions are resized from %d x %d patches to %d x %d", checkpoint.path, *grid, *side.patch_grid
             )
             patches = table[1 : 1 + math.prod(grid)].float().T.unflatten(1, grid)[None]
             resized = F.interpolate(patches, side.patch_grid, mode="bilinear")[0].flatten(1).T
-            tables[name] = F.pad(
-                torch.cat([table[:1].float(), resized]), (0, 0, 0, side.max_seq_length - side.patches_num)
-            )
+            spare_rows = side.max_seq_length - side.patches_num
+            tables[name] = F.pad(torch.cat([table[:1].float(), resized]), (0, 0, 0, spare_rows))
     return tables

@@ -40,6 +40,7 @@ class _Inert:
 
 
 def read_taming(model_path: str, config_path: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Return the arguments and weights of a VQModel that computes the same as this VQGAN."""
     arguments = _read_config(config_path)
     content = _read_lightning(model_path)
     stored = content.get("state_dict", content)
@@ -72,7 +73,8 @@ def _read_config(path: str) -> dict[str, Any]:
         params = params["first_stage_config"]["params"] if "first_stage_config" in params else params
         shape = params["ddconfig"]
         widths = [shape["ch"] * factor for factor in shape["ch_mult"]]
-        kinds = ["Attn" * (shape["resolution"] >> level in shape["attn_resolutions"]) for level in range(len(widths))]
+        resolutions = [shape["resolution"] >> level for level in range(len(widths))]
+        kinds = ["Attn" if resolution in shape["attn_resolutions"] else "" for resolution in resolutions]
         return {
             "in_channels": shape["in_channels"],
             "out_channels": shape["out_ch"],

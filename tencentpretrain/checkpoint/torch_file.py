@@ -19,6 +19,7 @@ from tencentpretrain.files.text import check_file
 
 
 def write_torch_file(path: str | Path, content: Mapping[str, Any] | Tensor) -> None:
+    """Save `content` in torch's format, atomically."""
     with write_atomically(path) as file:
         try:
             torch.save(content, file)
@@ -28,14 +29,15 @@ def write_torch_file(path: str | Path, content: Mapping[str, Any] | Tensor) -> N
 
 
 def read_torch_file(path: str | Path, kind: str) -> Mapping[str, Any]:
-    """Tensors and plain data only, so the file can run no code. `kind` is what the file should be."""
+    """Read tensors and plain data only, so that the file can run no code. `kind` is what the file should be."""
     is_archive = zipfile.is_zipfile(check_file(path))
     try:
         with warnings.catch_warnings(action="ignore"):
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
     except Exception as error:  # Damaged files raise almost anything.
-        code = isinstance(error, pickle.UnpicklingError) and re.search(r"GLOBAL (\S+)", str(error))
-        cause = f"it refers to {code[1]}, and a {kind} may hold no code" if code else "truncated, damaged or foreign"
+        cause = "truncated, damaged or foreign"
+        if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
+            cause = f"it refers to {code[1]}, and a {kind} may hold no code"
         raise InputError(f"{path}: cannot be read as a {kind}: {cause}") from error
     if not isinstance(content, Mapping):
         raise InputError(f"{path}: holds a {type(content).__name__}, not a {kind}")
@@ -43,6 +45,7 @@ def read_torch_file(path: str | Path, kind: str) -> Mapping[str, Any]:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Save the tensors as safetensors, atomically, with a copy of each that shares memory with another."""
     seen: set[int] = set()
     own = {}
     for name, tensor in tensors.items():  # The format refuses tensors that share memory.
@@ -54,6 +57,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def read_tensors(path: Path) -> Mapping[str, Tensor]:
+    """Read a file of either format that maps names to tensors, and refuse any other."""
     if path.suffix == ".safetensors":
         try:
             return safetensors.torch.load_file(check_file(path))
@@ -66,6 +70,7 @@ def read_tensors(path: Path) -> Mapping[str, Tensor]:
 
 
 def shard_paths(index: Path) -> list[Path]:
+    """Return the files that the index of a sharded model names, each once."""
     weight_map = read_object(index).get("weight_map")
     names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(isinstance(name, str) and Path(name).name == name for name in names):
@@ -74,6 +79,7 @@ def shard_paths(index: Path) -> list[Path]:
 
 
 def check_version(path: str | Path, kind: str, found: object, current: int) -> None:
+    """Refuse a file that has no format version, or a newer one than this release reads."""
     if not isinstance(found, int):
         raise InputError(f"{path}: is not a {kind} of this project")
     if found > current:

@@ -26,28 +26,31 @@ _SHARD_INDEX = "tencentpretrain_model.bin.index.json"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint holds a stored model's tensors by name, and what its file says about it."""
+
     path: Path
     tensors: Mapping[str, Tensor]
     about: Mapping[str, Any]
-    """The config, tokenizer, task and labels; empty in the original's files."""
+    """Holds the config, tokenizer, task and labels. It is empty in the original's files."""
 
     @property
     def is_adapter(self) -> bool:
-        return all(is_adapter_key(name) or name.startswith(HEAD_PREFIXES) for name in self.tensors) and any(
-            map(is_adapter_key, self.tensors)
-        )
+        """Say whether the file holds LoRA weights, and besides them at most heads."""
+        has_body = any(not is_adapter_key(name) and not name.startswith(HEAD_PREFIXES) for name in self.tensors)
+        return not has_body and any(map(is_adapter_key, self.tensors))
 
 
 def save_checkpoint(
     path: str | Path, model: Model, about: Mapping[str, Any], values: Mapping[Tensor, Tensor] | None = None
 ) -> None:
-    """A LoRA model is saved as what it trains."""
+    """Save the model with its config. Of a LoRA model, only what it trains is saved."""
     own, is_whole = stored_tensors(model), not model.config.use_lora
     kept = {name: tensor for name, tensor in host_tensors(model, values).items() if is_whole or own[name].requires_grad}
     write_checkpoint(path, kept, {**about, "config": model.config.to_dict()})
 
 
 def write_checkpoint(path: str | Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
+    """Write the tensors as a flat state dict that carries `about` as its metadata."""
     content = OrderedDict(tensors)
     if about:
         # torch keeps this attribute with the dict and looks up only module names in it, so the original loads the file.
@@ -56,7 +59,7 @@ def write_checkpoint(path: str | Path, tensors: Mapping[str, Tensor], about: Map
 
 
 def write_shards(folder: Path, checkpoint: Checkpoint, limit: int) -> int:
-    """The original's sharded form. A shard is closed once it has more than `limit` weights; returns their number."""
+    """Write the original's sharded form and return the number of shards. Each closes past `limit` weights."""
     shards: list[dict[str, Tensor]] = []
     for name, tensor in checkpoint.tensors.items():
         if not shards or sum(one.numel() for one in shards[-1].values()) > limit:
@@ -65,9 +68,8 @@ def write_shards(folder: Path, checkpoint: Checkpoint, limit: int) -> int:
     weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards):
         file = f"tencentpretrain_model-{number}.bin"
-        write_checkpoint(
-            folder / file, {name: tensor.clone() for name, tensor in shard.items()}, {} if number else checkpoint.about
-        )
+        about = checkpoint.about if number == 0 else {}
+        write_checkpoint(folder / file, {name: tensor.clone() for name, tensor in shard.items()}, about)
         weight_map |= dict.fromkeys(shard, file)
     size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     with write_atomically(folder / _SHARD_INDEX) as index:
@@ -76,11 +78,12 @@ def write_shards(folder: Path, checkpoint: Checkpoint, limit: int) -> int:
 
 
 def host_values(model: Model) -> dict[Tensor, Tensor]:
+    """Map each of the model's tensors to its value on the host."""
     return {tensor: tensor.detach().cpu() for tensor in set(model.state_dict(keep_vars=True).values())}
 
 
 def host_tensors(model: Model, values: Mapping[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
-    """The weights, ready to be saved: on the host, still shared where they were, and finite.
+    """Return the weights ready to be saved: on the host, still shared where they were, and finite.
 
     `values` stand in for the model's own, which an engine may have sharded or narrowed.
     """
@@ -93,7 +96,7 @@ def host_tensors(model: Model, values: Mapping[Tensor, Tensor] | None = None) ->
 
 
 def fingerprint_of(tensors: Mapping[str, Tensor]) -> str:
-    """Tells sets of weights apart by a sample of each tensor, so that a large model takes no longer."""
+    """Hash a sample of each tensor, which tells sets of weights apart and takes no longer for a large model."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         values = tensors[name].detach().flatten()
@@ -102,12 +105,15 @@ def fingerprint_of(tensors: Mapping[str, Tensor]) -> str:
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:
-    """Ours, the original's, a sharded folder, a Hugging Face folder or hf:NAME."""
-    if is_huggingface(path) and not Path(path, _SHARD_INDEX).is_file():
+    """Read a file of ours or of the original, a sharded folder, a Hugging Face folder or hf:NAME."""
+    index = Path(path, _SHARD_INDEX)
+    if is_huggingface(path) and not index.is_file():
         return Checkpoint(Path(path), *read_model(path))
     path, about = Path(path), {}
+    if path.is_dir() and not index.is_file():
+        raise InputError(f"{path}: is a folder without {_SHARD_INDEX} or a config.json, so it holds no model")
     tensors: dict[str, Tensor] = {}
-    for file in _shards(path) if path.is_dir() else [path]:
+    for file in shard_paths(index) if path.is_dir() else [path]:
         content = read_tensors(file)
         metadata = getattr(content, "_metadata", None)
         if isinstance(metadata, Mapping) and "tencentpretrain" in metadata:
@@ -115,10 +121,3 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
             check_version(file, "checkpoint", about.get("version") if isinstance(about, Mapping) else None, VERSION)
         tensors |= {modern_name(name): tensor for name, tensor in content.items()}
     return Checkpoint(path, tensors, about)
-
-
-def _shards(folder: Path) -> list[Path]:
-    index = folder / _SHARD_INDEX
-    if not index.is_file():
-        raise InputError(f"{folder}: is a folder without {_SHARD_INDEX} or a config.json, so it holds no model")
-    return shard_paths(index)

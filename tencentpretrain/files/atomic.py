@@ -62,7 +62,7 @@ def _is_part_of(path: Path, source: Path) -> bool:
 
 
 def try_lock(file: IO[bytes]) -> bool:
-    """Hold `file` until it is closed or this process dies. False if another process holds it."""
+    """Hold `file` until it is closed or this process dies. Return False if another process holds it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -5,24 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from tencentpretrain.errors import InputError, import_extra
-from tencentpretrain.files.json_text import read_object
+from tencentpretrain.files.json_text import read_optional_object
 
 SMALL_FILES = ("*.json", "*.model", "vocab.txt", "merges.txt", "chat_template.jinja")
 _NOT_TORCH = ("onnx/*", "openvino/*", "coreml/*")
 
 
 def is_huggingface(path: str | Path) -> bool:
+    """Say whether `path` is hf:NAME or the folder of a Hugging Face model or tokenizer."""
     if str(path).startswith("hf:"):
         return True
-    config = Path(path, "config.json")
     marks = ("modules.json", "tokenizer.json", "tokenizer_config.json")
-    return any(Path(path, name).is_file() for name in marks) or (
-        config.is_file() and "model_type" in read_object(config)
-    )
+    has_mark = any(Path(path, name).is_file() for name in marks)
+    return has_mark or "model_type" in read_optional_object(Path(path, "config.json"))
+
+
+def absolute_name(name: str | Path) -> str:
+    """Return a name for the model that holds in any working directory: hf:NAME, or its whole path."""
+    return str(name) if str(name).startswith("hf:") else str(Path(name).resolve())
 
 
 def fetch(name: str | Path, patterns: Sequence[str] = SMALL_FILES) -> Path:
-    """The model's folder, with at least those of its files that match."""
+    """Return the model's folder, with at least those of its files that match `patterns`."""
     bare = str(name).removeprefix("hf:")
     if Path(bare).is_dir():
         return Path(bare)
@@ -39,7 +43,7 @@ def fetch(name: str | Path, patterns: Sequence[str] = SMALL_FILES) -> Path:
 
 
 def _terminal_bar() -> type:
-    """The hub's own bars also go into log files, and show even when nothing has to be fetched."""
+    """Return a bar for terminals only; the hub's own also go into log files, and show even when nothing is fetched."""
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]

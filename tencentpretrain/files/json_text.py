@@ -12,6 +12,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def parse_object(text: str, path: str | Path, line: int = 1) -> dict[str, Any]:
+    """Parse `text`, which starts at `line` of `path`, and refuse anything but a JSON object."""
     value = parse_json(text, path, line)
     if not isinstance(value, dict):
         raise InputError(f"{path}:{line}: expected a JSON object, found {text.strip()[:20]!r}")
@@ -31,11 +32,17 @@ def parse_json(text: str, path: str | Path, line: int = 1) -> Any:
 
 
 def read_object(path: str | Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object."""
     return parse_object(TextFile(path).text(), path)
 
 
+def read_optional_object(path: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object, or return an empty one if there is no such file."""
+    return read_object(path) if path.is_file() else {}
+
+
 def as_cell(value: Any) -> str | None:
-    """A JSON scalar as the text that a table would hold; None for null, lists and objects."""
+    """Return a JSON scalar as the text that a table would hold, or None for null, lists and objects."""
     if isinstance(value, str):
         # An escape can spell half of a surrogate pair, which no tokenizer accepts.
         return _SURROGATE.sub("\ufffd", value)

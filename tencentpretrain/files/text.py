@@ -36,10 +36,12 @@ OnBadLine = Callable[[str], None]
 
 
 def refuse(message: str) -> None:
+    """Stop at a bad line by raising its message as an InputError."""
     raise InputError(message)
 
 
 def check_file(path: str | Path) -> Path:
+    """Return `path` if it is a regular file, and say what it is otherwise."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path}: is a folder, not a file")
@@ -51,7 +53,7 @@ def check_file(path: str | Path) -> Path:
 
 
 class TextFile:
-    """Iterates, any number of times, over (line number, line). Lines end at CR and LF only."""
+    """A text file can be read any number of times, line by line. Lines end at CR and LF only."""
 
     def __init__(self, path: str | Path, encoding: str | None = None) -> None:
         self.path = check_file(path)
@@ -63,6 +65,7 @@ class TextFile:
                 raise InputError(f"{self.path}: cannot be read: {error}") from error
 
     def lines(self, on_bad_line: OnBadLine = refuse) -> Iterator[tuple[int, str]]:
+        """Yield each line with its number. One that cannot be decoded is reported to `on_bad_line` instead."""
         number = 0
         with (
             self.path.open("rb") as self._open_file,
@@ -81,11 +84,12 @@ class TextFile:
                 raise InputError(f"{self.path}:{number + 1}: cannot be read: {error}") from error
 
     def text(self) -> str:
+        """Return the whole text, with its lines joined by LF."""
         return "\n".join(line for _, line in self.lines())
 
     @property
     def bytes_read(self) -> int:
-        """How far the latest pass has come in the file as it is stored."""
+        """Return how far the latest pass has come in the file as it is stored."""
         if self._open_file is None:
             return 0
         return self.path.stat().st_size if self._open_file.closed else self._open_file.tell()

@@ -7,6 +7,8 @@ from tencentpretrain.tokenizers.base import Token, Tokenizer, TokenizerSpec
 
 
 class BpeTokenizer(Tokenizer):
+    """This tokenizer merges the bytes of a text by a list of merges, as GPT-2's does."""
+
     def __init__(self, spec: TokenizerSpec, source: str) -> None:
         import tokenizers
 

@@ -19,7 +19,7 @@ _ROLES = {"pad": "pad", "unk": "unk", "cls": "cls", "sep": "sep", "mask": "mask"
 
 
 def tokenizer_files(tokenizer: Tokenizer, is_prompted: bool, config: ModelConfig) -> dict[str, str]:
-    """A prompt gets no closing SEP, so that generation continues it."""
+    """Return the text of each file by name. A prompt gets no closing SEP, so that generation continues it."""
     if tokenizer.spec.kind == "speech2text":
         logger.warning("The tokenizer is not exported; it is still that of the Speech2Text model that was imported")
         return {}
@@ -28,12 +28,12 @@ def tokenizer_files(tokenizer: Tokenizer, is_prompted: bool, config: ModelConfig
         content = _rebuild(tokenizer, is_prompted).to_str()
         present = {name: role for name, role in _ROLES.items() if tokenizer.find_special(role) is not None}
         about = {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in present.items()}
-    has_types = "seg" in config.embedding and config.segments_num > 1
-    about = about | {"model_input_names": ["input_ids", *["token_type_ids"] * has_types, "attention_mask"]}
+    inputs = ["input_ids", "attention_mask"]
+    if "seg" in config.embedding and config.segments_num > 1:
+        inputs.insert(1, "token_type_ids")
+    about = about | {"model_input_names": inputs}
     if "pos" in config.embedding:
-        about = about | {
-            "model_max_length": min(config.max_seq_length, about.get("model_max_length", config.max_seq_length))
-        }
+        about["model_max_length"] = min(config.max_seq_length, about.get("model_max_length", config.max_seq_length))
     settings = json.dumps(about | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2, ensure_ascii=False)
     return {"tokenizer.json": content, "tokenizer_config.json": settings}
 
@@ -66,14 +66,11 @@ def _rebuild(tokenizer: Tokenizer, is_prompted: bool) -> Any:
         raise InputError(f"the {tokenizer.spec.kind} tokenizer has no Hugging Face form")
     if built.encode(PROBE).ids != tokenizer.encode(PROBE):
         logger.warning("The exported tokenizer does not give the same ids for %r; compare it on your text", PROBE)
-    first, last = (tokenizer.special(role) for role in ("cls", "sep"))
+    framing = {role: tokenizer.special(role) for role in ("cls", "sep")}
     built.post_processor = tokenizers.processors.TemplateProcessing(
         single="cls $A" if is_prompted else "cls $A sep",
         pair="cls $A sep $B:1 sep:1",
-        special_tokens=[
-            {"id": role, "ids": [one], "tokens": [tokenizer.tokens[one]]}
-            for role, one in (("cls", first), ("sep", last))
-        ],
+        special_tokens=[{"id": role, "ids": [one], "tokens": [tokenizer.tokens[one]]} for role, one in framing.items()],
     )
     return built
 
@@ -99,9 +96,11 @@ def _rebuild_sentencepiece(tokenizer: Tokenizer) -> Any:
     steps: list[Any] = [normalizers.Precompiled(cleaning.precompiled_charsmap)] if cleaning.precompiled_charsmap else []
     if cleaning.remove_extra_whitespaces:
         steps += [normalizers.Strip(), normalizers.Replace(tokenizers.Regex(" {2,}"), " ")]
-    steps += [normalizers.Prepend("▁")] * cleaning.add_dummy_prefix + [normalizers.Replace(" ", "▁")]
+    undo: list[Any] = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    if cleaning.add_dummy_prefix:
+        steps.append(normalizers.Prepend("▁"))
+        undo.append(decoders.Strip(" ", 1, 0))
     built = tokenizers.Tokenizer(model)
-    built.normalizer = normalizers.Sequence(steps)
-    undo = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    built.decoder = decoders.Sequence(undo + [decoders.Strip(" ", 1, 0)] * cleaning.add_dummy_prefix)
+    built.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
+    built.decoder = decoders.Sequence(undo)
     return built

@@ -5,11 +5,10 @@ import functools
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.hub import fetch
-from tencentpretrain.files.json_text import read_object
+from tencentpretrain.files.json_text import read_optional_object
 from tencentpretrain.tokenizers.base import Framed, Token, Tokenizer, TokenizerSpec
 
 _FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
@@ -18,6 +17,8 @@ _KEPT_FOR_EXPORT = ("chat_template", "model_max_length", "padding_side")
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    """This tokenizer runs a tokenizer.json, and frames texts by its template."""
+
     def __init__(self, spec: TokenizerSpec, source: str) -> None:
         import tokenizers
 
@@ -51,12 +52,12 @@ class HuggingFaceTokenizer(Tokenizer):
         return [] if isinstance(first, int) else first
 
     def frame(self, texts: Sequence[list[int]], limit: int) -> Framed:
-        """As transformers does: the model's own special tokens, which a cut spares, and the longer text is cut."""
+        """Frame the texts as transformers does: a cut spares the special tokens, and shortens the longer text."""
         template = self._templates[len(texts) - 1]
         room = max(0, limit - sum(len(part) for part, _ in template if isinstance(part, list)))
         lengths = [min(len(text), room) for text in texts]
         if sum(lengths) > room:
-            shorter = int(len(texts[0]) > len(texts[1]))
+            shorter = 1 if len(texts[0]) > len(texts[1]) else 0
             lengths[shorter] = min(lengths[shorter], room // 2)
             lengths[1 - shorter] = room - lengths[shorter]
         parts = [(texts[part][: lengths[part]] if isinstance(part, int) else part, kind) for part, kind in template]
@@ -66,7 +67,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def _templates(self) -> list[list[tuple[int | list[int], int]]]:
-        """For one text and for two: runs of special ids, or the number of a text, each with its token type."""
+        """Lay out one text and two as runs of special ids or the number of a text, each with its token type."""
         templates = []
         for second in (None, "a"):
             probe = self._backend.encode("a", second)
@@ -79,10 +80,12 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """Say whether the folder holds a tokenizer's files."""
     return any(path for pattern in _FILES for path in folder.glob(pattern))
 
 
 def read_huggingface(name: str | Path) -> TokenizerSpec:
+    """Load the tokenizer of a folder or hf:NAME with transformers, and return its spec."""
     transformers = import_extra("transformers", "transformers", f"the tokenizer of {name}")
     folder = fetch(name)
     if not has_tokenizer(folder):
@@ -107,16 +110,16 @@ def read_huggingface(name: str | Path) -> TokenizerSpec:
     for role in ("pad", "unk", "cls", "sep", "mask"):
         if found := [named[key] for own in stand_ins.get(role, [role]) if (key := f"{own}_token") in named]:
             roles[role] = found[0]
-    generation: dict[str, Any] = {}
-    for file in (folder / "config.json", folder / "generation_config.json"):
-        generation |= read_object(file) if file.is_file() else {}
+    generation = read_optional_object(folder / "config.json") | read_optional_object(folder / "generation_config.json")
     start = [generation.get(key) for key in ("decoder_start_token_id", "forced_bos_token_id")]
-    stop = generation.get("eos_token_id")
+    stops = generation.get("eos_token_id")
+    if stops is None:
+        stops = []
     return TokenizerSpec(
         "hfpretrained",
         huggingface=backend.to_str(),
         special_tokens=roles,
         decoder_start=[number for number in start if number is not None],
-        stop_ids=stop if isinstance(stop, list) else [] if stop is None else [stop],
+        stop_ids=stops if isinstance(stops, list) else [stops],
         huggingface_config=named | {key: value for key in _KEPT_FOR_EXPORT if (value := getattr(loaded, key, None))},
     )

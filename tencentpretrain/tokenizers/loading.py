@@ -43,12 +43,13 @@ _FILES = {"vocabulary": None, "sentencepiece": None, "huggingface": None}
 
 
 def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
-    return tokenizer_from_flags(
-        {name: value for name, value in config.to_dict().items() if value is not None}, None, "", None
-    )
+    """Build the tokenizer that the config describes, from the files that it names."""
+    flags = {name: value for name, value in config.to_dict().items() if value is not None}
+    return tokenizer_from_flags(flags, base=None, prefix="", encoding=None)
 
 
 def restore_tokenizer(stored: Mapping[str, Any], source: object) -> Tokenizer:
+    """Rebuild a tokenizer from what `Tokenizer.to_dict` stored. `source` names it in messages."""
     try:
         spec = TokenizerSpec(**stored)
     except TypeError as error:
@@ -59,8 +60,9 @@ def restore_tokenizer(stored: Mapping[str, Any], source: object) -> Tokenizer:
 def tokenizer_from_flags(
     flags: Mapping[str, str], base: Tokenizer | None, prefix: str, encoding: str | None
 ) -> Tokenizer:
-    """What the flags leave open is taken from `base`."""
-    spec, path = base.spec if base else TokenizerSpec("bert"), flags.get("spm_model_path") or flags.get("vocab_path")
+    """Build the tokenizer that the flags describe, and take what they leave open from `base`."""
+    spec = base.spec if base else TokenizerSpec("bert")
+    path = flags.get("spm_model_path") or flags.get("vocab_path")
     changes: dict[str, Any] = {"kind": flags.get("tokenizer", spec.kind)}
     if path and (is_huggingface(path) or flags.get("tokenizer") == "hfpretrained"):
         return _with_map(read_huggingface(path), flags, path)

@@ -12,6 +12,8 @@ _WORD_START = "▁"
 
 
 class SentencePieceTokenizer(Tokenizer):
+    """This tokenizer cuts text with a SentencePiece model, and gives the same ids as the original."""
+
     def __init__(self, spec: TokenizerSpec, source: str) -> None:
         self._model = model = _load(spec, source)
         pieces = _pieces(model)
@@ -49,13 +51,15 @@ class SentencePieceTokenizer(Tokenizer):
 
 
 class XlmRobertaTokenizer(SentencePieceTokenizer):
+    """This tokenizer numbers the pieces as XLM-RoBERTa does, with four special tokens first and the mask last."""
+
     def _renumber(self, pieces: list[str]) -> list[str]:
         first, last = ["<s>", "<pad>", "</s>", "<unk>"], ["<mask>"]
         return first + [piece for piece in pieces if piece not in first and piece not in last] + last
 
 
 class RenumberedTokenizer(SentencePieceTokenizer):
-    """transformers' Speech2Text: the model cuts the text, and a vocabulary of its own numbers the pieces."""
+    """This tokenizer is Speech2Text's: the model cuts the text, and a vocabulary of its own numbers the pieces."""
 
     def __init__(self, spec: TokenizerSpec, source: str) -> None:
         self._vocabulary = vocabulary_of(spec, source)
@@ -67,6 +71,7 @@ class RenumberedTokenizer(SentencePieceTokenizer):
 
 
 def vocabulary_of(spec: TokenizerSpec, source: str) -> list[str]:
+    """Return the spec's tokens by id, from its vocabulary or else from its SentencePiece model."""
     return spec.vocabulary or _pieces(_load(spec, source))
 
 

@@ -8,6 +8,8 @@ from tencentpretrain.tokenizers.sentence_piece import vocabulary_of
 
 
 class CharTokenizer(Tokenizer):
+    """This tokenizer looks up each character of a text."""
+
     separator = ""
 
     def __init__(self, spec: TokenizerSpec, source: str) -> None:
@@ -16,6 +18,7 @@ class CharTokenizer(Tokenizer):
 
     @classmethod
     def split(cls, text: str) -> list[str]:
+        """Cut a text into the strings that are looked up."""
         return text.strip().split(cls.separator) if cls.separator else list(text.strip())
 
     def _encode(self, text: str) -> list[int]:
@@ -32,11 +35,13 @@ class CharTokenizer(Tokenizer):
 
 
 class SpaceTokenizer(CharTokenizer):
+    """This tokenizer looks up each word between spaces."""
+
     separator = " "
 
 
 class NoTextTokenizer(Tokenizer):
-    """Of a model that reads only images."""
+    """This tokenizer belongs to a model that reads only images, and refuses any text."""
 
     def __init__(self, spec: TokenizerSpec, source: str) -> None:
         super().__init__(spec, [], source)

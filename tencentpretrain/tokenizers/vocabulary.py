@@ -10,6 +10,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_exists(path: str) -> str:
+    """Return `path`, or say where to get a vocabulary if there is no such file."""
     if not Path(path).exists():
         raise InputError(
             f"{path}: no such file. No vocabulary ships with this project: name your own copy, or hf:NAME "
@@ -19,6 +20,7 @@ def check_exists(path: str) -> str:
 
 
 def read_vocabulary(path: str, encoding: str | None = None) -> list[str]:
+    """Return the tokens of a vocabulary file by id, numbered as the original numbers them."""
     lines = read_lines(path, encoding)
     if not lines:
         raise InputError(f"{path}: the vocabulary is empty")
@@ -39,6 +41,7 @@ def read_vocabulary(path: str, encoding: str | None = None) -> list[str]:
 
 
 def read_lines(path: str, encoding: str | None = None) -> list[str]:
+    """Return the lines of a vocabulary or merges file, without the empty ones at its end."""
     lines = [line for _, line in TextFile(check_exists(path), encoding).lines()]
     while lines and not lines[-1]:
         lines.pop()

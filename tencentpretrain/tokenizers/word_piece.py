@@ -15,7 +15,7 @@ from tencentpretrain.tokenizers.base import Token, Tokenizer, TokenizerSpec
 
 IDEOGRAPHS = "\u4e00-\u9fff\u3400-\u4dbf\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f"
 CHUNK = re.compile(f"[{IDEOGRAPHS}]|[^{IDEOGRAPHS} \t\n\r]+")
-"""An ideograph, or a run of anything else up to plain white space. No token crosses a chunk's edge."""
+"""A chunk is an ideograph, or a run of anything else up to plain white space. No token crosses a chunk's edge."""
 
 LONGEST_WORD = 200
 _CACHED_CHUNKS = 1 << 17
@@ -24,7 +24,7 @@ _SPACE_BETWEEN_IDEOGRAPHS = re.compile(f"(?<=[{IDEOGRAPHS}]) (?=[{IDEOGRAPHS}])"
 
 
 def split_chunk(chunk: str, lower_case: bool) -> list[str]:
-    """The cleaned words and punctuation marks of one CHUNK."""
+    """Return the cleaned words and punctuation marks of one CHUNK."""
     if chunk.isascii() and chunk.isalnum():
         return [chunk.lower() if lower_case else chunk]
     chunk = "".join(char for char in chunk if char != "\ufffd" and unicodedata.category(char) not in ("Cc", "Cf"))
@@ -40,6 +40,7 @@ def split_chunk(chunk: str, lower_case: bool) -> list[str]:
 
 
 def has_ideographs(text: str) -> bool:
+    """Say whether the text has a Chinese character."""
     return bool(re.search(f"[{IDEOGRAPHS}]", text))
 
 
@@ -48,6 +49,8 @@ def _is_punctuation(char: str) -> bool:
 
 
 class WordPieceTokenizer(Tokenizer):
+    """This tokenizer cleans a text as BERT's does, and cuts each word into the longest known pieces."""
+
     uses_lower_case = True
 
     def __init__(self, spec: TokenizerSpec, source: str) -> None:
@@ -73,10 +76,13 @@ class WordPieceTokenizer(Tokenizer):
             origins = [
                 at for at, char in enumerate(chunk[0], chunk.start()) for _ in "".join(split_chunk(char, lower_case))
             ]
-            origins, done = [*origins, *[chunk.end() - 1] * len(chunk[0])], 0
+            origins += [chunk.end() - 1] * len(chunk[0])
+            done = 0
             for word in words:
-                for number, piece in enumerate(pieces := self._pieces.tokenize(word)):
-                    length = len(word) if len(pieces) == 1 else len(piece.value) - 2 * bool(number)
+                pieces = self._pieces.tokenize(word)
+                for number, piece in enumerate(pieces):
+                    spelling = piece.value.removeprefix("##") if number else piece.value
+                    length = len(word) if len(pieces) == 1 else len(spelling)  # A lone piece may be UNK.
                     tokens.append(Token(piece.id, origins[done], origins[done + length - 1] + 1))
                     done += length
         return tokens
@@ -87,7 +93,7 @@ class WordPieceTokenizer(Tokenizer):
 
 
 class _ChunkCache(dict[str, tuple[int, ...]]):
-    """Bounded, and unlike functools.lru_cache no dearer than a dict on a hit."""
+    """This cache is bounded, and unlike functools.lru_cache no dearer than a dict on a hit."""
 
     def __init__(self, encode: Callable[[str], tuple[int, ...]]) -> None:
         self._encode = encode

@@ -17,22 +17,27 @@ _OTHER_SPELLINGS = {"gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", 
 
 
 class Codec(NamedTuple):
+    """A codec turns one tensor of theirs into one or several of ours, and back."""
+
     read: Callable[[Tensor, ModelConfig], list[Tensor]]
     write: Callable[[list[Tensor], ModelConfig], Tensor]
 
 
 def stacked(count: int) -> Codec:
-    """Ours, one below the other."""
+    """Return the codec of a tensor that holds `count` of ours, one below the other."""
     return Codec(lambda tensor, _: list(tensor.chunk(count)), lambda parts, _: torch.cat(parts))
 
 
 def transposed(count: int = 1) -> Codec:
-    """GPT-2 stores its matrices as [in, out]."""
+    """Return the codec of a matrix that is stored as [in, out] and holds `count` of ours side by side."""
     return Codec(lambda tensor, _: list(tensor.t().chunk(count)), lambda parts, _: torch.cat(parts).t())
 
 
 def half_split(count: int = 1) -> Codec:
-    """Their rotary pairs are rows j and j + d/2 of a head, and ours are adjacent. A third part is the values."""
+    """Return the codec of rotary projections, whose pairs are rows j and j + d/2 of their head and adjacent in ours.
+
+    The tensor holds `count` of ours. A third one is the values, which keep their order.
+    """
 
     def regroup(parts: list[Tensor], config: ModelConfig, to_adjacent: bool) -> list[Tensor]:
         half = head_size_of(config) // 2
@@ -46,7 +51,7 @@ def half_split(count: int = 1) -> Codec:
 
 
 def unused_rows(count: Callable[[ModelConfig], int]) -> Codec:
-    """Their table begins with rows that no position reads."""
+    """Return the codec of a table of theirs that begins with rows that no position reads."""
     return Codec(
         lambda tensor, config: [tensor[count(config) :]],
         lambda parts, config: F.pad(parts[0], (0, 0, count(config), 0)),
@@ -57,22 +62,16 @@ SAME = Codec(lambda tensor, _: [tensor], lambda parts, _: parts[0])
 # Row 0 of our segment table is the padding's.
 SEGMENTS = Codec(lambda tensor, _: [F.pad(tensor, (0, 0, 1, 0))], lambda parts, _: parts[0][1:])
 ONE_ROW = Codec(lambda tensor, _: [tensor[0]], lambda parts, _: parts[0][None])
-# BLOOM has each head's query, key and value together.
-BY_HEAD = Codec(
-    lambda tensor, config: [
-        part.flatten(0, 1) for part in tensor.unflatten(0, (-1, 3, head_size_of(config))).unbind(1)
-    ],
-    lambda parts, config: torch.stack([part.unflatten(0, (-1, head_size_of(config))) for part in parts], 1).flatten(
-        0, 2
-    ),
-)
 
 
 def read_activation(name: str) -> str:
-    if (ours := (_ACTIVATIONS | _OTHER_SPELLINGS).get(name)) is None:
+    """Return our name for an activation of theirs, or refuse one that we lack."""
+    ours = _ACTIVATIONS.get(name, _OTHER_SPELLINGS.get(name))
+    if ours is None:
         raise InputError(f"the activation {name!r} cannot be imported")
     return ours
 
 
 def write_activation(ours: str | None) -> str:
+    """Return their name for an activation of ours, or gelu if they have none."""
     return next((name for name, own in _ACTIVATIONS.items() if own == ours), "gelu")

@@ -17,7 +17,10 @@ _ENDINGS = {"gamma": "weight", "beta": "bias"}
 
 
 class Rule(NamedTuple):
-    """A module or a single tensor of theirs, and ours that it holds. `#` is a layer's number, `^` the body's prefix."""
+    """A rule pairs a module or a single tensor of theirs with ours that it holds.
+
+    `#` stands for a layer's number, and `^` for the body's prefix.
+    """
 
     theirs: str
     ours: str | tuple[str, ...]
@@ -25,7 +28,7 @@ class Rule(NamedTuple):
 
 
 class Link(NamedTuple):
-    """One tensor of theirs, by its whole name."""
+    """A link is a rule spelled out for one tensor of theirs, by its whole name."""
 
     theirs: str
     ours: tuple[str, ...]
@@ -33,49 +36,60 @@ class Link(NamedTuple):
 
 
 class Head(NamedTuple):
+    """A head holds the rules for what one of transformers' classes adds to the body."""
+
     architecture: str  # What follows the family's name in the name of transformers' class.
     rules: Sequence[Rule]
 
 
 @dataclass(frozen=True)
 class Family:
+    """A family says what one model_type is in our terms, in tables that serve both import and export."""
+
     model_type: str
     name: str  # Begins the names of transformers' classes.
     prefix: str  # Of the body's weights, in a model with a head.
     structure: Values
-    """Our settings that every model of the family has."""
+    """Every model of the family has these settings of ours."""
     settings: Mapping[str, str]
-    """Our setting for each attribute of their config. Where several have the same, they must be equal."""
+    """Maps each attribute of their config to our setting. Attributes that share a setting must be equal."""
     dropouts: Sequence[str]
-    """Their rates. We have one, and read it from the first."""
+    """Names their rates. We have one, and read it from the first."""
     body: Sequence[Rule]
     heads: Mapping[str, Head]
-    """By our target."""
+    """Maps our target to their head."""
     required: Values = field(default_factory=dict)
-    """Their attributes of which we can express only one value."""
+    """We can express only one value of these attributes of theirs."""
     read_more: Callable[[Any], Values] = lambda theirs: {}
     write_more: Callable[[ModelConfig], Values] = lambda ours: {}
     unused: Callable[[ModelConfig], list[str]] = lambda ours: []
-    """Parts of their names whose rules do not apply to this model."""
+    """Returns the parts of their names whose rules do not apply to this model."""
     pooler: str | None = None
-    """A layer that their bare model has, though only some heads use it."""
+    """Names a layer that their bare model has, though only some heads use it."""
 
     def has_spare_pooler(self, ours: ModelConfig) -> bool:
-        rules = (rule for target in ours.target for rule in self.heads[target].rules)
-        return self.pooler is not None and all(rule.theirs != self.pooler for rule in rules)
+        """Say whether their model has a pooler that none of our model's heads uses."""
+        return self.pooler is not None and all(rule.theirs != self.pooler for rule in self._head_rules(ours))
 
     def links(self, ours: ModelConfig, names: Iterable[str], prefix: str) -> Iterator[Link]:
-        """The rules, spelled out for the tensors that our model has."""
-        rules = [*self.body, *(rule for target in ours.target for rule in self.heads[target].rules)]
-        found = _spell_out([*rules, *([Rule(self.pooler, POOLER)] if self.pooler else [])], names, prefix)
-        return (link for link in found if not any(part in link.theirs for part in self.unused(ours)))
+        """Spell the rules out for the tensors that our model has."""
+        rules = [*self.body, *self._head_rules(ours)]
+        if self.pooler:
+            rules.append(Rule(self.pooler, POOLER))
+        unused = self.unused(ours)
+        return (link for link in _spell_out(rules, names, prefix) if not any(part in link.theirs for part in unused))
+
+    def _head_rules(self, ours: ModelConfig) -> list[Rule]:
+        return [rule for target in ours.target for rule in self.heads[target].rules]
 
     def read_config(self, theirs: Any) -> Values:
+        """Return our settings for their config, or refuse one that we cannot express."""
         for name, value in self.required.items():
             if (found := getattr(theirs, name, value)) != value:
                 raise InputError(f"{name} {found!r} cannot be imported, only {value!r}")
         ours: Values = {"huggingface_type": self.model_type}
-        ours |= {"dropout": getattr(theirs, self.dropouts[0])} if self.dropouts else {}
+        if self.dropouts:
+            ours["dropout"] = getattr(theirs, self.dropouts[0])
         for name, own in self.settings.items():
             value = read_activation(getattr(theirs, name)) if own == "hidden_act" else getattr(theirs, name)
             if ours.setdefault(own, value) != value:
@@ -85,11 +99,12 @@ class Family:
             "emb_size": ours.get("hidden_size"),
             "vocab_size": getattr(theirs, "vocab_size", 0),
             "unweighted_pooling": True,
+            "pad_id": max(0, getattr(theirs, "pad_token_id", None) or 0),
         }
-        common |= {"pad_id": max(0, getattr(theirs, "pad_token_id", None) or 0)}
         return common | self.structure | ours | self.read_more(theirs)
 
     def write_config(self, ours: ModelConfig) -> Values:
+        """Return the attributes of their config for our model, without checking that the family fits it."""
         theirs: Values = {"model_type": self.model_type}
         if ours.vocab_size and ours.encoder != "dual":
             theirs |= {"vocab_size": ours.vocab_size, "pad_token_id": ours.pad_id}
@@ -100,13 +115,13 @@ class Family:
 
 
 def require_equal(theirs: Any, first: str, second: str) -> None:
-    """For two attributes of theirs that one setting of ours stands for."""
+    """Refuse their config if two attributes differ that one setting of ours stands for."""
     if getattr(theirs, first) != getattr(theirs, second):
         raise InputError(f"{first} and {second} can be imported only if they are equal")
 
 
 def within(theirs: str, ours: str, *rules: Rule) -> list[Rule]:
-    """The same rules, below a prefix on each side."""
+    """Return the same rules below a prefix on each side."""
     return [
         Rule(theirs + rule.theirs, tuple(ours + name for name in as_tuple(rule.ours)), rule.codec) for rule in rules
     ]
@@ -119,12 +134,14 @@ def _spell_out(rules: Sequence[Rule], our_names: Iterable[str], prefix: str) -> 
             if found := re.fullmatch(rf"{pattern}(?:\.(?P<ending>weight|bias|gamma|beta))?", name):
                 layer, ending = found.groupdict().get("layer", ""), found["ending"]
                 theirs = rule.theirs.replace("#", layer).replace("^", prefix)
-                theirs += f".{_ENDINGS.get(ending, ending)}" if ending else ""
-                ours = tuple(own.replace("#", layer) + (f".{ending}" if ending else "") for own in as_tuple(rule.ours))
+                ours = tuple(own.replace("#", layer) for own in as_tuple(rule.ours))
+                if ending:
+                    theirs += f".{_ENDINGS.get(ending, ending)}"
+                    ours = tuple(f"{own}.{ending}" for own in ours)
                 yield Link(theirs, ours, rule.codec)
 
 
 def attention(theirs: str, names: str, ours: str = "self_attn") -> list[Rule]:
-    """`names` are theirs for the query, key, value and output projections."""
+    """Return the rules of an attention layer, given their `names` for its query, key, value and output projections."""
     own = (name.removeprefix("self_attn") for name in (*QKV, ATTENDED))
     return within(theirs, ours, *map(Rule, names.split(), own))

@@ -5,61 +5,64 @@ from pathlib import Path
 
 from tencentpretrain.checkpoint.huggingface.family import Values
 from tencentpretrain.config import ModelConfig
-from tencentpretrain.files.json_text import read_object
+from tencentpretrain.files.json_text import read_object, read_optional_object
 
 logger = logging.getLogger(__name__)
 
 PREPROCESSOR_FILE = "preprocessor_config.json"
 PREPROCESSING = {"image_preprocess", "image_mean", "image_std", "image_resample", "sampling_rate", "audio_preprocess"}
-"""Our settings that stand in that file."""
+"""These settings of ours stand in that file."""
 
 _RESAMPLING = {"bilinear": 2, "bicubic": 3}
+_AUDIO_STEPS = ("normalize_means", "normalize_vars", "do_ceptral_normalize")  # Our names lack the "do_".
 
 
 def read_preprocessing(folder: Path, model: Values) -> Values:
-    """Our settings for what the model's processor does."""
-    joined = read_object(file) if (file := folder / "processor_config.json").is_file() else {}
+    """Return our settings for what the model's processor does."""
+    file = folder / "processor_config.json"
+    joined = read_optional_object(file)
     theirs = joined.get("image_processor") or joined.get("feature_extractor")
-    if (theirs := theirs or (read_object(file) if (file := folder / PREPROCESSOR_FILE).is_file() else None)) is None:
-        return {}
+    if not theirs:
+        file = folder / PREPROCESSOR_FILE
+        if not file.is_file():
+            return {}
+        theirs = read_object(file)
     if "audio_feature_size" in model:
-        steps = {
-            "normalize_means": "normalize_means",
-            "normalize_vars": "normalize_vars",
-            "do_ceptral_normalize": "ceptral_normalize",
-        }
-        return {
-            "sampling_rate": theirs.get("sampling_rate", 16000),
-            "audio_preprocess": [ours for name, ours in steps.items() if theirs.get(name, True)],
-        }
-    if "patch_size" not in model:
-        return {}
-    crops = theirs.get("do_center_crop", "center_crop" in model["image_preprocess"])
+        steps = [name.removeprefix("do_") for name in _AUDIO_STEPS if theirs.get(name, True)]
+        return {"sampling_rate": theirs.get("sampling_rate", 16000), "audio_preprocess": steps}
+    return _read_image_steps(theirs, model, file) if "patch_size" in model else {}
+
+
+def _read_image_steps(theirs: Values, model: Values, file: Path) -> Values:
     ours = {name: theirs[name] for name in ("image_mean", "image_std") if theirs.get(name)}
     if "resample" in theirs:
         ours["image_resample"] = "bicubic" if theirs["resample"] == _RESAMPLING["bicubic"] else "bilinear"
     size = theirs.get("size", model["image_height"])
-    sides = set(size.values() if isinstance(size, dict) else size if isinstance(size, list) else [size]) - {None}
-    if theirs.get("resample", 2) not in _RESAMPLING.values() or not sides <= {
-        model["image_height"],
-        model["image_width"],
-    }:
+    if isinstance(size, dict):
+        size = list(size.values())
+    sides = size if isinstance(size, list) else [size]
+    has_our_size = set(sides) <= {model["image_height"], model["image_width"], None}
+    if not has_our_size or theirs.get("resample", _RESAMPLING["bilinear"]) not in _RESAMPLING.values():
         logger.warning("%s: its size or filter cannot be imported, so images are resized a little differently", file)
-    return ours | {"image_preprocess": ["center_crop"] * crops + ["normalize"] * theirs.get("do_normalize", True)}
+    steps = []
+    if theirs.get("do_center_crop", "center_crop" in model["image_preprocess"]):
+        steps.append("center_crop")
+    if theirs.get("do_normalize", True):
+        steps.append("normalize")
+    return ours | {"image_preprocess": steps}
 
 
 def preprocessor_config(config: ModelConfig) -> Values | None:
-    """For the model's processor, if it needs one."""
+    """Return the config of the model's processor, or None if it needs none."""
     side = config.side(1) if config.encoder == "dual" else config
     if side.input_kind == "speech":
-        steps = {
-            name: name.removeprefix("do_") in side.audio_preprocess
-            for name in ("do_ceptral_normalize", "normalize_means", "normalize_vars")
+        return {
+            "feature_extractor_type": "Speech2TextFeatureExtractor",
+            **{name: name.removeprefix("do_") in side.audio_preprocess for name in sorted(_AUDIO_STEPS)},
+            "feature_size": side.audio_feature_size,
+            "num_mel_bins": side.audio_feature_size,
+            "sampling_rate": side.sampling_rate,
         }
-        sizes = dict.fromkeys(("feature_size", "num_mel_bins"), side.audio_feature_size) | {
-            "sampling_rate": side.sampling_rate
-        }
-        return {"feature_extractor_type": "Speech2TextFeatureExtractor", **steps, **sizes}
     if side.input_kind == "text":
         return None
     crops, size = "center_crop" in side.image_preprocess, {"height": side.image_height, "width": side.image_width}

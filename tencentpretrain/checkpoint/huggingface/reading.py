@@ -36,7 +36,7 @@ _NOT_WEIGHTS = re.compile(
 
 
 def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
-    """The tensors under our names, and what one of our checkpoints would say about itself."""
+    """Return a model's tensors under our names, and what one of our checkpoints would say about itself."""
     folder = fetch(name)
     raw = read_object(folder / "config.json")
     try:
@@ -45,18 +45,22 @@ def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
         values = family.read_config(their_config)
         values |= read_preprocessing(folder, values)
         theirs = _read_weights(name)
-        prefix = f"{family.prefix}." * any(key.startswith(f"{family.prefix}.") for key in theirs)
+        prefix = f"{family.prefix}."
+        if not any(key.startswith(prefix) for key in theirs):
+            prefix = ""
         targets = _find_heads(family, raw, theirs, prefix)
-        labels = (
-            [label for _, label in sorted(their_config.id2label.items())] if {"classifier", "ner"} & {*targets} else []
-        )
+        labels = []
+        if "classifier" in targets or "ner" in targets:
+            labels = [label for _, label in sorted(their_config.id2label.items())]
         config = ModelConfig(**values, target=targets, labels_num=len(labels) or None)
         tensors, is_tied = _convert(family, config, theirs, prefix, getattr(their_config, "tie_word_embeddings", False))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     about: dict[str, Any] = {"config": config.to_dict() | {"tie_weights": is_tied}}
-    about |= {"task": targets[0]} if set(targets) & set(_TASKS) else {}
-    about |= {"labels": labels, "settings": {"seq_length": config.max_seq_length}} if labels else {}
+    if set(targets) & set(_TASKS):
+        about["task"] = targets[0]
+    if labels:
+        about |= {"labels": labels, "settings": {"seq_length": config.max_seq_length}}
     if their_config.problem_type in ("regression", "multi_label_classification"):
         about["problem_type"] = their_config.problem_type
     if config.encoder == "dual":
@@ -70,7 +74,7 @@ def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
 
 
 def parse_config(family: Family, raw: Mapping[str, Any]) -> Any:
-    """transformers' own class, for its defaults and its older spellings. Code that the file names is never run."""
+    """Parse a config with transformers' class, for its defaults and older spellings. Code that it names never runs."""
     transformers = import_extra("transformers", "transformers", "a Hugging Face model")
     if "quantization_config" in raw or "auto_map" in raw:
         raise InputError("quantized models, and those with code of their own, cannot be imported")
@@ -96,7 +100,7 @@ def _read_weights(name: str | Path) -> Tensors:
 
 
 def _find_heads(family: Family, raw: Mapping[str, Any], theirs: Tensors, prefix: str) -> tuple[str, ...]:
-    """Task heads share their names, so the config must say which it is. The others show in the weights."""
+    """Return the model's targets. Task heads share their names, so the config tells those; the weights tell others."""
 
     def is_stored(rule: Rule) -> bool:
         stem = rule.theirs.replace("^", prefix)
@@ -114,7 +118,9 @@ def _find_heads(family: Family, raw: Mapping[str, Any], theirs: Tensors, prefix:
 def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, may_tie: bool) -> tuple[Tensors, bool]:
     with torch.device("meta"):
         wanted = stored_tensors(build_model(config, initialize=False))
-    names = [*wanted, *([f"{POOLER}.weight", f"{POOLER}.bias"] if family.has_spare_pooler(config) else [])]
+    names = list(wanted)
+    if family.has_spare_pooler(config):
+        names += [f"{POOLER}.weight", f"{POOLER}.bias"]
     all_links = list(family.links(config, names, prefix))
     theirs = _with_implied(theirs, config, all_links)
     tensors: Tensors = {}
@@ -128,9 +134,11 @@ def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, 
         if not torch.equal(tensors.get(f"tgt_{WORDS}.weight", table), table):
             raise InputError("its encoder and decoder have different word tables, which cannot be imported")
         tensors[f"tgt_{WORDS}.weight"] = table
-    for output in wanted.keys() & TIED_OUTPUTS:
-        if table is not None and may_tie and (is_tied := torch.equal(tensors.get(output, table), table)):
-            tensors[output] = table
+    if table is not None and may_tie:
+        for output in wanted.keys() & TIED_OUTPUTS:
+            is_tied = torch.equal(tensors.get(output, table), table)
+            if is_tied:
+                tensors[output] = table
     missing = [link.theirs for link in all_links if link.ours[0] in wanted and link.ours[0] not in tensors]
     if missing:
         raise InputError(f"lacks weights that config.json calls for: {list_names(missing)}")

@@ -24,6 +24,7 @@ _BART_GAIN = 32.0
 
 
 def standardize(model: Model) -> tuple[ModelConfig, Tensors]:
+    """Return the config and tensors of a model that computes the same with parts that transformers has."""
     config, changes = model.config, dict[str, Any]()
     tensors = {name: tensor.detach() for name, tensor in stored_tensors(model).items()}
     if config.encoder == "dual" or config.input_kind == "patch":
@@ -62,17 +63,16 @@ def standardize(model: Model) -> tuple[ModelConfig, Tensors]:
 
 
 def _trim_patch_tables(config: ModelConfig, tensors: Tensors) -> ModelConfig:
-    """Theirs has a row for each patch, and no more."""
+    """Cut the position table to a row for each patch, as theirs has."""
     is_dual = config.encoder == "dual"
-    side, name = (
-        (config.side(1), "embedding.dual.embedding_1.pos.embedding.weight")
-        if is_dual
-        else (config, f"{POSITIONS}.weight")
-    )
+    side = config.side(1) if is_dual else config
+    name = "embedding.dual.embedding_1.pos.embedding.weight" if is_dual else f"{POSITIONS}.weight"
     if not side.reads_only_patches or name not in tensors:
         return config
-    tensors[name], rows = tensors[name][: side.patches_num], dict[str, Any](max_seq_length=side.patches_num)
-    return dataclasses.replace(config, **({"stream_1": config.require("stream_1") | rows} if is_dual else rows))
+    tensors[name] = tensors[name][: side.patches_num]
+    if is_dual:
+        return dataclasses.replace(config, stream_1=config.require("stream_1") | {"max_seq_length": side.patches_num})
+    return dataclasses.replace(config, max_seq_length=side.patches_num)
 
 
 def _as_their_vit(config: ModelConfig, tensors: Tensors) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def _as_their_vit(config: ModelConfig, tensors: Tensors) -> dict[str, Any]:
 
 
 def _enlarge_embeddings(tensors: Tensors, config: ModelConfig) -> None:
-    """Embeddings are so small that BART's epsilon would shift their norm by a percent. The norm undoes any gain."""
+    """Scale up embeddings so small that BART's epsilon would shift their norm by a percent. The norm undoes it."""
     table, output = tensors.get(f"{WORDS}.weight"), tensors.get(f"{LM_OUTPUT}.weight")
     for name in tensors:
         if name.endswith(".embedding.weight"):

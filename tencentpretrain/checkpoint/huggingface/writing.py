@@ -42,21 +42,16 @@ _OUR_FILES = (
 _MODEL_FILES = (*_OUR_FILES, "*.index.json", "generation_config.json", "*_tokens*.json", "chat_template.jinja")
 
 # These do not change what the model computes for given ids, or are settled from the tensors.
-_IMMATERIAL = {"dropout", "pad_id", "labels_num", "target", "tie_weights", "huggingface_type", "tgt_vocab_size"}
-_IMMATERIAL |= {"prefix_lm_loss", "label_smoothing", "ignore_index", "plugin_options"}
-_IMMATERIAL |= {
-    "init_method_std",
-    "init_method_xavier_uniform",
-    "zero_init_outputs",
-    "image_crop_scale",
-    "specaugment",
-    *PREPROCESSING,
+_IMMATERIAL = {
+    *("dropout", "pad_id", "labels_num", "target", "tie_weights", "huggingface_type", "tgt_vocab_size"),
+    *("prefix_lm_loss", "label_smoothing", "ignore_index", "plugin_options"),
+    *("init_method_std", "init_method_xavier_uniform", "zero_init_outputs"),
+    *("image_crop_scale", "specaugment", *PREPROCESSING),
 }
-_OF_CLASSIFIERS = {"pooling", "cls_head", "unweighted_pooling"}
 
 
 def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> str:
-    """Returns the name of transformers' class for it."""
+    """Write the model and its tokenizer into `folder`, and return the name of transformers' class for it."""
     config, tensors = standardize(model)
     family = _choose_family(config)
     tensors = _pooler(family, config, checkpoint) | tensors
@@ -64,25 +59,19 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     outputs = tensors.keys() & TIED_OUTPUTS
     tied = {name for name in outputs if table is not None and torch.equal(tensors[name], table)}
     config = dataclasses.replace(config, tie_weights=tied == outputs and config.encoder != "dual")
-    their_config: Values = {
-        "tie_word_embeddings": config.tie_weights,
-        "dtype": "float32",
-        _MARK: __version__,
-    } | family.write_config(config)
-    stored = [
-        name for name in tensors if not (name in tied and config.tie_weights and their_config["tie_word_embeddings"])
-    ]
-    prefix = f"{family.prefix}." * bool(family.prefix and config.target)
+    their_config: Values = {"tie_word_embeddings": config.tie_weights, "dtype": "float32", _MARK: __version__}
+    their_config |= family.write_config(config)
+    stored = list(tensors)
+    if config.tie_weights and their_config["tie_word_embeddings"]:
+        stored = [name for name in tensors if name not in tied]
+    prefix = f"{family.prefix}." if family.prefix and config.target else ""
     theirs = {
         link.theirs: link.codec.write([tensors[name] for name in link.ours], config)
         for link in family.links(config, stored, prefix)
     }
     heads = (head for target, head in family.heads.items() if target in config.target)
     architecture = family.name + next((head.architecture for head in heads), "Model")
-    their_config |= {
-        "architectures": [architecture],
-        **_labels(config, checkpoint.about),
-    }
+    their_config |= {"architectures": [architecture], **_labels(config, checkpoint.about)}
     ids = _token_ids(config, tokenizer)
     if config.encoder == "dual" and ids.get("eos_token_id") == 2:
         raise InputError(
@@ -111,7 +100,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
 
 
 def _clear_earlier_export(folder: Path) -> None:
-    """Files of another model would be read together with ours, and some would win."""
+    """Delete an earlier export, and refuse another model's files, which would be read together with ours."""
     present = {str(path.relative_to(folder)) for pattern in _MODEL_FILES for path in folder.glob(pattern)}
     config = folder / "config.json"
     is_ours = present <= set(_OUR_FILES) and (not config.exists() or _MARK in read_object(config))
@@ -122,7 +111,7 @@ def _clear_earlier_export(folder: Path) -> None:
 
 
 def _choose_family(config: ModelConfig) -> Family:
-    """A family can express a model if the config comes back the same from it."""
+    """Return a family that can express the model, which it can if the config comes back the same from it."""
     if config.encoder != "transformer" and config.target != ("clr",):
         raise InputError(f"no Hugging Face family has encoder {json.dumps(config.encoder)}")
     kinds = {name: ModelConfig(**family.structure).input_kind for name, family in str2family.items()}
@@ -139,30 +128,35 @@ def _choose_family(config: ModelConfig) -> Family:
 
 def _misfits(family: Family, config: ModelConfig) -> list[str]:
     try:
-        returned = dataclasses.replace(
-            ModelConfig(**family.read_config(parse_config(family, family.write_config(config)))), target=config.target
-        )
+        values = family.read_config(parse_config(family, family.write_config(config)))
+        returned = dataclasses.replace(ModelConfig(**values), target=config.target)
     except InputError:
         return [f"{name} {json.dumps(value)}" for name, value in _material(config).items()]
     ours, theirs = _material(config), _material(returned)
     differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
-    differing += ["target"] * (not family.heads.keys() >= set(config.target))
+    if any(target not in family.heads for target in config.target):
+        differing.append("target")
     return [f"{name} {json.dumps((config.to_dict() | ours)[name])}" for name in differing]
 
 
 def _material(config: ModelConfig) -> Values:
-    """The settings that decide what the model computes, with equivalent spellings made the same."""
+    """Return the settings that decide what the model computes, with equivalent spellings made the same."""
     if config.encoder == "dual":
         sides = (dataclasses.replace(config.side(at), target=("classifier",), cls_head="tanh") for at in (0, 1))
         own = {f"stream_{at} {name}": value for at, side in enumerate(sides) for name, value in _material(side).items()}
         return own | {name: getattr(config, name) for name in ("projection", "remove_dual_layernorm")}
     values = config.to_dict() | {"attention_head_size": head_size_of(config), "embedding": sorted(config.embedding)}
-    values |= {"local_kv_heads_num": config.local_kv_heads_num or config.heads_num}
-    values |= {"local_rotary_base": config.local_rotary_base or config.rotary_base}
-    ignored = _IMMATERIAL | (_OF_CLASSIFIERS if "classifier" not in config.target else set())
-    ignored |= {"max_seq_length"} if "pos" not in config.embedding else set()
-    ignored |= {"unweighted_pooling"} if config.pooling == "first" or config.projection else set()
-    ignored |= {"scale_embedding"} if "sinusoidalpos" in config.embedding else set()
+    values["local_kv_heads_num"] = config.local_kv_heads_num or config.heads_num
+    values["local_rotary_base"] = config.local_rotary_base or config.rotary_base
+    ignored = set(_IMMATERIAL)
+    if "classifier" not in config.target:
+        ignored |= {"pooling", "cls_head", "unweighted_pooling"}
+    if "pos" not in config.embedding:
+        ignored.add("max_seq_length")
+    if config.pooling == "first" or config.projection:
+        ignored.add("unweighted_pooling")
+    if "sinusoidalpos" in config.embedding:
+        ignored.add("scale_embedding")
     if config.local_attention_window is None or config.global_attention_every == 1:
         values["local_attention_window"] = None
         ignored |= {"global_attention_every", "local_rotary_base"}
@@ -173,7 +167,7 @@ def _material(config: ModelConfig) -> Values:
 
 
 def _pooler(family: Family, config: ModelConfig, checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """AutoModel always has one, so a model that never had any gets the identity."""
+    """Return the pooler that AutoModel expects; a model that never had one gets the identity."""
     if not family.has_spare_pooler(config):
         return {}
     width = config.require("hidden_size")

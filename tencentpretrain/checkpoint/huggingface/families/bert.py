@@ -6,13 +6,13 @@ from tencentpretrain.checkpoint.huggingface.codecs import SAME, SEGMENTS, Codec,
 from tencentpretrain.checkpoint.huggingface.family import Family, Head, Rule, attention, within
 from tencentpretrain.checkpoint.keys import DOWN, LAYER, POSITIONS, UP, WORDS
 
-SIZES = {
+LAYER_SIZES = {
     "hidden_size": "hidden_size",
     "intermediate_size": "feedforward_size",
     "num_hidden_layers": "layers_num",
     "num_attention_heads": "heads_num",
-    "max_position_embeddings": "max_seq_length",
 }
+SIZES = LAYER_SIZES | {"max_position_embeddings": "max_seq_length"}
 _TOKEN_HEADS = {
     "ner": Head("ForTokenClassification", [Rule("classifier", "output_layer")]),
     "cmrc": Head("ForQuestionAnswering", [Rule("qa_outputs", "output_layer")]),
@@ -31,12 +31,15 @@ def _embeddings(positions: Codec = SAME) -> list[Rule]:
 
 
 def mlm_head(dense: str, norm: str, output: str, bias: str | None = None) -> Head:
-    """transformers keeps the output's bias under two names."""
+    """Build the masked-word head from their names for its parts. `bias` is a second name of the output's bias."""
     rules = [Rule(dense, "linear_1"), Rule(norm, "layer_norm"), Rule(output, "linear_2")]
-    return Head("ForMaskedLM", within("", "target.mlm.", *rules, *([Rule(bias, "linear_2.bias")] if bias else [])))
+    if bias:
+        rules.append(Rule(bias, "linear_2.bias"))
+    return Head("ForMaskedLM", within("", "target.mlm.", *rules))
 
 
 def classifier_head(dense: str, output: str, *more: Rule) -> Head:
+    """Build the sequence classifier from their names for its two layers."""
     return Head("ForSequenceClassification", [Rule(dense, "output_layer_1"), Rule(output, "output_layer_2"), *more])
 
 

@@ -1,8 +1,13 @@
 """GPT-2 and BLOOM, the decoder-only families with query, key and value in one matrix."""
 
-from tencentpretrain.checkpoint.huggingface.codecs import BY_HEAD, transposed
+import torch
+from torch import Tensor
+
+from tencentpretrain.checkpoint.huggingface.codecs import Codec, transposed
 from tencentpretrain.checkpoint.huggingface.family import Family, Head, Rule, within
 from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, LAYER, LM_OUTPUT, POSITIONS, QKV, UP, WORDS
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.layers.attention import head_size_of
 
 CAUSAL = {"mask": "causal", "layernorm_positioning": "pre", "pooling": "last", "cls_head": "linear"}
 CAUSAL_HEADS = {
@@ -38,6 +43,16 @@ GPT2 = Family(
     read_more=lambda theirs: {"feedforward_size": theirs.n_inner or 4 * theirs.n_embd},
 )
 
+
+def _split_by_head(tensor: Tensor, config: ModelConfig) -> list[Tensor]:
+    """Separate the queries, keys and values, which BLOOM keeps together for each head."""
+    return [part.flatten(0, 1) for part in tensor.unflatten(0, (-1, 3, head_size_of(config))).unbind(1)]
+
+
+def _join_by_head(parts: list[Tensor], config: ModelConfig) -> Tensor:
+    return torch.stack([part.unflatten(0, (-1, head_size_of(config))) for part in parts], 1).flatten(0, 2)
+
+
 BLOOM = Family(
     "bloom",
     "Bloom",
@@ -58,7 +73,7 @@ BLOOM = Family(
             "^h.#.",
             LAYER,
             Rule("input_layernorm", "layer_norm_1"),
-            Rule("self_attention.query_key_value", QKV, BY_HEAD),
+            Rule("self_attention.query_key_value", QKV, Codec(_split_by_head, _join_by_head)),
             Rule("self_attention.dense", ATTENDED),
             Rule("post_attention_layernorm", "layer_norm_2"),
             Rule("mlp.dense_h_to_4h", UP),

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from tencentpretrain.checkpoint.huggingface.codecs import half_split
+from tencentpretrain.checkpoint.huggingface.families.bert import LAYER_SIZES
 from tencentpretrain.checkpoint.huggingface.families.gpt2 import CAUSAL, CAUSAL_HEADS
 from tencentpretrain.checkpoint.huggingface.family import Family, Rule, Values, require_equal, within
 from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, KEY, LAYER, QUERY, UP, VALUE, WORDS
@@ -21,8 +22,8 @@ def _read_rotary(theirs: Any) -> Values:
 
 
 def _write_rotary(ours: ModelConfig) -> Values:
-    """In the spelling that every version of transformers reads."""
-    scaling = ours.rotary_scaling and dict(ours.rotary_scaling)
+    """Write the rotary settings in the spelling that every version of transformers reads."""
+    scaling = None if ours.rotary_scaling is None else dict(ours.rotary_scaling)
     heads = {"head_dim": head_size_of(ours), "num_key_value_heads": ours.local_kv_heads_num or ours.heads_num}
     return heads | {"rope_theta": ours.rotary_base, "rope_scaling": scaling}
 
@@ -43,8 +44,8 @@ LLAMA = Family(
         "rotary_position_embedding": True,
         "remove_embedding_layernorm": True,
     },
-    settings={"hidden_size": "hidden_size", "intermediate_size": "feedforward_size", "num_hidden_layers": "layers_num"}
-    | {"num_attention_heads": "heads_num", "num_key_value_heads": "local_kv_heads_num", "hidden_act": "hidden_act"}
+    settings=LAYER_SIZES
+    | {"num_key_value_heads": "local_kv_heads_num", "hidden_act": "hidden_act"}
     | {"max_position_embeddings": "max_seq_length", "rms_norm_eps": "layernorm_eps"},
     dropouts=("attention_dropout",),
     body=[

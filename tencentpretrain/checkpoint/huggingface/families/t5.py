@@ -13,7 +13,7 @@ _RELATIVE = "block.0.layer.0.SelfAttention.relative_attention_bias"
 
 
 def _t5_feed_forward(number: int) -> list[Rule]:
-    """Only one of `wi` and `wi_1` exists, as the model is gated or not."""
+    """Return the rules of both forms; only one of `wi` and `wi_1` exists, as the model is gated or not."""
     linear = [Rule("wi", UP), Rule("wi_0", GATE), Rule("wi_1", UP), Rule("wo", DOWN)]
     norm = Rule(f"layer.{number}.layer_norm", f"layer_norm_{number + 1}")
     return [norm, *within(f"layer.{number}.DenseReluDense.", "", *linear)]

@@ -3,14 +3,15 @@
 from typing import Any
 
 from tencentpretrain.checkpoint.huggingface.codecs import ONE_ROW, Codec, read_activation, transposed, write_activation
+from tencentpretrain.checkpoint.huggingface.families.bert import LAYER_SIZES
 from tencentpretrain.checkpoint.huggingface.family import Family, Head, Rule, Values, attention, within
 from tencentpretrain.checkpoint.keys import DOWN, LAYER, POSITIONS, UP
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
 
-_SIZES = {"hidden_size": "hidden_size", "intermediate_size": "feedforward_size", "num_hidden_layers": "layers_num"}
-_SIZES |= {"num_attention_heads": "heads_num", "layer_norm_eps": "layernorm_eps"}
+_SIZES = LAYER_SIZES | {"layer_norm_eps": "layernorm_eps"}
 _PRE_NORM = {"layernorm": "standard", "layernorm_positioning": "pre"}
+_CLASS_TOKEN = Codec(lambda vector, _: [vector[None, None]], lambda parts, _: parts[0][0, 0])
 
 
 def _read_grid(theirs: Any) -> Values:
@@ -82,24 +83,18 @@ def _clip_tower(theirs: str, side: int, final_norm: str, *embeddings: Rule) -> l
 def _read_clip(theirs: Any) -> Values:
     def tower(config: Any) -> Values:
         own = {ours: getattr(config, name) for name, ours in _SIZES.items()}
-        return own | {
-            "encoder": "transformer",
-            "emb_size": config.hidden_size,
-            "hidden_act": read_activation(config.hidden_act),
-        }
+        activation = read_activation(config.hidden_act)
+        return own | {"encoder": "transformer", "emb_size": config.hidden_size, "hidden_act": activation}
 
     text, grid = theirs.text_config, _read_grid(theirs.vision_config)
     words = {"embedding": ["word", "pos"], "remove_embedding_layernorm": True, "mask": "causal", "pooling": "last"}
+    patches = {"embedding": ["patch", "pos"], "max_seq_length": grid.pop("max_seq_length")}
     sides = {
         "stream_0": tower(text) | words | {"max_seq_length": text.max_position_embeddings},
-        "stream_1": tower(theirs.vision_config)
-        | {"embedding": ["patch", "pos"], "max_seq_length": grid.pop("max_seq_length")},
+        "stream_1": tower(theirs.vision_config) | patches,
     }
-    return (
-        sides
-        | grid
-        | {"vocab_size": text.vocab_size, "feature_size": theirs.projection_dim, "dropout": text.attention_dropout}
-    )
+    shared = {"vocab_size": text.vocab_size, "feature_size": theirs.projection_dim, "dropout": text.attention_dropout}
+    return sides | grid | shared
 
 
 def _write_clip(ours: ModelConfig) -> Values:
@@ -131,11 +126,7 @@ CLIP = Family(
             "vision_model.",
             1,
             "post_layernorm",
-            Rule(
-                "embeddings.class_embedding",
-                "patch.cls_emb",
-                Codec(lambda one, _: [one[None, None]], lambda own, _: own[0][0, 0]),
-            ),
+            Rule("embeddings.class_embedding", "patch.cls_emb", _CLASS_TOKEN),
             Rule("embeddings.patch_embedding", "patch.projection"),
             Rule("pre_layrnorm", "layer_norm"),  # So spelled.
         ),
