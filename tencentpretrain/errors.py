@@ -43,7 +43,7 @@ class RankLost(Failure):
 
 
 def as_failure(error: BaseException) -> Failure | None:
-    """What to tell the user. None for a fault of ours, which deserves its traceback."""
+    """Return what to tell the user, or None for a fault of ours, which deserves its traceback."""
     if isinstance(error, Failure):
         return error
     if isinstance(error, OSError):
@@ -56,12 +56,13 @@ def as_failure(error: BaseException) -> Failure | None:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A clause that offers the nearest known name, or nothing if none is near."""
+    """Return a clause that offers the nearest known name, or nothing if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import an optional dependency, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -24,6 +24,8 @@ Ban = Callable[[int], Sequence[int | slice]]
 
 @dataclasses.dataclass(frozen=True)
 class Request:
+    """Asks for one text to be written."""
+
     start: Ids  # The prompt, or the decoder's first ids.
     limit: int  # Most new tokens.
     source: Ids | Text | None = None
@@ -31,7 +33,7 @@ class Request:
 
 
 class Continuation:
-    """The model's scores for the next token of several growing sequences."""
+    """Scores the next token of several growing sequences. Call `logits` and `advance` in turn."""
 
     def __init__(
         self, model: Model, requests: Sequence[Request], use_cache: bool = True, banned: Ban | None = None
@@ -44,7 +46,6 @@ class Continuation:
         can_cache = model.decoder is not None or isinstance(model.encoder, TransformerEncoder)
         capacity = max(len(request.start) + request.limit for request in requests)
         self._cache = Cache(capacity) if use_cache and can_cache else None
-        self._is_first = True
         sources = (request.source for request in requests if request.source is not None)
         texts = [source if isinstance(source, Text) else Text(join(source)) for source in sources]
         self._set_sources([text._replace(media=None) for text in texts])  # Later passes need only their lengths.
@@ -52,21 +53,20 @@ class Continuation:
             self._encoded = model.states(Batch({"src": self._stream(texts)}, {}), "src")
 
     def logits(self) -> Tensor:
-        """[B, V]"""
+        """Return the scores [B, V] of each sequence's next token, with -inf for the banned ids."""
         model, stream = self._model, self._next_stream()
         last_rows = stream.layout.tensor(stream.layout.offsets[1:] - 1)
         if self._source is None:
             states = model.states(Batch({"src": stream}, {}), "src", last_rows)
         else:
             states = model.decode(stream, self._encoded, self._source, last_rows)
-        self._is_first = False
-        logits = model.targets["lm"](Batch({"src": stream}, {"lm": Labels(last_rows, last_rows)}), [states], True)[
-            "lm"
-        ].float()
+        batch = Batch({"src": stream}, {"lm": Labels(last_rows, last_rows)})
+        logits = model.targets["lm"](batch, [states], True)["lm"].float()
         if not logits.sum().isfinite():
             raise Diverged("the model's outputs are not finite")
-        for ids in self._banned(self._written) if self._banned else ():
-            logits[:, ids] = -torch.inf
+        if self._banned is not None:
+            for ids in self._banned(self._written):
+                logits[:, ids] = -torch.inf
         return logits
 
     def advance(self, kept: Sequence[int], tokens: Sequence[int]) -> None:
@@ -92,13 +92,13 @@ class Continuation:
         # What a prefix model writes is its second segment.
         has_prefix = self._model.config.mask == "causal_with_prefix" and self._source is None
         lengths = [len(ids) for ids in self._ids]
-        if self._cache is None or self._is_first:
+        if self._cache is None or self._written == 0:
             pairs = zip(self._ids, self._prompt_lengths, strict=True)
             stream = self._stream([Text(join(ids), length if has_prefix else None) for ids, length in pairs])
         else:
             newest = torch.tensor([ids[-1] for ids in self._ids])
             layout = Layout(np.ones(len(lengths), dtype=np.int64), torch.tensor(lengths) - 1, 1)
-            stream = Stream(newest, torch.full_like(newest, 1 + has_prefix), layout).to(self._device)
+            stream = Stream(newest, torch.full_like(newest, 2 if has_prefix else 1), layout).to(self._device)
         if self._cache is not None:
             self._cache.begin_pass(torch.from_numpy(stream.layout.lengths), stream.layout.positions, max(lengths))
         return dataclasses.replace(stream, cache=self._cache)
@@ -114,11 +114,12 @@ def generate(
     stop_ids: Collection[int],
     banned: Ban | None = None,
 ) -> list[Ids]:
-    """The new ids of each request, with the end token if one came."""
+    """Return the new ids of each request, with the end token if one came."""
     # Weights that ZeRO 3 gathered in inference mode could not be trained afterwards.
     with torch.inference_mode(not is_sharded(next(model.parameters()))), torch.no_grad():
         continuation = Continuation(model.eval(), requests, banned=banned)
-        return (_search_beams if config.beam_width > 1 else _sample)(continuation, requests, config, stop_ids)
+        search = _search_beams if config.beam_width > 1 else _sample
+        return search(continuation, requests, config, stop_ids)
 
 
 def _sample(
@@ -157,14 +158,14 @@ def choose_tokens(logits: Tensor, draws: Tensor, config: SamplingConfig) -> Tens
 
 @dataclasses.dataclass
 class _Search:
-    """Of one request. Scores are sums of log-probabilities; those of finished texts are divided by their length."""
+    """Holds one request's beams. Scores are sums of log-probabilities, divided by the length once a text ends."""
 
     limit: int
     running: list[tuple[float, Ids]] = dataclasses.field(default_factory=lambda: [(0.0, [])])
     finished: list[tuple[float, Ids]] = dataclasses.field(default_factory=list)
 
     def step(self, log_chances: Tensor, config: SamplingConfig, stop_ids: Collection[int]) -> list[tuple[int, int]]:
-        """The beams that go on, each as the beam that it extends and its new token."""
+        """Return the beams that go on, each as the beam that it extends and its new token."""
         width, length = config.beam_width, len(self.running[0][1]) + 1
         totals = log_chances + torch.tensor([score for score, _ in self.running], device=log_chances.device)[:, None]
         scores, places = totals.flatten().topk(min(totals.numel(), width * (1 + max(1, len(stop_ids)))))
@@ -174,15 +175,16 @@ class _Search:
             beam, token = divmod(place, totals.shape[1])
             ids = [*self.running[beam][1], token]
             if token in stop_ids or length == self.limit:
-                self.finished += [(score / length**config.length_penalty, ids)] * (rank < width)
+                if rank < width:
+                    self.finished.append((score / length**config.length_penalty, ids))
             elif len(running) < width:
                 running.append((score, ids))
                 moves.append((beam, token))
         self.finished = sorted(self.finished, key=lambda one: -one[0])[:width]
         to_beat = self.finished[-1][0] if len(self.finished) == width else -math.inf
         can_improve = bool(running) and running[0][0] / length**config.length_penalty > to_beat
-        self.running = running * can_improve
-        return moves * can_improve
+        self.running = running if can_improve else []
+        return moves if can_improve else []
 
 
 def _search_beams(

@@ -1,5 +1,6 @@
 """The five-part model: embedding, encoder, optionally tgt_embedding and decoder, and targets."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,8 @@ from tencentpretrain.targets import Read, Target
 
 
 class Model(nn.Module):
+    """Runs the parts on a batch, and computes only the states that the targets read."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -36,10 +39,10 @@ class Model(nn.Module):
         self.chunk_size: int | None = None  # Set by the engine, for --contrastive_chunk_size.
 
     def forward(self, batch: Batch, predict: bool = False) -> dict[str, Any]:
-        """A LossTerm per term name or, with `predict`, its logits. Every head runs, on zero rows if need be."""
+        """Return a LossTerm per term name or, with `predict`, its logits. Every head runs, on zero rows if need be."""
         reads = [target.reads(batch) for target in self.targets.values()]
         wanted = defaultdict(list)
-        for read in (read for own in reads for read in own):
+        for read in itertools.chain(*reads):
             wanted[read.stream, read.pooling].append(read)
         states = {key: iter(self._read(batch, *key, own)) for key, own in wanted.items()}
         outputs: dict[str, Any] = {}
@@ -48,7 +51,7 @@ class Model(nn.Module):
         return outputs
 
     def states(self, batch: Batch, name: str, rows: Tensor | None = None) -> Tensor:
-        """[rows, H]: final states of the stream `name`."""
+        """Return the final states [rows, H] of the stream `name`."""
         stream = batch.streams[name]
         if name == "tgt":
             return self.decode(stream, self.states(batch, "src"), batch.streams["src"], rows)
@@ -60,7 +63,7 @@ class Model(nn.Module):
         return encoder(self.embedding(stream, *side), stream, rows)
 
     def pooled(self, stream: Stream, name: str, pooling: str) -> Tensor:
-        """[B, H]: a vector per sequence of the stream `name`."""
+        """Return a vector per sequence of the stream `name`, as [B, H]."""
 
         def encode(part: Stream) -> Tensor:
             states = self.states(Batch({name: part}, {}), name, pooled_rows(part, pooling))
@@ -76,7 +79,7 @@ class Model(nn.Module):
         return torch.cat([checkpoint(lambda part, _: encode(part), one, anchor, use_reentrant=False) for one in parts])
 
     def decode(self, stream: Stream, encoded: Tensor, source: Stream, rows: Tensor | None = None) -> Tensor:
-        """[rows, H]: the decoder's states, given the encoder's states of `source`."""
+        """Return the decoder's states [rows, H], given the encoder's states of `source`."""
         assert self.decoder is not None and self.tgt_embedding is not None
         return self.decoder(self.tgt_embedding(stream), stream, encoded, source, rows)
 

@@ -20,7 +20,7 @@ from tencentpretrain.targets.language_model import TokenTarget
 
 
 def build_model(config: ModelConfig, initialize: bool = True, deep_init: bool = False) -> Model:
-    """Without `initialize`, weights keep torch's defaults: what a new head gets beside a loaded checkpoint."""
+    """Assemble a model. Without `initialize`, weights keep torch's defaults, as a new head beside a checkpoint does."""
     embedding: nn.Module
     encoder: nn.Module
     if config.encoder == "dual":

@@ -9,7 +9,7 @@ Part = TypeVar("Part")
 
 
 class Registry(dict[str, Part]):
-    """A dict whose missing key is the user's mistake, answered with the choices."""
+    """Maps names to parts. A missing key is the user's mistake, and is answered with the choices."""
 
     def __init__(self, setting: str, parts: Mapping[str, Part]) -> None:
         super().__init__(parts)

@@ -19,17 +19,15 @@ Ints = npt.NDArray[np.int64]
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A copy from ordinary memory to a GPU would first wait for all its queued work."""
-    return (
-        tensor.pin_memory().to(device, non_blocking=True)
-        if device.type == "cuda" and tensor.is_cpu
-        else tensor.to(device)
-    )
+    """Move a tensor without waiting: a copy from ordinary memory would wait for all of a GPU's queued work."""
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each sequence lies in the flat stream. Lengths stay on the host, so no shape waits for the device."""
+    """Says where each sequence lies in the flat stream. Lengths stay on the host, so no shape waits for the device."""
 
     lengths: Ints  # [B]
     positions: Tensor  # [T], each token's position in its sequence
@@ -37,52 +35,57 @@ class Layout:
 
     @classmethod
     def of(cls, lengths: npt.ArrayLike, width: int | None = None) -> "Layout":
+        """Lay sequences of these lengths end to end, with positions that count from 0 in each."""
         lengths = np.asarray(lengths, dtype=np.int64)
         positions = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
         return cls(lengths, torch.from_numpy(positions), max(width or 0, int(lengths.max(initial=0))))
 
     @functools.cached_property
     def offsets(self) -> Ints:
-        """[B + 1]: sequence b is rows offsets[b] to offsets[b + 1]."""
+        """Return the bounds [B + 1]: sequence b is rows offsets[b] to offsets[b + 1]."""
         return np.concatenate([[0], self.lengths.cumsum()])
 
     @property
     def tokens(self) -> int:
+        """Return T, the number of rows in the stream."""
         return len(self.positions)
 
     @property
     def longest(self) -> int:
+        """Return L, or 0 if there is no sequence."""
         return int(self.lengths.max(initial=0))
 
     @property
     def is_full(self) -> bool:
-        """Whether every sequence has the whole width, so that the stream is a rectangle as it lies."""
+        """Tell whether every sequence has the whole width, so that the stream is a rectangle as it lies."""
         return self.tokens == len(self.lengths) * self.width
 
     def tensor(self, host: npt.NDArray[np.generic]) -> Tensor:
+        """Send an array to the device that this layout is on."""
         return send(torch.from_numpy(host), self.positions.device)
 
     def slots(self, width: int) -> Tensor:
-        """[T]: where each token lies in a flattened [B, width] rectangle."""
+        """Return where each token lies in a flattened [B, width] rectangle, as [T]."""
         return self.tensor(np.flatnonzero(np.arange(width) < self.lengths[:, None]))
 
     def pad(self, flat: Tensor, fill: float = 0, width: int | None = None) -> Tensor:
-        """[T, ...] -> [B, L, ...]"""
+        """Spread [T, ...] over [B, L, ...], with `fill` past the end of each sequence."""
         width = width or self.longest
         padded = flat.new_full((len(self.lengths) * width, *flat.shape[1:]), fill)
         return padded.index_copy(0, self.slots(width), flat).unflatten(0, (len(self.lengths), width))
 
     def unpad(self, padded: Tensor) -> Tensor:
-        """[B, L, ...] -> [T, ...]"""
+        """Gather the real tokens of [B, L, ...] into [T, ...]."""
         return padded.flatten(0, 1).index_select(0, self.slots(padded.shape[1]))
 
     def to(self, device: torch.device) -> "Layout":
+        """Return a copy whose positions are on `device`."""
         return Layout(self.lengths, send(self.positions, device), self.width)
 
 
 @dataclass(frozen=True)
 class Stream:
-    """One input of the model."""
+    """Holds one input of the model."""
 
     ids: Tensor  # [T]
     segments: Tensor  # [T], 1 or 2
@@ -94,34 +97,33 @@ class Stream:
     frames: Tensor | None = None  # [B], of the speech.
 
     def with_padding(self, pad_id: int) -> "Stream":
-        """The same sequences with their padding spelled out as tokens of segment 0."""
+        """Return the same sequences with their padding spelled out as tokens of segment 0."""
         width = self.layout.width
         full = Layout.of(np.full_like(self.layout.lengths, width)).to(self.ids.device)
         ids, segments = self.layout.pad(self.ids, pad_id, width), self.layout.pad(self.segments, 0, width)
         return Stream(ids.flatten(), segments.flatten(), full)
 
     def split(self, size: int) -> Iterator["Stream"]:
-        """In parts of `size` sequences."""
+        """Yield parts of `size` sequences each, without the cache."""
         layout = self.layout
         for first in range(0, len(layout.lengths), size):
-            lengths = layout.lengths[first : first + size]
+            part = slice(first, first + size)
+            lengths = layout.lengths[part]
             rows = slice(layout.offsets[first], layout.offsets[first + len(lengths)])
-            media, frames = (
-                None if whole is None else whole[first : first + size] for whole in (self.media, self.frames)
-            )
+            media, frames = (None if whole is None else whole[part] for whole in (self.media, self.frames))
             own = Layout(lengths, layout.positions[rows], layout.width)
             yield Stream(self.ids[rows], self.segments[rows], own, None, media, frames)
 
     def to(self, device: torch.device) -> "Stream":
+        """Return a copy on `device` that shares the cache."""
         media, frames = (None if tensor is None else send(tensor, device) for tensor in (self.media, self.frames))
-        return Stream(
-            send(self.ids, device), send(self.segments, device), self.layout.to(device), self.cache, media, frames
-        )
+        ids, segments = send(self.ids, device), send(self.segments, device)
+        return Stream(ids, segments, self.layout.to(device), self.cache, media, frames)
 
 
 @dataclass(frozen=True)
 class Labels:
-    """What to predict, and at which rows of the output stream. A sequence's label sits at its first row."""
+    """Says what to predict, and at which rows of the output stream. A sequence's label sits at its first row."""
 
     rows: Tensor  # [N]
     values: Tensor  # [N]
@@ -130,6 +132,7 @@ class Labels:
         return len(self.rows)
 
     def to(self, device: torch.device) -> "Labels":
+        """Return a copy whose rows and values are on `device`."""
         return Labels(send(self.rows, device), send(self.values, device))
 
 
@@ -144,20 +147,22 @@ class Batch:
 
     @property
     def output(self) -> str:
-        """The stream that the labels' rows refer to."""
+        """Return the name of the stream that the labels' rows refer to."""
         return "tgt" if "tgt" in self.streams else next(iter(self.streams))
 
     @property
     def tokens(self) -> int:
+        """Count the tokens of all streams; a filler has none."""
         return 0 if self.is_filler else sum(stream.layout.tokens for stream in self.streams.values())
 
     def to(self, device: torch.device) -> "Batch":
+        """Return a copy whose streams and labels are on `device`."""
         streams = {name: stream.to(device) for name, stream in self.streams.items()}
         return Batch(streams, {name: labels.to(device) for name, labels in self.labels.items()}, self.is_filler)
 
 
 class LossTerm(NamedTuple):
-    """A sum and a count, never a mean: terms then add exactly across uneven batches.
+    """Holds a sum and a count, never a mean: terms then add exactly across uneven batches.
 
     It is a tuple because DeepSpeed hooks the backward pass onto the tensors that it finds in a module's output.
     """
@@ -169,11 +174,12 @@ class LossTerm(NamedTuple):
 
     @classmethod
     def of(cls, total: float, count: float, correct: float, *more: float) -> "LossTerm":
+        """Rebuild a term from the plain numbers that `numbers` gave."""
         tallies = torch.tensor([correct, *more] if more else correct, dtype=torch.float64).long()
         return cls(torch.tensor(total, dtype=torch.float64), int(count), tallies)
 
     def numbers(self) -> list[float]:
-        """What `of` takes."""
+        """Return the total, the count and the tallies as plain numbers, for `of`."""
         return [self.total.item(), self.count, *self.correct.flatten().tolist()]
 
 
@@ -181,7 +187,7 @@ Terms = dict[str, LossTerm]
 
 
 def add_terms(sums: Terms, terms: Terms) -> Terms:
-    """A running sum, outside autograd."""
+    """Add `terms` to the running `sums`, outside autograd."""
     added = {}
     for name, term in terms.items():
         total, count, correct = sums.get(name, (0, 0, 0))

@@ -20,6 +20,7 @@ class Cache:
         self._memories: list[Tensor] = []  # [B, 2g, K, d], of the encoder's output.
 
     def begin_pass(self, lengths: Tensor, positions: Tensor, width: int) -> None:
+        """Note where the next pass's tokens belong, and hand out the slots from the first again."""
         self.is_continuing, self.width = bool(self._own), width
         self._count, self._positions = len(lengths), positions
         self._sequences = torch.repeat_interleave(lengths).to(positions.device)
@@ -38,6 +39,7 @@ class Cache:
         self._memories.append(pairs.transpose(1, 2).contiguous())
 
     def recall(self, width: int) -> Tensor:
+        """Return what this block gave to `remember`, cut to `width` keys."""
         self._memories_used += 1
         return self._memories[self._memories_used - 1][:, :, :width].transpose(1, 2)
 

@@ -14,6 +14,8 @@ from tencentpretrain.layers.tuning import Tunable
 
 
 class TransformerDecoder(Tunable):
+    """Each layer attends causally to the target so far, and then to the whole source."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
@@ -30,7 +32,7 @@ class TransformerDecoder(Tunable):
             self.self_pos_emb = RelativePositionBias(config, bidirectional=False)
 
     def forward(self, x: Tensor, stream: Stream, encoded: Tensor, source: Stream, rows: Tensor | None = None) -> Tensor:
-        """[T, H] -> [rows, H], reading `encoded`, the states of `source`."""
+        """Map [T, H] to [rows, H], reading `encoded`, the states of `source`."""
         passage = Passage(self, self.config, x, stream, rows)
         biases = [] if self.self_pos_emb is None else [self.self_pos_emb]
         plan = plan_attention(stream, stream, "causal", biases, sizing=passage.sizing)

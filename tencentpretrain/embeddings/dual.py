@@ -26,4 +26,5 @@ class DualEmbedding(nn.Module):
         self.dropout = Dropout(0 if config.remove_dual_layernorm else config.dropout)
 
     def forward(self, stream: Stream, side: int) -> Tensor:
+        """Embed the stream as [T, E] for tower 0 or 1."""
         return self.dropout(self.dual[f"stream_{side}_layer_norm"](self.dual[f"embedding_{side}"](stream)))

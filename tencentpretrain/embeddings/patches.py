@@ -12,28 +12,28 @@ from tencentpretrain.errors import InputError
 
 
 class PatchEmbedding(nn.Module):
+    """Projects each square of pixels to a vector."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, size, side, channels = config, config.require("emb_size"), config.patch_size, config.channels_num
-        if config.image_height % side or config.image_width % side:
-            raise InputError(
-                f"patch_size {side} does not divide the image's sides, {config.image_height} and {config.image_width}"
-            )
+        self.config = config
+        size, side, channels = config.require("emb_size"), config.patch_size, config.channels_num
+        height, width = config.image_height, config.image_width
+        if height % side or width % side:
+            raise InputError(f"patch_size {side} does not divide the image's sides, {height} and {width}")
         self.cls_emb = nn.Parameter(torch.zeros(1, 1, size))
         self.projection = nn.Conv2d(channels, size, side, side, bias=config.has_patch_bias)
-        means, deviations = (
-            (config.image_mean, config.image_std) if "normalize" in config.image_preprocess else ((0,), (1,))
-        )
+        statistics = (config.image_mean, config.image_std) if "normalize" in config.image_preprocess else ((0,), (1,))
         # Grey takes the first colour's numbers, and an alpha channel the last's.
-        self._statistics = torch.tensor([[*own, *own[-1:] * 3][:channels] for own in (means, deviations)], device="cpu")
+        self._statistics = torch.tensor([[*own, *own[-1:] * 3][:channels] for own in statistics], device="cpu")
 
     def forward(self, stream: Stream) -> Tensor:
+        """Return [T, E], normalising the pixels first if they come as bytes."""
         config, pixels, weight = self.config, stream.media, self.projection.weight
         wanted = (config.channels_num, config.image_height, config.image_width)
         if pixels is None or pixels.shape[1:] != wanted:
-            raise InputError(
-                f"this model reads images of shape {[*wanted]}, not {'text' if pixels is None else [*pixels.shape[1:]]}"
-            )
+            given = "text" if pixels is None else [*pixels.shape[1:]]
+            raise InputError(f"this model reads images of shape {[*wanted]}, not {given}")
         if pixels.dtype == torch.uint8:
             self._statistics = self._statistics.to(pixels.device)
             mean, deviation = self._statistics[..., None, None]
@@ -64,6 +64,7 @@ class WordPatchEmbedding(nn.Module):
         self.language_embedding, self.vision_embedding = WordEmbedding(config), PatchEmbedding(config)
 
     def forward(self, stream: Stream) -> Tensor:
+        """Return [T, E], in which the last rows of each sequence are its image."""
         patches, count = self.vision_embedding(stream), self.vision_embedding.config.patches_num
         rows = stream.layout.tensor((stream.layout.offsets[1:, None] + np.arange(-count, 0)).ravel())
         return self.language_embedding(stream).index_copy(0, rows, patches)

@@ -12,14 +12,12 @@ from tencentpretrain.errors import InputError
 
 
 class SpeechEmbedding(nn.Module):
+    """Turns frames of audio features into fewer vectors, as in Speech2Text."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.config, size, channels, kernels = (
-            config,
-            config.require("emb_size"),
-            config.conv_channels,
-            config.conv_kernel_sizes,
-        )
+        self.config = config
+        size, channels, kernels = config.require("emb_size"), config.conv_channels, config.conv_kernel_sizes
         if not len(channels) == len(kernels) == config.conv_layers_num:
             raise InputError(
                 f"conv_channels {[*channels]} and conv_kernel_sizes {[*kernels]} must each have conv_layers_num "
@@ -30,15 +28,14 @@ class SpeechEmbedding(nn.Module):
                 f"conv_channels {[*channels]} must end in emb_size {size}, or be even and end in twice that"
             )
         self.is_gated = channels[-1] > size
-        inputs = [config.audio_feature_size, *(count // (1 + self.is_gated) for count in channels)]
-        layers = (
-            nn.Conv1d(*shape, stride=2, padding=shape[2] // 2) for shape in zip(inputs, channels, kernels, strict=False)
-        )
-        self.layers = list(layers)
+        outputs = [count // 2 if self.is_gated else count for count in channels]
+        shapes = zip([config.audio_feature_size, *outputs[:-1]], channels, kernels, strict=True)
+        self.layers = [nn.Conv1d(inputs, count, taps, stride=2, padding=taps // 2) for inputs, count, taps in shapes]
         self.conv = nn.ModuleDict({"conv_layers": nn.ModuleList(map(nn.Sequential, self.layers))})
         self.scale = math.sqrt(size) if config.scale_embedding or "sinusoidalpos" in config.embedding else 1.0
 
     def forward(self, stream: Stream) -> Tensor:
+        """Convolve the features [B, frames, bins], and return the real outputs as [T, E]."""
         config, x, frames = self.config, stream.media, stream.frames
         if x is None or frames is None:
             raise InputError("this model reads speech, not text or images")

@@ -31,10 +31,13 @@ str2embedding: Registry[Callable[[ModelConfig], nn.Module]] = Registry(
 
 
 def build_embedding_norm(config: ModelConfig) -> nn.Module:
+    """Build the norm that follows an embedding, or an identity if the config removes it."""
     return nn.Identity() if config.remove_embedding_layernorm else build_outer_norm(config, config.require("emb_size"))
 
 
 class Embedding(nn.Module):
+    """Adds up the parts that `parts` names in `str2embedding`."""
+
     def __init__(self, config: ModelConfig, parts: Sequence[str]) -> None:
         super().__init__()
         self.parts = tuple(parts)
@@ -45,12 +48,13 @@ class Embedding(nn.Module):
 
     @property
     def word_table(self) -> nn.Embedding | None:
+        """Return the table that other layers may be tied to, or None if no part embeds words."""
         return next((module.embedding for module in self.modules() if isinstance(module, WordEmbedding)), None)
 
     def forward(self, stream: Stream) -> Tensor:
+        """Return the sum of the parts as [T, E], after the norm and dropout."""
         parts = [self.get_submodule(name)(stream) for name in self.parts]
-        total = functools.reduce(torch.add, parts)
         # A computed part is fp32 even where the weights are narrower.
-        return self.dropout(
-            self.layer_norm(total.to(min((part.dtype for part in parts), key=lambda one: one.itemsize)))
-        )
+        narrowest = min((part.dtype for part in parts), key=lambda dtype: dtype.itemsize)
+        total = functools.reduce(torch.add, parts).to(narrowest)
+        return self.dropout(self.layer_norm(total))

@@ -9,6 +9,8 @@ from tencentpretrain.errors import InputError
 
 
 class Encoder(nn.Module, ABC):
+    """Turns the embeddings of a stream into states that know their context."""
+
     reads_padding = False
     """Whether its output depends on the padding. If so, the stream that it gets has the padding spelled out."""
     sight: str | None = None
@@ -16,8 +18,9 @@ class Encoder(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:
-        """[T, E] -> [rows, H]. Nobody reads the other rows, so an encoder may skip work on them; None is all."""
+        """Map [T, E] to [rows, H]; None is all rows. Nobody reads the others, so work on them may be skipped."""
 
     def check_pooling(self, pooling: str) -> None:
+        """Refuse a pooling whose vector would not depend on the text."""
         if pooling == "first" and self.sight == "causal":
             raise InputError("this encoder reads left to right, so its first token sees no text; pass --pooling last")

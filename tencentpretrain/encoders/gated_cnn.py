@@ -35,9 +35,8 @@ class GatedCnnEncoder(Encoder):
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:
         lags = torch.arange(self.taps - 1, -1, -1, device=x.device)
         # [T, taps]: the rows that each token's window reads, counted from 1; 0 stands for before the sequence.
-        sources = (torch.arange(1, len(x) + 1, device=x.device)[:, None] - lags) * (
-            stream.layout.positions[:, None] >= lags
-        )
+        sources = torch.arange(1, len(x) + 1, device=x.device)[:, None] - lags
+        sources = sources.masked_fill(stream.layout.positions[:, None] < lags, 0)
 
         def windows(states: Tensor) -> Tensor:
             return F.pad(states, (0, 0, 1, 0)).index_select(0, sources.flatten()).unflatten(0, sources.shape)

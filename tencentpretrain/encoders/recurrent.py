@@ -16,7 +16,7 @@ Cell = Callable[..., nn.RNNBase]
 
 
 class RecurrentEncoder(Encoder):
-    """One stack. With `bidirectional`, the directions mix after every layer."""
+    """Runs one stack. With `bidirectional`, the directions mix after every layer."""
 
     def __init__(self, cell: Cell, config: ModelConfig) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class RecurrentEncoder(Encoder):
 
 
 class TwoWayEncoder(Encoder):
-    """Two stacks that never meet, as in ELMo."""
+    """Runs two stacks that never meet, as in ELMo."""
 
     reads_padding = True
     sight = "two_way"
@@ -52,7 +52,8 @@ def _stack(cell: Cell, config: ModelConfig, is_half: bool, bidirectional: bool =
     emb_size, hidden_size, depth = map(config.require, ("emb_size", "hidden_size", "layers_num"))
     if is_half and hidden_size % 2:
         raise InputError(f"hidden_size {hidden_size} must be even, to be shared by two directions")
-    width, dropout = hidden_size // 2 if is_half else hidden_size, config.dropout if depth > 1 else 0
+    width = hidden_size // 2 if is_half else hidden_size
+    dropout = config.dropout if depth > 1 else 0
     return cell(emb_size, width, depth, batch_first=True, dropout=dropout, bidirectional=bidirectional)
 
 

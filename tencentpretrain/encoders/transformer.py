@@ -22,6 +22,8 @@ from tencentpretrain.layers.tuning import Tunable
 
 
 class TransformerEncoder(Encoder, Tunable):
+    """Runs a stack of self-attention layers, which share one plan of attention, or two if some are local."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.sight = config, config.mask

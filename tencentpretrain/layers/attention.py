@@ -31,27 +31,25 @@ _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBacke
 
 
 def head_size_of(config: ModelConfig) -> int:
+    """Return the width of a head, which by default is an equal share of hidden_size."""
     return config.attention_head_size or config.require("hidden_size") // config.require("heads_num")
 
 
 def scale_of(config: ModelConfig) -> float:
+    """Return the factor on the products of queries and keys."""
     return 1.0 if config.remove_attention_scale else head_size_of(config) ** -0.5
 
 
 def can_attend_flat(config: ModelConfig, x: Tensor) -> bool:
-    """Whether FlashAttention serves this device, precision and head size."""
-    fits = head_size_of(config) % 8 == 0 and head_size_of(config) <= 128 and not config.has_residual_attention
-    return (
-        x.is_cuda
-        and product_dtype(x) != torch.float32
-        and fits
-        and torch.backends.cuda.is_flash_attention_available()
-        and _is_ampere_or_later(x.device)
-    )
+    """Tell whether FlashAttention serves this device, precision and head size."""
+    if not x.is_cuda or product_dtype(x) == torch.float32 or config.has_residual_attention:
+        return False
+    head_fits = head_size_of(config) % 8 == 0 and head_size_of(config) <= 128
+    return head_fits and torch.backends.cuda.is_flash_attention_available() and _is_ampere_or_later(x.device)
 
 
 def cpu_trains_plainly(dropout: float, dtype: torch.dtype, keys: int) -> bool:
-    """Whether plain products beat a CPU's fused attention in training. They keep the scores for the backward pass.
+    """Tell whether plain products, which keep their scores for the backward pass, beat a CPU's fused attention.
 
     With dropout the fused kernel falls back to torch's slow one. In 16 bits its backward pass takes four times as long
     at 128 keys, and twice at 512; at 2,048 it can be the faster.
@@ -65,6 +63,8 @@ def _is_ampere_or_later(device: torch.device) -> bool:
 
 
 class Attention(nn.Module):
+    """Projects to heads, attends with the kernel that suits the plan and the device, and projects back."""
+
     def __init__(self, config: ModelConfig, is_residual: bool = False) -> None:
         super().__init__()
         hidden, bias = config.require("hidden_size"), not config.remove_transformer_bias
@@ -109,14 +109,14 @@ class Attention(nn.Module):
         return self.final_linear(select_rows(plan.queries.join(contexts), rows)), scores
 
     def _heads(self, role: int, x: Tensor, turns: Tensor | None = None) -> Tensor:
-        """[T, n or g, d]. Queries and keys come ready to be compared."""
+        """Project to [T, n or g, d]. Queries and keys come ready to be compared."""
         heads = self.linear_layers[role](x).unflatten(1, (-1, self.head_size))
         if self.normalizes and role != _VALUE:
             heads = rms_norm(heads, None, eps=1e-6)
         return heads if turns is None else rotate(heads, turns)
 
     def _own_pairs(self, x: Tensor, plan: AttentionPlan) -> Iterable[tuple[Tensor, ...]]:
-        """Keys and values for each rectangle, as [b, K, g, d]."""
+        """Return the keys and values for each rectangle, as [b, K, g, d]."""
         key, value = self._heads(_KEY, x, plan.turns), self._heads(_VALUE, x)
         if plan.cache is not None:
             so_far = plan.cache.extend(torch.cat([key, value], dim=1))
@@ -170,6 +170,6 @@ class Attention(nn.Module):
         return weights @ value, scores if self.is_residual else None
 
     def _per_query_head(self, heads: Tensor) -> Tensor:
-        """[b, g, K, d] -> [b, n, K, d]"""
+        """Repeat the heads [b, g, K, d] to [b, n, K, d]."""
         repeats = self.heads_num // self.kv_heads_num
         return heads if repeats == 1 else heads.repeat_interleave(repeats, dim=1)

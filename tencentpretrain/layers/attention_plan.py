@@ -29,6 +29,8 @@ _AS_IT_IS = Sizing()
 
 @dataclass(frozen=True)
 class AttentionPlan:
+    """Lays queries and keys out in rectangles, and says which pairs may meet."""
+
     queries: Rectangles
     keys: Rectangles
     biases: list[Tensor | None]  # Per rectangle, added to the scaled scores [b, n, Q, K]; -inf hides a key.
@@ -40,7 +42,7 @@ class AttentionPlan:
 
 @dataclass(frozen=True)
 class FlatPlan:
-    """For a kernel that needs no rectangles."""
+    """Gives the bounds of the sequences to a kernel that needs no rectangles."""
 
     query_offsets: Tensor  # [B + 1]
     key_offsets: Tensor
@@ -61,7 +63,7 @@ def plan_attention(
     turns: Tensor | None = None,
     sizing: Sizing = _AS_IT_IS,
 ) -> Plan:
-    """The plan for attending from `queries` to `keys`, which are one stream in self-attention."""
+    """Plan the attention from `queries` to `keys`, which are one stream in self-attention."""
     cache, is_full = queries.cache, queries.layout.is_full and keys.layout.is_full
     if cache is not None and cache.is_continuing and queries is keys:
         return _plan_next_token(queries, cache, by_distance, turns)
@@ -75,16 +77,13 @@ def plan_attention(
 
     arrangement, shares_lines = _arrange(queries, keys, sizing)
     moves = sizing.is_compiled and not is_full  # Also where rows happen to lie right, or that would be a new graph.
-    key_rectangles = query_rectangles = Rectangles(
-        keys.layout, [grids.keys for grids in arrangement], sizing.rows_for(keys.layout), moves
-    )
+    key_grids, query_grids = [grids.keys for grids in arrangement], [grids.queries for grids in arrangement]
+    key_rectangles = query_rectangles = Rectangles(keys.layout, key_grids, sizing.rows_for(keys.layout), moves)
     if queries is not keys:
-        query_rectangles = Rectangles(
-            queries.layout, [grids.queries for grids in arrangement], sizing.rows_for(queries.layout), moves
-        )
+        query_rectangles = Rectangles(queries.layout, query_grids, sizing.rows_for(queries.layout), moves)
     tells_sequences_apart = shares_lines or moves
     masks = [_visible(mask, grids, queries, keys, tells_sequences_apart) for grids in arrangement]
-    biases = _biases(masks, [grids.keys.shape[1] for grids in arrangement], by_distance, keys.ids.device)
+    biases = _biases(masks, key_rectangles.widths, by_distance, keys.ids.device)
     if sizing.is_compiled:
         query_rectangles.let_vary()
         key_rectangles.let_vary()
@@ -94,7 +93,7 @@ def plan_attention(
 
 
 def select_rows(x: Tensor, rows: Tensor | None) -> Tensor:
-    """None stands for every row. Unlike x[rows], index_select has a reproducible backward pass on a CPU."""
+    """Pick `rows`, or all if None. Unlike x[rows], index_select has a reproducible backward pass on a CPU."""
     return x if rows is None else x.index_select(0, rows)
 
 
@@ -121,7 +120,7 @@ def _plan_next_token(
 
 
 def _arrange(queries: Stream, keys: Stream, sizing: Sizing) -> tuple[list[Grids], bool]:
-    """The rectangles, and whether sequences share their lines."""
+    """Return the rectangles, and whether sequences share their lines."""
     layouts = queries.layout, keys.layout
 
     def width_of(layout: Layout, members: Ints) -> int:
@@ -144,7 +143,7 @@ def _arrange(queries: Stream, keys: Stream, sizing: Sizing) -> tuple[list[Grids]
 
 
 def _visible(mask: str, grids: Grids, queries: Stream, keys: Stream, tells_sequences_apart: bool) -> Tensor | None:
-    """Broadcastable to [b, n, Q, K], or None if every key is visible."""
+    """Return a mask that broadcasts to [b, n, Q, K], or None if every key is visible."""
     layout, visible = keys.layout, None
     if tells_sequences_apart:
         asking = layout.tensor(_sequences_at(grids.queries, queries.layout))[:, None, :, None]
@@ -162,7 +161,7 @@ def _visible(mask: str, grids: Grids, queries: Stream, keys: Stream, tells_seque
 
 
 def _sequences_at(grid: Ints, layout: Layout) -> Ints:
-    """The number of the sequence at each slot, or EMPTY."""
+    """Return the number of the sequence at each slot, or EMPTY."""
     return np.where(grid == EMPTY, EMPTY, np.searchsorted(layout.offsets, grid, side="right") - 1)
 
 

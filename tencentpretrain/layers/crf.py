@@ -5,19 +5,19 @@ from torch import Tensor, nn
 
 
 class Crf(nn.Module):
+    """Scores whole paths of tags, with a learned score for each step from tag to tag."""
+
     def __init__(self, tags_num: int) -> None:
         super().__init__()
         self.start_transitions, self.end_transitions = (nn.Parameter(torch.zeros(tags_num)) for _ in range(2))
         self.transitions = nn.Parameter(torch.zeros(tags_num, tags_num))  # From, to.
 
     def forward(self, scores: Tensor, real: Tensor, tags: Tensor | None = None) -> Tensor:
-        """The negative log-likelihood [B] of `tags`, or without them the likeliest tags [B, L]."""
+        """Return the negative log-likelihood [B] of `tags`, or without them the likeliest tags [B, L]."""
         scores = scores.float()
-        return (
-            self._best_path(scores, real)
-            if tags is None
-            else self._total(scores, real) - self._path(scores, real, tags)
-        )
+        if tags is None:
+            return self._best_path(scores, real)
+        return self._total(scores, real) - self._path(scores, real, tags)
 
     def _path(self, scores: Tensor, real: Tensor, tags: Tensor) -> Tensor:
         emitted = (scores.gather(2, tags[..., None])[..., 0] * real).sum(1)

@@ -24,6 +24,7 @@ _UNTUNED = Tuning()
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> LossTerm:
+    """Sum the loss of logits [N, classes] in fp32, and count the hits."""
     total = F.cross_entropy(logits.float(), targets, reduction="sum")
     return LossTerm(total, len(targets), (logits.argmax(1) == targets).sum())
 
@@ -38,7 +39,7 @@ def linear_cross_entropy(
     cap: float | None = None,
     tuning: Tuning = _UNTUNED,
 ) -> LossTerm:
-    """The loss of `hidden @ weight.T + bias`. Targets equal to `free_id` cost nothing, yet are counted."""
+    """Return the loss of `hidden @ weight.T + bias`. Targets equal to `free_id` cost nothing, yet are counted."""
     dtype, count = product_dtype(weight), len(targets)
     rows = Sizing(tuning.compiles, builds_kernels(hidden.device, dtype)).size_for(count)
     hidden, targets = pad_rows(hidden.to(dtype), rows), pad_rows(targets, rows, NO_TARGET)

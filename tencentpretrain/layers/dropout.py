@@ -12,21 +12,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from tencentpretrain.arithmetic import ceil_div
+
 _LEVELS = 1 << 16
 
 
 class Dropout(nn.Module):
+    """Drops elements in training, and can add a residual in the same pass."""
+
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
 
-    @property
-    def is_active(self) -> bool:
-        return self.training and self.rate > 0
-
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """residual + dropout(x)"""
-        if self.is_active and x.is_cpu:
+        """Return `residual + dropout(x)`."""
+        is_active = self.training and self.rate > 0
+        if is_active and x.is_cpu:
             dropped_levels = round(self.rate * _LEVELS)
             scale = _LEVELS / (_LEVELS - dropped_levels)
             # Seeded from torch's generator, so that torch.manual_seed and activation checkpointing govern it.
@@ -34,7 +35,7 @@ class Dropout(nn.Module):
             if not torch.compiler.is_compiling():
                 return _ApplyMask.apply(x, residual, keep, scale)
             x = x * keep * scale
-        elif self.is_active:
+        elif is_active:
             x = F.dropout(x, self.rate)
         return x if residual is None else residual + x
 
@@ -42,7 +43,7 @@ class Dropout(nn.Module):
 @torch.library.custom_op("tencentpretrain::draw_mask", mutates_args=())  # So that a compiled graph can call NumPy.
 def _draw_mask(seed: Tensor, shape: list[int], dropped_levels: int) -> Tensor:
     count = math.prod(shape)
-    levels = np.random.SFC64(int(seed)).random_raw(-(-count // 4)).view(np.uint16)[:count]
+    levels = np.random.SFC64(int(seed)).random_raw(ceil_div(count, 4)).view(np.uint16)[:count]
     # As bytes, not booleans: torch converts those to floats several times faster.
     return torch.from_numpy((levels >= dropped_levels).view(np.uint8).reshape(shape))
 

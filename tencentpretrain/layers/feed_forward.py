@@ -36,6 +36,8 @@ str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
 
 
 class FeedForward(nn.Module):
+    """Widens each row, activates it and narrows it again. If gated, the activation weighs a second projection."""
+
     def __init__(self, config: ModelConfig, is_gated: bool = False) -> None:
         super().__init__()
         outer, inner = config.require("hidden_size"), config.require("feedforward_size")
@@ -46,6 +48,7 @@ class FeedForward(nn.Module):
         self.linear_2 = projection("down", inner, outer, bias, config)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Map [T, H] to [T, H], each row by itself."""
         if self.linear_gate is None:
             return self.linear_2(self.act(self.linear_1(x)))
         x = x.to(product_dtype(x))  # Autocast would cast it for each of the two products.

@@ -11,6 +11,8 @@ _FEW_ROWS = 32
 
 
 class Linear(nn.Linear):
+    """Computes what nn.Linear does, but faster for a few rows in inference mode on a CPU."""
+
     def forward(self, x: Tensor) -> Tensor:
         if not _is_generating_on_a_cpu(x):
             return super().forward(x)

@@ -16,7 +16,7 @@ NO_TARGET = -1
 
 
 class Scoring(NamedTuple):
-    """What the loss is."""
+    """Defines the loss: its label smoothing, the target that is free, and the cap on logits."""
 
     vocab_size: int
     smoothing: float
@@ -25,16 +25,16 @@ class Scoring(NamedTuple):
 
     @property
     def on_each(self) -> float:
-        """The probability that smoothing gives to every token."""
+        """Return the probability that smoothing gives to every token."""
         return self.smoothing / (self.vocab_size - 1) if self.smoothing else 0.0
 
     @property
     def on_target(self) -> float:
-        """What the target gets on top of that."""
+        """Return the probability that the target gets on top of `on_each`."""
         return 1 - self.smoothing - self.on_each
 
     def costs(self, targets: Tensor) -> Tensor:
-        """Whether each target adds to the loss."""
+        """Tell for each target whether it adds to the loss."""
         is_real = targets != NO_TARGET
         return is_real if self.free_id is None else is_real & (targets != self.free_id)
 
@@ -42,7 +42,7 @@ class Scoring(NamedTuple):
 def score_by_formula(
     chunk: Tensor, bias: Tensor | None, targets: Tensor, tokens: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
-    """For the compiler, which keeps the fp32 values in registers as long as each exponential has a single use.
+    """Score a chunk for the compiler, which keeps fp32 values in registers while each exponential has a single use.
 
     `tokens` numbers the columns in fp32: a CPU compares those faster than integers, or than numbers made on the way.
     """
@@ -74,7 +74,7 @@ def _exp(x: Tensor) -> Tensor:
 def score_in_place(
     logits: Tensor, bias: Tensor | None, targets: Tensor, is_padded: bool, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:
-    """The logits keep their type throughout: softmax and sum accumulate in fp32 by themselves."""
+    """Score a chunk eagerly. The logits keep their type: softmax and sum accumulate in fp32 by themselves."""
     size, rows = scoring.vocab_size, torch.arange(len(logits), device=logits.device)
     if bias is not None:
         logits += bias

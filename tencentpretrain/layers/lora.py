@@ -14,6 +14,8 @@ ADAPTER_SETTINGS = ("use_lora", "lora_r", "lora_alpha", "lora_dropout", "lora_ta
 
 
 class LoraLinear(nn.Linear):
+    """Adds a low-rank product, which starts at zero, to a linear layer."""
+
     def __init__(self, in_features: int, out_features: int, bias: bool, config: ModelConfig) -> None:
         super().__init__(in_features, out_features, bias)
         bound = 1 / math.sqrt(in_features)
@@ -27,11 +29,12 @@ class LoraLinear(nn.Linear):
 
 
 def projection(role: str, in_features: int, out_features: int, bias: bool, config: ModelConfig) -> nn.Linear:
-    """With an adapter, if the config asks for one in this role."""
+    """Build a linear layer, with an adapter if the config asks for one in this role."""
     if config.use_lora and role in config.lora_targets:
         return LoraLinear(in_features, out_features, bias, config)
     return Linear(in_features, out_features, bias)
 
 
 def is_adapter_key(name: str) -> bool:
+    """Tell whether the parameter of this name belongs to an adapter."""
     return name.endswith((".lora_A", ".lora_B"))

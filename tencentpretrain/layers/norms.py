@@ -17,7 +17,7 @@ DEFAULT_EPS = 1e-6
 
 
 class StandardNorm(nn.Module):
-    """torch's LayerNorm, under the same names as `normal`."""
+    """Computes torch's LayerNorm, under the original's names for the parameters."""
 
     def __init__(self, size: int, eps: float = DEFAULT_EPS, bias: bool = True) -> None:
         super().__init__()
@@ -26,11 +26,12 @@ class StandardNorm(nn.Module):
         self.beta = nn.Parameter(torch.zeros(size)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
+        """Centre and scale each row, keeping the type of `x`."""
         return layer_norm(x, self.gamma, self.beta, self.eps)
 
 
 class LayerNorm(StandardNorm):
-    """The original's `normal` norm: gamma * (x - mean) / (unbiased deviation + eps) + beta."""
+    """Computes the original's `normal` norm: gamma * (x - mean) / (unbiased deviation + eps) + beta."""
 
     beta: nn.Parameter
 
@@ -46,17 +47,20 @@ class LayerNorm(StandardNorm):
 
 
 class RMSNorm(nn.Module):
+    """Divides by the root mean square, with no centring and no bias."""
+
     def __init__(self, size: int, eps: float = DEFAULT_EPS) -> None:
         super().__init__()
         self.eps = eps
         self.weight = nn.Parameter(torch.ones(size))
 
     def forward(self, x: Tensor) -> Tensor:
+        """Scale each row, keeping the type of `x`."""
         return rms_norm(x, self.weight, self.eps)
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
-    """torch's layer norm, with the result in the type of `x`. The kernels compute in fp32 whatever that is."""
+    """Apply torch's layer norm, with the result in the type of `x`. The kernels compute in fp32 whatever that is."""
     if x.dtype == gamma.dtype and x.dtype.itemsize > 2:
         return F.layer_norm(x, gamma.shape, gamma, beta, eps)
     if x.is_cpu and not torch.compiler.is_compiling():
@@ -66,7 +70,7 @@ def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Ten
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    """torch's RMS norm, with the result in the type of `x`."""
+    """Apply torch's RMS norm, with the result in the type of `x`."""
     with _keeping_the_type(x):
         return F.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), eps)
 
@@ -116,15 +120,16 @@ str2norm: Registry[Callable[[int, float], nn.Module]] = Registry(
 
 
 def build_norm(config: ModelConfig) -> nn.Module:
+    """Build the norm of a transformer layer, of the kind and epsilon that the config names."""
     return str2norm[config.layernorm](config.require("hidden_size"), config.layernorm_eps)
 
 
 def build_outer_norm(config: ModelConfig, size: int) -> nn.Module:
-    """For embeddings and heads, where the original has `normal` with the default epsilon whatever the config says."""
+    """Build an embedding's or a head's norm. For all but the standard kinds that is `normal`, as in the original."""
     is_standard = config.layernorm.startswith("standard")
     return str2norm[config.layernorm](size, config.layernorm_eps) if is_standard else LayerNorm(size)
 
 
 def has_head_bias(config: ModelConfig) -> bool:
-    """A head's hidden layer goes without a bias where the norm after it does."""
+    """Tell whether a head's hidden layer has a bias: it goes without where the norm after it does."""
     return config.layernorm != "standard_no_bias"

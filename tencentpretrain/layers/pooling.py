@@ -8,7 +8,7 @@ from tencentpretrain.layers.attention_plan import select_rows
 
 
 def pooled_rows(stream: Stream, pooling: str) -> Tensor | None:
-    """The rows that `pool` reads, or None for all."""
+    """Return the rows that `pool` reads, or None for all."""
     offsets = stream.layout.offsets
     if pooling == "first":
         return stream.layout.tensor(offsets[:-1])
@@ -16,7 +16,7 @@ def pooled_rows(stream: Stream, pooling: str) -> Tensor | None:
 
 
 def pool(hidden: Tensor, stream: Stream, pooling: str, unweighted: bool = False) -> Tensor:
-    """[pooled_rows, H] -> [B, H]"""
+    """Reduce the states [pooled_rows, H] to [B, H]."""
     if pooling == "max":
         return stream.layout.pad(hidden, -torch.inf).amax(1)
     weights = select_rows(stream.segments, pooled_rows(stream, pooling))[:, None].clamp(max=1 if unweighted else 2)

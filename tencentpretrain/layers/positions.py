@@ -13,7 +13,7 @@ _FAR_BELOW = -1e4  # Finite, because a padding query may have no real key in its
 
 
 def alibi_bias(heads_num: int, distances: Tensor) -> Tensor:
-    """Counting from the query shifts each row by a constant, and keeps near keys exact in 16 bits."""
+    """Return ALiBi's bias. Counting from the query shifts a row by a constant, and keeps near keys exact in 16 bits."""
     power = 1 << (heads_num.bit_length() - 1)
     exponents = [8 * (head + 1) / power for head in range(power)]
     exponents += [4 * (2 * head + 1) / power for head in range(heads_num - power)]
@@ -21,11 +21,12 @@ def alibi_bias(heads_num: int, distances: Tensor) -> Tensor:
 
 
 def window_bias(window: int, distances: Tensor) -> Tensor:
+    """Hide the keys that lie more than `window` positions from the query."""
     return (distances[:, None].abs() > window) * _FAR_BELOW
 
 
 class RelativePositionBias(nn.Module):
-    """T5's learned bias: near distances have a bucket each, far ones share on a logarithmic scale."""
+    """Learns T5's bias: near distances have a bucket each, far ones share on a logarithmic scale."""
 
     def __init__(self, config: ModelConfig, bidirectional: bool) -> None:
         super().__init__()
@@ -34,6 +35,7 @@ class RelativePositionBias(nn.Module):
         self.relative_attention_bias = nn.Embedding(config.relative_attention_buckets_num, config.require("heads_num"))
 
     def forward(self, signed: Tensor) -> Tensor:
+        """Look up each head's bias for these signed distances."""
         buckets_num = self.relative_attention_bias.num_embeddings // (2 if self.bidirectional else 1)
         distance = signed.abs() if self.bidirectional else (-signed).clamp(min=0)
         exact = buckets_num // 2

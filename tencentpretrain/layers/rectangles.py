@@ -32,17 +32,18 @@ class Rectangles:
 
     @property
     def widths(self) -> list[int]:
+        """Return the number of slots in a line of each rectangle."""
         return [grid.shape[1] for grid in self._grids]
 
     def split(self, flat: Tensor) -> list[Tensor]:
-        """An empty slot gets some row's values: it is masked as a key and discarded as a query."""
+        """Lay the rows out in rectangles. An empty slot gets some row: it is masked as a key and dropped as a query."""
         if self._slots is not None:
             flat = _Move.apply(flat, self._rows(), self._slots)
         parts = flat.split([grid.numel() for grid in self._grids]) if len(self._grids) > 1 else [flat]
         return [part.unflatten(0, grid.shape) for part, grid in zip(parts, self._grids, strict=True)]
 
     def join(self, rectangles: list[Tensor]) -> Tensor:
-        """The way back from `split`."""
+        """Undo `split`, giving [T, ...] again."""
         flat = _end_to_end([rectangle.flatten(0, 1) for rectangle in rectangles])
         return flat if self._slots is None else _Move.apply(flat, self._slots, self._rows())
 
@@ -76,13 +77,14 @@ def _end_to_end(parts: list[Tensor]) -> Tensor:
 
 
 class Grids(NamedTuple):
-    """One rectangle's queries and keys."""
+    """Holds one rectangle's queries and keys."""
 
     queries: Ints
     keys: Ints
 
     @property
     def pairs(self) -> int:
+        """Count the query-key pairs that attention computes, empty slots included."""
         return self.queries.size * self.keys.shape[1]
 
 
@@ -108,13 +110,13 @@ def group_by_length(query_lengths: Ints, key_lengths: Ints, group_cost: int) -> 
 
 
 def grid_of(layout: Layout, members: Ints, width: int) -> Ints:
-    """A line for each of these sequences."""
+    """Return a grid with a line for each of these sequences."""
     steps = np.arange(width)
     return np.where(steps < layout.lengths[members, None], layout.offsets[members, None] + steps, EMPTY)
 
 
 def pack(queries: Layout, keys: Layout, query_width: int, key_width: int) -> Grids:
-    """Longest first, each sequence goes into the first line that has room for both its queries and its keys."""
+    """Put each sequence, longest first, into the first line that has room for both its queries and its keys."""
     lengths = np.stack([queries.lengths, keys.lengths], axis=1)
     widths, used = np.array([query_width, key_width]), np.zeros_like(lengths)
     grids = Grids(*(np.full((len(lengths), width), EMPTY) for width in widths))

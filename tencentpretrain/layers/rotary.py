@@ -16,6 +16,8 @@ Stretch = Callable[[Tensor, float, Scaling], tuple[Tensor, float]]
 
 
 class Rotary:
+    """Holds the frequency at which each pair of a head's features turns with the position."""
+
     def __init__(self, head_size: int, base: float, scaling: Scaling | None) -> None:
         if head_size % 2:
             raise InputError(f"rotary_position_embedding needs an even head size, not {head_size}")
@@ -27,7 +29,7 @@ class Rotary:
         self._frequencies, self._gain = stretched
 
     def turns(self, positions: Tensor) -> Tensor:
-        """[T] -> [T, 1, d / 2, 2]: the cosine and the sine for each pair."""
+        """Return the cosine and the sine for each pair at the positions [T], as [T, 1, d / 2, 2]."""
         self._frequencies = self._frequencies.to(positions.device)
         angles = positions[:, None, None] * self._frequencies
         return torch.view_as_real(torch.polar(torch.full_like(angles, self._gain), angles))
@@ -56,7 +58,7 @@ def _llama3(frequencies: Tensor, base: float, scaling: Scaling) -> tuple[Tensor,
 
 
 def _yarn(frequencies: Tensor, base: float, scaling: Scaling) -> tuple[Tensor, float]:
-    """YaRN (Peng et al. 2023): the same idea, with the blend linear in the pair's number."""
+    """Blend as `_llama3` does, but linearly in the pair's number: YaRN (Peng et al. 2023)."""
     pairs, factor = len(frequencies), scaling["factor"]
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
         raise InputError("rotary_scaling with mscale is not supported")

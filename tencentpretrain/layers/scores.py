@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def attention_scores(query: Tensor, key: Tensor, bias: Tensor | None, scale: float) -> Tensor:
-    """[b, n, Q, K]: scale * query @ key.mT + bias, in the type of `query`."""
+    """Return `scale * query @ key.mT + bias` as [b, n, Q, K], in the type of `query`."""
     bias = None if bias is None else bias.to(query.dtype)
     if not torch.compiler.is_compiling():
         return _Scores.apply(query, key, bias, scale)

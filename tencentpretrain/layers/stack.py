@@ -11,7 +11,7 @@ from tencentpretrain.layers.tuning import Tunable, product_dtype
 
 
 class Passage:
-    """One batch's way through `stack`. Only `rows` of the stream `x` come out; None is all."""
+    """Takes one batch into and out of `stack`. Only `rows` of the stream `x` come out; None is all."""
 
     def __init__(self, stack: Tunable, config: ModelConfig, x: Tensor, stream: Stream, rows: Tensor | None) -> None:
         products, tuning = product_dtype(x), stack.tuning
@@ -27,11 +27,11 @@ class Passage:
         self._inner_dtype = products if tuning.bf16_residuals and products == torch.bfloat16 else x.dtype
 
     def enter(self, x: Tensor, stream: Stream) -> Tensor:
-        """The states of `stream` as the layers take them."""
+        """Return the states of `stream` as the layers take them."""
         return pad_rows(x.to(self._inner_dtype), self.sizing.rows_for(stream.layout))
 
     def leave(self, x: Tensor) -> Tensor:
-        """The last layer's states as the rest of the model takes them."""
+        """Return the last layer's states as the rest of the model takes them."""
         if len(x) > self._real_rows:
             x = x[: self._real_rows]
         return x.to(self._outer_dtype)

@@ -16,6 +16,8 @@ Memory = tuple[Tensor, Plan]
 
 
 class TransformerLayer(Tunable):
+    """Runs self-attention, a decoder's cross-attention and a feed-forward block, each with a norm and a residual."""
+
     def __init__(self, config: ModelConfig, is_decoder: bool = False) -> None:
         super().__init__()
         self.is_pre_norm = config.layernorm_positioning == "pre"
@@ -35,7 +37,7 @@ class TransformerLayer(Tunable):
         previous: Scores | None = None,
         memory: Memory | None = None,
     ) -> tuple[Tensor, Scores | None]:
-        """[T, H] -> [rows, H]. After the last attention, rows do not interact, so the others are dropped there."""
+        """Map [T, H] to [rows, H]. After the last attention, rows do not interact, so the others are dropped there."""
         forward = TransformerLayer._forward  # Unbound, so that all layers of a kind share one graph.
         if self.runs_compiled:
             forward = compiled(forward, draws_eagerly=x.is_cpu)  # There it draws only the seeds of its masks.

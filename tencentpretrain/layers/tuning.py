@@ -30,19 +30,19 @@ class Tuning:
 
 
 class Tunable(nn.Module):
-    """A module that the engine hands its choices to."""
+    """The engine hands its choices to every module of this kind."""
 
     tuning = Tuning()
 
     @property
     def runs_compiled(self) -> bool:
-        """Validation stays eager: it is too short to repay graphs of its own."""
+        """Tell whether this pass is compiled. Validation is not: it is too short to repay graphs of its own."""
         return self.tuning.compiles and self.training
 
 
 @functools.cache
 def compiled(function: Callable[Arguments, Result], draws_eagerly: bool = False) -> Callable[Arguments, Result]:
-    """`function` as one graph, in which only the sizes marked by `let_vary` are variables.
+    """Return `function` as one graph, in which only the sizes marked by `let_vary` are variables.
 
     Left to itself, torch compiles for the first sizes and then again for any. Both graphs would then fit the first
     batch, and activation checkpointing fails if its two passes pick different ones.
@@ -64,7 +64,7 @@ def let_vary(tensor: Tensor | None, *axes: int) -> None:
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    """The type in which `x` enters a matrix product."""
+    """Return the type in which `x` enters a matrix product."""
     device = x.device.type
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)

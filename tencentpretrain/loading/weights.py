@@ -15,7 +15,7 @@ from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.model import Model
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.targets.pooled import PooledTarget
-from tencentpretrain.targets.sequence import SequenceTarget
+from tencentpretrain.targets.sequence import ClsTarget
 
 _CLASSIFIERS = ("cls", "classifier")
 
@@ -35,8 +35,8 @@ def starting_model(
         for side, encoder in enumerate(model.encoder.values()):
             cast(Encoder, encoder).check_pooling(config.side(side).pooling)
     for head in model.targets.values():
-        if isinstance(head, SequenceTarget | PooledTarget) and isinstance(model.encoder, Encoder):
-            model.encoder.check_pooling(head.pooling if isinstance(head, SequenceTarget) else config.pooling)
+        if isinstance(head, ClsTarget | PooledTarget) and isinstance(model.encoder, Encoder):
+            model.encoder.check_pooling(head.pooling if isinstance(head, ClsTarget) else config.pooling)
     return model
 
 

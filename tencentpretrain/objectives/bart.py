@@ -9,11 +9,12 @@ from tencentpretrain.data.corpus import DOCUMENTS
 from tencentpretrain.data.example import Example, join, seq2seq_example
 from tencentpretrain.data.legacy import Record
 from tencentpretrain.data.masking import MASKING_SETTINGS
-from tencentpretrain.objectives.base import DatasetBuilder, Items, Line
-from tencentpretrain.objectives.masked import MaskingLoader
+from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line
 
 
 class BartDataset(DatasetBuilder):
+    """Stores runs of whole sentences that fit a row."""
+
     format = DOCUMENTS
     special_tokens = ("cls", "sep", "mask")
     settings = MASKING_SETTINGS
@@ -33,7 +34,9 @@ class BartDataset(DatasetBuilder):
             yield group
 
 
-class BartDataLoader(MaskingLoader):
+class BartDataLoader(CorpusLoader):
+    """Shuffles and masks the sentences for the encoder, and leaves them whole for the decoder."""
+
     record_shapes = ("XXL",)
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:

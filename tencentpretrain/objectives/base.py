@@ -1,5 +1,6 @@
 """What an objective is made of."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,11 @@ from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
 from tencentpretrain.config import DataConfig, ModelConfig
 from tencentpretrain.config.data import PreprocessConfig
 from tencentpretrain.data.corpus import LINES, CorpusFormat
-from tencentpretrain.data.example import Example, join
+from tencentpretrain.data.example import Answers, Example, join
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.legacy import LegacyDataset, Record
 from tencentpretrain.data.loader import DataLoader
+from tencentpretrain.data.masking import Masker
 from tencentpretrain.data.megatron import Arrangement, MegatronFiles
 from tencentpretrain.data.store import Dataset
 from tencentpretrain.data.tally import Tally
@@ -29,7 +31,7 @@ Items = list[list[int]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """What builders and loaders need besides the text."""
+    """Holds what builders and loaders need besides the text."""
 
     config: DataConfig
     tokenizer: Tokenizer
@@ -42,7 +44,7 @@ class Recipe:
 
 
 class Line(NamedTuple):
-    """A row of the corpus, by column."""
+    """Holds a row of the corpus, by column."""
 
     texts: dict[str, str]
     ids: dict[str, list[int]]
@@ -71,6 +73,7 @@ class DatasetBuilder(ABC):
 
     @classmethod
     def check(cls, recipe: Recipe) -> None:
+        """Refuse a tokenizer or a length that this objective cannot work with."""
         for role in cls.special_tokens:
             recipe.tokenizer.special(role)
         if recipe.config.seq_length < cls.least_seq_length:
@@ -79,28 +82,30 @@ class DatasetBuilder(ABC):
 
     @property
     def draws_at_random(self) -> bool:
-        """Whether --seed and --dup_factor matter."""
+        """Tell whether --seed and --dup_factor matter."""
         return False
 
     def tokenizer_of(self, column: str) -> Tokenizer:
+        """Return the tokenizer that encodes this column of the corpus."""
         return self.recipe.tokenizer
 
     def encode(self, texts: dict[str, str]) -> dict[str, list[int]]:
-        """Runs in the worker processes."""
+        """Turn a line's texts into ids, by column. This runs in the worker processes."""
         columns = [column for column in self.format.columns if column in texts and column != "label"]
         return {column: self.tokenizer_of(column).encode(texts[column]) for column in columns}
 
     @abstractmethod
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
-        """`lines` is a whole document if the format has documents, else one line."""
+        """Yield the examples to store. `lines` is a whole document if the format has documents, else one line."""
 
     @classmethod
     def arrange(cls, files: MegatronFiles, recipe: Recipe) -> Arrangement:
-        """The same examples from the items of Megatron's files, if that can be told from their lengths."""
+        """Form the same examples from the items of Megatron's files, if their lengths suffice for that."""
         processor = recipe.config.data_processor
         raise InputError(f"{files.path}: Megatron's files serve ict, bert, albert, mlm, t5 and lm, but not {processor}")
 
     def cut(self, ids: list[int], length: int) -> list[int]:
+        """Shorten `ids` to `length`, and tally it if any were lost."""
         self.tally.truncated += len(ids) > length
         return ids[:length]
 
@@ -126,7 +131,7 @@ class CorpusLoader(DataLoader):
 
     @property
     def longest(self) -> int:
-        """The positions that a row may need."""
+        """Return the number of positions that a row may need."""
         return self.seq_length
 
     def example(self, index: int, rng: np.random.Generator) -> Example:
@@ -141,23 +146,40 @@ class CorpusLoader(DataLoader):
             ) from error
 
     def from_store(self, dataset: Dataset, index: int, rng: np.random.Generator) -> Example:
-        """Override this instead of `from_items` to read beyond one stored example."""
+        """Make the example `index`. Override this instead of `from_items` to read beyond one stored example."""
         return self.from_items(dataset.example(self.indices[index]), rng)
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
+        """Make an example from the items that the builder stored."""
         raise NotImplementedError
 
     def from_record(self, record: Record, rng: np.random.Generator) -> Example:
-        """Raises ValueError if the record is not of this objective."""
+        """Make an example from a record of the original's, or raise ValueError if it is of another objective."""
         raise NotImplementedError
 
     def record_ids(self, row: tuple[Sequence[int], int], length: int | None = None) -> Ints:
-        """The real ids of an X field. The original's whole-word masking leaves `length` at odds with the ids."""
+        """Return the real ids of an X field. The original's whole-word masking leaves `length` at odds with the ids."""
         ids, padding = row
         length = len(ids) if length is None else length
         if not 0 < length <= min(len(ids) + padding, max(len(ids), self.seq_length)):
             raise ValueError("impossible length")
         return join(ids[:length], [self.recipe.tokenizer.pad_id] * (length - len(ids)))
+
+    @functools.cached_property
+    def mask(self) -> Masker:
+        """Return the function that masks a row, for the objectives that do so."""
+        return Masker(self.config, self.recipe.tokenizer)
+
+    def mask_record(self, record: Record, length: int, rng: np.random.Generator) -> tuple[Ints, Answers]:
+        """Mask a record's row, unless the original stored masks with it: those are used as they are."""
+        is_static = len(record) == max(map(len, self.record_shapes))
+        if not is_static and length != len(record[0][0]):
+            raise ValueError("the lengths do not add up")
+        ids = self.record_ids(record[0], length)
+        if not is_static:
+            return self.mask(ids, rng)
+        stored = np.array([pair for pair in record[1] if pair[0] < length], dtype=np.int64).reshape(-1, 2)
+        return ids, Answers(stored[:, 0], stored[:, 1])
 
 
 class PretrainTrainer(Trainer):
@@ -175,6 +197,8 @@ class PretrainTrainer(Trainer):
 
 @dataclass(frozen=True)
 class Objective:
+    """Names the three classes that one --data_processor stands for."""
+
     dataset: type[DatasetBuilder]
     dataloader: type[CorpusLoader]
     trainer: type[PretrainTrainer]

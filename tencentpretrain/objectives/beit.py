@@ -18,6 +18,8 @@ from tencentpretrain.objectives.mlm import MlmTrainer
 
 
 class BeitDataset(MediaDataset):
+    """Stores only the path of each image."""
+
     format = CorpusFormat("a path per line, a table with a path column, or a folder", ("path",), has_media=True)
     special_tokens = ()
     settings = ("mask_prob",)
@@ -29,6 +31,8 @@ class BeitDataset(MediaDataset):
 
 
 class BeitDataLoader(MediaLoader):
+    """Hides random patches, and labels them with their codes once the batch is on the device."""
+
     record_shapes = ("p",)
 
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -52,4 +56,6 @@ class BeitDataLoader(MediaLoader):
 
 
 class BeitTrainer(MlmTrainer):
+    """Trains the masked-token head on patches."""
+
     reads = ("masked_patch",)

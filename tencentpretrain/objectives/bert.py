@@ -15,13 +15,14 @@ from tencentpretrain.data.legacy import Record
 from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.data.megatron import Arrangement, MegatronFiles, arrange_examples
 from tencentpretrain.data.store import Dataset
-from tencentpretrain.objectives.base import DatasetBuilder, Items, Line, PretrainTrainer, Recipe
-from tencentpretrain.objectives.masked import MaskingLoader
+from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer, Recipe
 
 _FRAME = 3  # CLS, SEP and SEP.
 
 
 class AlbertDataset(DatasetBuilder):
+    """Stores each document's sentences in chunks of about a row."""
+
     format = DOCUMENTS
     special_tokens = ("cls", "sep", "mask")
     settings = ("short_seq_prob", *MASKING_SETTINGS)
@@ -35,16 +36,19 @@ class AlbertDataset(DatasetBuilder):
     @classmethod
     def arrange(cls, files: MegatronFiles, recipe: Recipe) -> Arrangement:
         length_of, room = files.text.sizes.item, recipe.config.seq_length - _FRAME
-        return arrange_examples(
-            _chunks(files.sentences(one).tolist(), length_of, room) for one in files.documents.tolist()
-        )
+        documents = (files.sentences(document).tolist() for document in files.documents.tolist())
+        return arrange_examples(_chunks(sentences, length_of, room) for sentences in documents)
 
 
 class BertDataset(AlbertDataset):
+    """Stores the same chunks as ALBERT, but needs a second document."""
+
     least_documents = 2  # A wrong second segment comes from another document.
 
 
-class BertDataLoader(MaskingLoader):
+class BertDataLoader(CorpusLoader):
+    """Serves masked pairs, in about half of which the second segment is from another document."""
+
     record_shapes = ("XYnL", "XnL")
 
     def from_store(self, dataset: Dataset, index: int, rng: np.random.Generator) -> Example:
@@ -54,7 +58,8 @@ class BertDataLoader(MaskingLoader):
             goal = int(rng.integers(2, room + 1))
             # Any stretch of that length may be drawn, not only the chunk's first.
             remaining = np.cumsum([len(sentence) for sentence in reversed(sentences)])
-            sentences = _gather(sentences[rng.integers(max(1, (remaining >= goal).sum())) :], goal)
+            start = rng.integers(max(1, (remaining >= goal).sum()))
+            sentences = next(_chunks(sentences[start:], len, goal))
         cut = rng.integers(1, max(2, len(sentences)))
         first, second = join(*sentences[:cut]), join([], *sentences[cut:])
         first, second, label = self.pair(dataset, self.indices[index], first, second, goal, rng)
@@ -65,7 +70,7 @@ class BertDataLoader(MaskingLoader):
     def pair(
         self, dataset: Dataset, example: int, first: Ints, second: Ints, goal: int, rng: np.random.Generator
     ) -> tuple[Ints, Ints, int]:
-        """The two segments and their label: 1 if the second comes from elsewhere."""
+        """Return the two segments and their label, which is 1 if the second comes from elsewhere."""
         if len(second) and rng.random() < 0.5:
             return first, second, 0
         # A held-out split of one document has to borrow. Training never does: it is refused fewer than two.
@@ -75,7 +80,7 @@ class BertDataLoader(MaskingLoader):
         other += other >= own
         start, stop = (dataset.examples[dataset.documents[document]] for document in (other, other + 1))
         sentences = map(dataset.item, range(rng.integers(start, stop), stop))
-        return first, join(*_gather(sentences, goal - len(first))), 1
+        return first, join(*next(_chunks(sentences, len, goal - len(first)))), 1
 
     def from_record(self, record: Record, rng: np.random.Generator) -> Example:
         label, (first_end, end) = record[-2:]
@@ -85,20 +90,25 @@ class BertDataLoader(MaskingLoader):
 
 
 class AlbertDataLoader(BertDataLoader):
+    """Serves masked pairs, half of them in the wrong order."""
+
     def pair(
         self, dataset: Dataset, example: int, first: Ints, second: Ints, goal: int, rng: np.random.Generator
     ) -> tuple[Ints, Ints, int]:
-        """The label is 1 if the segments are swapped."""
+        """Return the two segments and their label, which is 1 if they are swapped."""
         return (second, first, 1) if rng.random() < 0.5 else (first, second, 0)
 
 
 class BertTrainer(PretrainTrainer):
+    """Trains the masked-token and sentence-pair heads together."""
+
     targets = ("mlm", "sp")
     log_fields = tuple((name, f"{name}:") for name in ("loss_mlm", "loss_sp", "acc_mlm", "acc_sp"))
     perplexity_of = ("loss_mlm",)
 
 
 def _chunks(sentences: Iterable[Item], length_of: Callable[[Item], int], room: int) -> Iterator[list[Item]]:
+    """Yield runs of at least one sentence, each ending as soon as it holds `room` tokens."""
     chunk, length = [], 0
     for sentence in sentences:
         chunk.append(sentence)
@@ -113,18 +123,8 @@ def _example(ids: Ints, originals: Answers, first_segment: int, label: int) -> E
     return Example({"src": Text(ids, first_segment)}, {"mlm": originals, "sp": Answers.of_sequence(label)})
 
 
-def _gather(sentences: Iterable[Ints], goal: int) -> list[Ints]:
-    """At least one sentence, and more until they hold `goal` tokens."""
-    gathered = []
-    for sentence in sentences:
-        gathered.append(sentence)
-        if (goal := goal - len(sentence)) <= 0:
-            break
-    return gathered
-
-
 def _trim(first: Ints, second: Ints, room: int, rng: np.random.Generator) -> tuple[Ints, Ints]:
-    """As if the longer side (the second on a tie) lost a token from either end, one at a time, until both fit."""
+    """Cut as if the longer side (the second on a tie) lost a token from either end, one at a time, until both fit."""
 
     def shorten(ids: Ints, length: int) -> Ints:
         start = rng.binomial(len(ids) - length, 0.5)

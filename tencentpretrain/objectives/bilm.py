@@ -11,6 +11,8 @@ from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items,
 
 
 class BilmDataset(DatasetBuilder):
+    """Cuts each line into pieces of seq_length, without special tokens."""
+
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         size = self.config.seq_length
         for line in lines:
@@ -19,6 +21,8 @@ class BilmDataset(DatasetBuilder):
 
 
 class BilmDataLoader(CorpusLoader):
+    """Labels each token with both of its neighbours."""
+
     record_shapes = ("XLLL",)
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -32,6 +36,8 @@ class BilmDataLoader(CorpusLoader):
 
 
 class BilmTrainer(PretrainTrainer):
+    """Trains both directions, in an encoder that keeps them apart."""
+
     targets = ("bilm",)
     sights = ("two_way",)
     log_fields = (

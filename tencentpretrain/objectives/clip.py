@@ -13,6 +13,8 @@ from tencentpretrain.objectives.media import MediaLoader
 
 
 class ClipDataLoader(MediaLoader):
+    """Serves the caption to the first tower and the image to the second."""
+
     compares_examples = True
 
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -25,6 +27,8 @@ class ClipDataLoader(MediaLoader):
 
 
 class ClipTrainer(PretrainTrainer):
+    """Trains a text tower and an image tower to find each other's items."""
+
     targets = ("clr",)
     needs_dual = True
     reads = ("text", "patch")

@@ -12,29 +12,36 @@ from tencentpretrain.data.legacy import Record
 from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.errors import InputError
 from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer
-from tencentpretrain.objectives.masked import MaskingLoader
 
 
 class ClsDataset(DatasetBuilder):
+    """Stores a row's two segments and the number of its label."""
+
     format = CorpusFormat("label TAB text, or label TAB text TAB text", ("label", "text_a", "text_b"), ("text_b",))
     closes_single_text: ClassVar[bool] = False  # The original leaves this SEP out, in cls only.
 
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         for line in lines:
             second = [*line.ids["text_b"], self.sep] if "text_b" in line.ids else []
-            first = [self.cls, *line.ids["text_a"], *([self.sep] if second or self.closes_single_text else [])]
+            first = [self.cls, *line.ids["text_a"]]
+            if second or self.closes_single_text:
+                first.append(self.sep)
             ids = self.cut(first + second, self.config.seq_length)
             label = self.labels.setdefault(line.texts["label"].strip(), len(self.labels))
             yield [ids[: len(first)], ids[len(first) :], [label]]
 
 
 class ClsMlmDataset(ClsDataset):
+    """Stores the same rows as `cls`, but ends a single text with SEP too."""
+
     special_tokens = ("cls", "sep", "mask")
     settings = MASKING_SETTINGS
     closes_single_text = True
 
 
 class ClsDataLoader(CorpusLoader):
+    """Serves each row unchanged, with its class."""
+
     record_shapes: ClassVar[tuple[str, ...]] = ("XnL",)
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -48,17 +55,21 @@ class ClsDataLoader(CorpusLoader):
         return self.labelled(self.record_ids(row), lengths[0], str(label))
 
     def labelled(self, ids: Ints, first_segment: int, label: str) -> Example:
+        """Make an example whose whole sequence has this label."""
         return Example({"src": Text(ids, first_segment)}, {"cls": Answers.of_sequence(label_number(self, label))})
 
 
 def label_number(loader: CorpusLoader, label: str) -> int:
+    """Return the model's number for a label, refusing one that the model does not have."""
     number = loader.recipe.labels.find(label) if loader.recipe.labels else None
     if number is None:
         raise InputError(f"{loader.dataset.path}: the label {label!r} is not among the model's: {loader.recipe.labels}")
     return number
 
 
-class ClsMlmDataLoader(ClsDataLoader, MaskingLoader):
+class ClsMlmDataLoader(ClsDataLoader):
+    """Serves each row masked, with its class."""
+
     record_shapes = ("XYnL", "XnL")
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -75,11 +86,15 @@ class ClsMlmDataLoader(ClsDataLoader, MaskingLoader):
 
 
 class ClsTrainer(PretrainTrainer):
+    """Trains the classification head alone."""
+
     targets = ("cls",)
     log_fields = (("acc", "acc:"),)
 
 
 class ClsMlmTrainer(PretrainTrainer):
+    """Trains the masked-token and classification heads together."""
+
     targets = ("mlm", "cls")
     log_fields = tuple((name, f"{name}:") for name in ("loss_mlm", "loss_cls", "acc_mlm", "acc_cls"))
     perplexity_of = ("loss_mlm",)

@@ -14,15 +14,19 @@ from tencentpretrain.objectives.media import MediaDataset, MediaLoader
 
 
 class DalleDataset(MediaDataset):
+    """Stores captions and paths; the images' codes are computed in training."""
+
     has_image_codes = True
 
 
 class DalleDataLoader(MediaLoader):
+    """Serves each caption followed by room for its image's codes."""
+
     @functools.cached_property
     def codes_num(self) -> int:
-        return math.prod(
-            self.image_tokenizer.grid(self.model.image_height, self.model.image_width, self.model.channels_num)
-        )
+        """Count the codes that stand for one image."""
+        model = self.model
+        return math.prod(self.image_tokenizer.grid(model.image_height, model.image_width, model.channels_num))
 
     @property
     def longest(self) -> int:
@@ -35,7 +39,7 @@ class DalleDataLoader(MediaLoader):
         return Example({"src": text}, example.labels)
 
     def finish(self, batch: Batch) -> Batch:
-        """A code's id follows the words'. Each is the label of one position and the input of the next."""
+        """Fill in the codes, whose ids follow the words'. Each is the label of one position and the next's input."""
         stream, rows = batch.streams["src"], batch.labels["lm"].rows
         ids = self.codes_of(batch) + len(self.recipe.tokenizer)
         inputs = stream.ids.index_copy(0, rows.view_as(ids)[:, 1:].flatten(), ids[:, :-1].flatten())

@@ -47,7 +47,7 @@ class GsgDataset(DatasetBuilder):
         self.tally.dropped += len(document) - len(used)
 
     def _cut(self, sentences: Items, selected: Collection[int]) -> Iterator[range]:
-        """Runs of sentences whose source and target both fit."""
+        """Yield runs of sentences whose source and target both fit."""
         start = source = target = 0
         for at, sentence in enumerate(sentences):
             more_source, more_target = (1, len(sentence)) if at in selected else (len(sentence), 0)

@@ -22,7 +22,7 @@ _LONGEST_SENTENCE = 512
 
 
 def cut_blocks(lengths: Sequence[int], title: int, config: DataConfig) -> Iterator[slice]:
-    """Of one document, given the lengths of its sentences and title. Blocks overshoot; a short tail joins the last."""
+    """Cut a document, given the lengths of its sentences and title. Blocks overshoot; a short tail joins the last."""
     least = 1 if config.use_one_sent_docs else 2
     if len(lengths) < least or max(lengths) > _LONGEST_SENTENCE:
         return
@@ -36,6 +36,8 @@ def cut_blocks(lengths: Sequence[int], title: int, config: DataConfig) -> Iterat
 
 
 class IctDataset(DatasetBuilder):
+    """Splits documents into sentences, and stores them in blocks."""
+
     format = CorpusFormat(
         "documents of two sentences or more: blank-line separated, JSON Lines with text and title, or a table of those",
         ("text", "title"),
@@ -57,7 +59,8 @@ class IctDataset(DatasetBuilder):
         title = rows[0].get("title", [])
         sentences = [ids for row in rows if "title" not in row for ids in row.values() if ids]
         blocks = list(cut_blocks(list(map(len, sentences)), len(title), self.config))
-        self.tally.dropped += 0 if blocks else sum("title" not in row for row in rows)
+        if not blocks:
+            self.tally.dropped += sum("title" not in row for row in rows)
         return ([title, *sentences[block]] for block in blocks)
 
     @classmethod
@@ -72,6 +75,8 @@ class IctDataset(DatasetBuilder):
 
 
 class IctDataLoader(CorpusLoader):
+    """Draws a sentence as the query, and serves the rest of its block, or sometimes all, as the passage."""
+
     compares_examples = True
 
     def from_store(self, dataset: Dataset, index: int, rng: np.random.Generator) -> Example:
@@ -88,6 +93,8 @@ class IctDataLoader(CorpusLoader):
 
 
 class IctTrainer(PretrainTrainer):
+    """Trains both towers, and reports how often the right block is among the k best."""
+
     targets = ("ict",)
     needs_dual = True
     log_fields = (("acc", "acc:"),)

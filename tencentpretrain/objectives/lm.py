@@ -13,21 +13,27 @@ from tencentpretrain.objectives.pieces import PieceDataset, PieceLoader
 
 
 def next_token_example(ids: Ints, first_segment: int | None = None, first_label: int = 0) -> Example:
-    """Each id but the last is input, and predicts the next. Unlike the original, nothing is asked to predict PAD."""
+    """Make each id but the last predict the next. Unlike the original, nothing is asked to predict PAD."""
     # A lone id predicts nothing, but a sequence cannot be empty.
     text = Text(ids[: max(1, len(ids) - 1)], first_segment)
     return Example({"src": text}, {"lm": Answers.from_position(first_label, ids[first_label + 1 :])})
 
 
 class LmDataset(PieceDataset):
+    """Stores pieces with one id more than a row, since the last is only a label."""
+
     surplus = 1
 
 
 class LlmPretrainDataset(LmDataset):
+    """Stores the same pieces as `lm`, but reads only JSON Lines."""
+
     format = dataclasses.replace(LINES, description="JSON Lines with a text key", json_only=True)
 
 
 class LmDataLoader(PieceLoader):
+    """Labels each token of a piece with the one after it."""
+
     record_shapes = ("XL",)
     record_surplus = 1
 
@@ -40,6 +46,8 @@ class LmDataLoader(PieceLoader):
 
 
 class LmTrainer(PretrainTrainer):
+    """Trains a causal encoder to predict the next token."""
+
     targets = ("lm",)
     sights = ("causal",)
     perplexity_of = ("loss",)

@@ -28,7 +28,9 @@ class MediaDataset(DatasetBuilder):
     def encode(self, texts: dict[str, str]) -> dict[str, list[int]]:
         ids = self.inspect(texts["path"]) if self.checks_files else {}
         ids["path"] = list(os.fsencode(texts["path"]))
-        return ids | ({"text": self.recipe.tokenizer.encode(texts["text"])} if "text" in texts else {})
+        if "text" in texts:
+            ids["text"] = self.recipe.tokenizer.encode(texts["text"])
+        return ids
 
     def inspect(self, path: str) -> dict[str, list[int]]:
         """Decode the file now, so that it cannot stop a run later."""
@@ -40,10 +42,13 @@ class MediaDataset(DatasetBuilder):
             yield [line.ids["path"], self.framed(self.opening, line)]
 
     def framed(self, opening: list[int], line: Line) -> list[int]:
+        """Return the caption between `opening` and SEP, cut to fit a row."""
         return [*opening, *self.cut(line.ids["text"], self.config.seq_length - len(opening) - 1), self.sep]
 
 
 class MediaLoader(CorpusLoader):
+    """Finds each example's file, and leaves the reading of it to `from_file`."""
+
     record_shapes: ClassVar[tuple[str, ...]] = ("XLp",)
     reads_media = True
 
@@ -58,10 +63,11 @@ class MediaLoader(CorpusLoader):
         return self.from_file(*self.entry(index), rng)
 
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
+        """Make an example from a file and the items that were stored with its path."""
         raise NotImplementedError
 
     def entry(self, index: int) -> tuple[str, list[Ints]]:
-        """An example's file, and its other items."""
+        """Return an example's file, and its other items."""
         if isinstance(self.dataset, Dataset):
             spelled, *items = self.dataset.example(self.indices[index])
             return locate(os.fsdecode(bytes(spelled.tolist())), self._folders), items
@@ -69,18 +75,21 @@ class MediaLoader(CorpusLoader):
         return locate(record[-1], self._folders), self.record_items(record)
 
     def record_items(self, record: Record) -> list[Ints]:
+        """Return the items besides the path from a record of the original's."""
         return [np.array(record[0][0], np.int64)]
 
     def augmenting(self, rng: np.random.Generator) -> np.random.Generator | None:
+        """Return `rng` in training, and otherwise None, which turns augmentation off."""
         return rng if self.recipe.training else None
 
     @property
     def image_tokenizer(self) -> ImageTokenizer:
+        """Return the model that codes images. Only objectives with `has_image_codes` have one."""
         assert self.recipe.image_tokenizer is not None
         return self.recipe.image_tokenizer
 
     def codes_of(self, batch: Batch) -> Tensor:
-        """[B, codes]"""
+        """Encode the batch's images as [B, codes]."""
         pixels = batch.streams["src"].media
         assert pixels is not None
         return self.image_tokenizer.encode(pixels)

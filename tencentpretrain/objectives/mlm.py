@@ -1,7 +1,5 @@
 """Masked language modelling on single lines, as in RoBERTa."""
 
-from typing import ClassVar
-
 import numpy as np
 
 from tencentpretrain.batch import Ints
@@ -9,16 +7,19 @@ from tencentpretrain.data.example import Answers, Example, Text
 from tencentpretrain.data.legacy import Record
 from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.objectives.base import PretrainTrainer
-from tencentpretrain.objectives.masked import MaskingLoader
 from tencentpretrain.objectives.pieces import PieceDataset, PieceLoader
 
 
 class MlmDataset(PieceDataset):
-    special_tokens: ClassVar[tuple[str, ...]] = ("cls", "sep", "mask")
-    settings: ClassVar[tuple[str, ...]] = (*PieceDataset.settings, *MASKING_SETTINGS)
+    """Stores pieces unmasked, so that every epoch can mask them anew."""
+
+    special_tokens = ("cls", "sep", "mask")
+    settings = (*PieceDataset.settings, *MASKING_SETTINGS)
 
 
-class MlmDataLoader(PieceLoader, MaskingLoader):
+class MlmDataLoader(PieceLoader):
+    """Masks each piece as it is served."""
+
     record_shapes = ("XYL", "XL")
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -29,10 +30,13 @@ class MlmDataLoader(PieceLoader, MaskingLoader):
         return self.from_masked(*self.mask_record(record, length, rng))
 
     def from_masked(self, ids: Ints, originals: Answers) -> Example:
+        """Make an example from a row and the ids that were chosen to be hidden in it."""
         return Example({"src": Text(ids)}, {"mlm": originals})
 
 
 class MlmTrainer(PretrainTrainer):
+    """Trains the masked-token head alone."""
+
     targets = ("mlm",)
     log_fields = (("acc", "acc:"),)
     perplexity_of = ("loss",)

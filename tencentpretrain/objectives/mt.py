@@ -13,6 +13,8 @@ from tencentpretrain.tokenizers import Tokenizer
 
 
 class MtDataset(DatasetBuilder):
+    """Stores a source and its target, each in its own vocabulary and cut to its own length."""
+
     format = PAIRS
     settings = ("tgt_seq_length",)
     has_target_tokenizer = True
@@ -37,6 +39,8 @@ class MtDataset(DatasetBuilder):
 
 
 class MtDataLoader(CorpusLoader):
+    """Serves sources and targets as they were stored."""
+
     record_shapes = ("XXL",)
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -47,6 +51,8 @@ class MtDataLoader(CorpusLoader):
 
 
 class Seq2seqTrainer(PretrainTrainer):
+    """Trains a decoder to write the target of the encoder's source."""
+
     targets = ("lm",)
     needs_decoder = True
     perplexity_of = ("loss",)

@@ -15,6 +15,8 @@ from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items,
 
 
 class PieceDataset(DatasetBuilder):
+    """Stores each line in pieces of a row, or whole with `full_sentences`."""
+
     settings: ClassVar[tuple[str, ...]] = ("full_sentences", "isolate_documents")
     surplus: ClassVar[int] = 0
     """Ids in a piece that are only labels, not input."""
@@ -34,7 +36,7 @@ class PieceDataset(DatasetBuilder):
         opening, closing = ((), ()) if is_framed else (tuple(recipe.tokenizer.opening), (sep,))
         lengths = files.lengths(runs) + len(opening + closing)
         size = lengths.max() if recipe.config.full_sentences else recipe.config.seq_length + cls.surplus
-        pieces = -(-lengths // size)
+        pieces = np.ceil(lengths / size).astype(np.int64)
         starts = np.repeat(lengths.cumsum() - lengths, pieces) + size * Layout.of(pieces).positions.numpy()
         items = np.append(starts, lengths.sum())
         examples = np.flatnonzero(np.diff(items) > cls.surplus)  # A lone last id predicts nothing.
@@ -44,6 +46,8 @@ class PieceDataset(DatasetBuilder):
 
 
 class PieceLoader(CorpusLoader):
+    """Serves the stored pieces or, with `full_sentences`, cuts full rows across lines."""
+
     def __init__(self, dataset: Dataset | LegacyDataset, documents: range, recipe: Recipe) -> None:
         super().__init__(dataset, documents, recipe)
         self._starts: range | None = None  # Of the full rows, in the stream of tokens.

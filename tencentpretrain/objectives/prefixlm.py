@@ -13,6 +13,8 @@ from tencentpretrain.objectives.lm import next_token_example
 
 
 class PrefixlmDataset(DatasetBuilder):
+    """Stores a source and as much of its target as fits, and drops sources that leave no room."""
+
     format = PAIRS
 
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
@@ -25,6 +27,8 @@ class PrefixlmDataset(DatasetBuilder):
 
 
 class PrefixlmDataLoader(CorpusLoader):
+    """Joins source and target in one row, and labels only the target."""
+
     record_shapes = ("XLL",)
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -43,6 +47,8 @@ class PrefixlmDataLoader(CorpusLoader):
 
 
 class PrefixlmTrainer(PretrainTrainer):
+    """Trains a language model on what follows a prefix."""
+
     targets = ("lm",)
     sights = ("causal_with_prefix", "causal")
     log_fields = (("acc", "acc:"),)

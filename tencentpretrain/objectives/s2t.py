@@ -29,17 +29,16 @@ class S2tDataset(MediaDataset):
 
 
 class S2tDataLoader(MediaLoader):
+    """Serves the recordings that fit max_audio_frames, with their transcripts."""
+
     def __init__(self, dataset: Dataset | LegacyDataset, documents: range, recipe: Recipe) -> None:
         super().__init__(dataset, documents, recipe)
         SpecAugment.of(self.model.specaugment)  # A wrong key fails now.
         limit = self.model.max_audio_frames
-        self._kept = [
-            at for at, number in enumerate(self.indices) if frames_in(self._seconds(at, number), self.model) <= limit
-        ]
+        self._kept = [at for at in range(len(self.indices)) if frames_in(self._seconds(at), self.model) <= limit]
         if dropped := len(self.indices) - len(self._kept):
-            logger.warning(
-                "%s: %d recordings are longer than max_audio_frames %d, and dropped", dataset.path, dropped, limit
-            )
+            message = "%s: %d recordings are longer than max_audio_frames %d, and dropped"
+            logger.warning(message, dataset.path, dropped, limit)
 
     def __len__(self) -> int:
         return len(self._kept)
@@ -50,13 +49,15 @@ class S2tDataLoader(MediaLoader):
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
         return seq2seq_example(speech_text(path, self.model, self.augmenting(rng)), items[0])
 
-    def _seconds(self, index: int, number: int) -> float:
+    def _seconds(self, index: int) -> float:
         if isinstance(self.dataset, Dataset):
-            return int(self.dataset.example(number)[-1][0]) / 1000
+            return int(self.dataset.example(self.indices[index])[-1][0]) / 1000
         return _milliseconds(self.entry(index)[0]) / 1000
 
 
 class S2tTrainer(Seq2seqTrainer):
+    """Trains an encoder-decoder whose source is speech."""
+
     reads = ("speech",)
 
 

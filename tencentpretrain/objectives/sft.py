@@ -15,6 +15,8 @@ _KEYS = ("instruction", "input", "output")
 
 
 class SftDataset(DatasetBuilder):
+    """Stores a prompt and as much of its output as fits, and drops prompts that are too long."""
+
     format = CorpusFormat(
         "JSON Lines with instruction, input and output keys", _KEYS, _KEYS, json_only=True, expected=("output",)
     )
@@ -34,6 +36,8 @@ class SftDataset(DatasetBuilder):
 
 
 class SftDataLoader(CorpusLoader):
+    """Joins prompt and output in one row. With `prefix_lm_loss`, only the output is labelled."""
+
     record_shapes = ("XL",)
 
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -52,4 +56,6 @@ class SftDataLoader(CorpusLoader):
 
 
 class SftTrainer(LmTrainer):
+    """Trains a language model that may leave the prompt out of its loss."""
+
     honours_prefix_lm_loss = True

@@ -16,6 +16,8 @@ logger = logging.getLogger(__name__)
 
 
 class T5Dataset(MlmDataset):
+    """Stores the same pieces as `mlm`, but needs sentinels instead of MASK."""
+
     special_tokens = ("cls", "sep", "sentinel")
     settings = ("full_sentences", *MASKING_SETTINGS)
 
@@ -28,15 +30,17 @@ class T5Dataset(MlmDataset):
                 "that t5 needs; see build_vocab.py --sentinels_num, or sentinel_token in --special_tokens_map"
             )
         super().check(recipe)
-        if (count := len(tokenizer.sentinels)) <= (
-            most := round(max(recipe.config.mask_prob, DataConfig.mask_prob) * recipe.config.seq_length)
-        ):
+        count = len(tokenizer.sentinels)
+        most = round(max(recipe.config.mask_prob, DataConfig.mask_prob) * recipe.config.seq_length)
+        if count <= most:
             logger.warning(
                 "%s: has %d sentinels, so the last is repeated in rows of up to %d spans", tokenizer.source, count, most
             )
 
 
 class T5DataLoader(MlmDataLoader):
+    """Moves the chosen runs of a piece to the target, and leaves a sentinel for each."""
+
     def from_items(self, items: list[Ints], rng: np.random.Generator) -> Example:
         (ids,) = items
         positions, _ = self.mask.choose(ids, rng)
@@ -49,6 +53,5 @@ class T5DataLoader(MlmDataLoader):
         source = ids.copy()
         source[positions[starts_run]] = sentinels[:-1]
         runs = np.insert(originals.values, np.flatnonzero(starts_run), sentinels[:-1])
-        return seq2seq_example(
-            np.delete(source, positions[~starts_run]), join(self.decoder_opening, runs, sentinels[-1], self.sep)
-        )
+        target = join(self.decoder_opening, runs, sentinels[-1], self.sep)
+        return seq2seq_example(np.delete(source, positions[~starts_run]), target)

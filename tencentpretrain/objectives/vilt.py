@@ -9,24 +9,28 @@ from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.data.media.images import image_text
 from tencentpretrain.objectives.base import PretrainTrainer
-from tencentpretrain.objectives.masked import MaskingLoader
 from tencentpretrain.objectives.media import MediaDataset, MediaLoader
 
 _TRIES = 16  # To find another image; one often has several captions.
 
 
 class ViltDataset(MediaDataset):
+    """Stores captions and paths, and needs MASK in the vocabulary."""
+
     special_tokens = ("cls", "sep", "mask")
     settings = MASKING_SETTINGS
 
 
-class ViltDataLoader(MediaLoader, MaskingLoader):
+class ViltDataLoader(MediaLoader):
+    """Serves a masked caption with its own image or, half of the time, another."""
+
     @property
     def longest(self) -> int:
         return self.seq_length + self.model.patches_num
 
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
-        others = (self.entry(int(at))[0] for at in rng.integers(len(self), size=_TRIES * (rng.random() < 0.5)))
+        tries = _TRIES if rng.random() < 0.5 else 0
+        others = (self.entry(int(at))[0] for at in rng.integers(len(self), size=tries))
         shown = next((other for other in others if other != path), path)
         (words, originals), image = self.mask(items[0], rng), image_text(shown, self.model, self.augmenting(rng))
         # The original pads the text, so trained weights expect the patches to be numbered from seq_length.
@@ -36,6 +40,8 @@ class ViltDataLoader(MediaLoader, MaskingLoader):
 
 
 class ViltTrainer(PretrainTrainer):
+    """Trains BERT's two heads, and reports the sentence-pair head as `match`."""
+
     targets = ("mlm", "sp")
     reads = ("word_patch",)
     log_fields = tuple((name, f"{name}:") for name in ("loss_mlm", "loss_match", "acc_mlm", "acc_match"))

@@ -15,6 +15,8 @@ from tencentpretrain.objectives.media import MediaDataset, MediaLoader
 
 
 class VitDataset(MediaDataset):
+    """Stores each image's path and the number of its label."""
+
     format = CorpusFormat("label TAB path, or a folder per class", ("label", "path"), has_media=True)
     special_tokens = ()
     has_text = False
@@ -25,6 +27,8 @@ class VitDataset(MediaDataset):
 
 
 class VitDataLoader(MediaLoader):
+    """Serves each image as patches, with its class."""
+
     record_shapes = ("np",)
 
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
@@ -38,5 +42,7 @@ class VitDataLoader(MediaLoader):
 
 
 class VitTrainer(ClsTrainer):
+    """Trains the classification head on patches."""
+
     reads = ("patch",)
     unit = "patches"

@@ -30,14 +30,17 @@ _NOT_DECAYED_IN_PRETRAINING = ("layer_norm.weight", "layer_norm_1.weight", "laye
 
 
 def build_optimizer(model: nn.Module, config: OptimConfig, pretraining: bool = True) -> Optimizer:
+    """Build the configured optimizer over the trained parameters, grouped by their decay and rate."""
     exempt = _NEVER_DECAYED + (_NOT_DECAYED_IN_PRETRAINING if pretraining else ())
     grouped: dict[tuple[float, float, bool], list[nn.Parameter]] = defaultdict(list)
     matrices = _hidden_matrices(model) if config.optimizer == "muon" else set()
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             is_exempt = is_adapter_key(name) or any(part in name for part in exempt)
-            is_head, is_hidden = name.startswith("target."), parameter in matrices
-            scale = config.muon_lr_mult if is_hidden else config.head_lr_mult if is_head else 1.0
+            is_hidden = parameter in matrices
+            scale = config.head_lr_mult if name.startswith("target.") else 1.0
+            if is_hidden:
+                scale = config.muon_lr_mult
             grouped[0.0 if is_exempt else config.weight_decay, scale, is_hidden].append(parameter)
     if config.head_lr_mult not in (1.0, *(scale for _, scale, is_hidden in grouped if not is_hidden)):
         logger.info("--head_lr_mult is needless: no head trains weights of its own")
@@ -47,8 +50,8 @@ def build_optimizer(model: nn.Module, config: OptimConfig, pretraining: bool = T
             "betas": (config.adam_beta1, config.adam_beta2),
             "eps": config.adam_eps,
             "momentum": config.muon_momentum,
+            "corrected": config.adam_bias_correction or config.optimizer == "muon",
         }
-        shared["corrected"] = config.adam_bias_correction or config.optimizer == "muon"
     if config.optimizer == "muon" and not matrices:
         raise InputError(
             "muon trains the linear layers of an encoder or decoder, and this run trains none; pass --optimizer adamw"
@@ -61,7 +64,7 @@ def build_optimizer(model: nn.Module, config: OptimConfig, pretraining: bool = T
 
 
 def set_rate(optimizer: Optimizer, rate: float, step: int) -> None:
-    """For the update of this number, counting from 1."""
+    """Set each group's rate for the update number `step`, counting from 1."""
     for group in optimizer.param_groups:
         group.update(lr=rate * group.get("lr_scale", 1.0), step=step)
 

@@ -11,6 +11,8 @@ from torch.optim import Optimizer
 
 
 class Adafactor(Optimizer):
+    """Keeps a matrix's second moments as one mean per row and one per column."""
+
     def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
         super().__init__(groups, {"lr": lr, "weight_decay": 0.0})
 

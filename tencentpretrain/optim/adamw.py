@@ -15,10 +15,11 @@ _ETERNITY = 1e9  # The kernel's bias correction is exactly 1 after so many steps
 
 
 class AdamW(Optimizer):
+    """Takes the original's AdamW step, or torch's in a group with `corrected`."""
+
     def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
-        super().__init__(
-            groups, {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.0, "corrected": False, "step": 1}
-        )
+        defaults = {"lr": lr, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 0.0, "corrected": False, "step": 1}
+        super().__init__(groups, defaults)
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
@@ -26,6 +27,7 @@ class AdamW(Optimizer):
             self.step_group(group)
 
     def step_group(self, group: dict[str, Any]) -> None:
+        """Update those parameters of one group that have a gradient."""
         parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
         if not parameters:
             return

@@ -16,6 +16,8 @@ _POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
 
 class Muon(AdamW):
+    """Takes orthogonal steps in the groups marked `hidden_matrices`, and AdamW's in the others."""
+
     compiles = trains_in_bf16 = False  # Set by the engine.
 
     def step_group(self, group: dict[str, Any]) -> None:
@@ -43,7 +45,7 @@ class Muon(AdamW):
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32, compiles: bool = False) -> Tensor:
-    """[n, rows, columns]. A Newton-Schulz iteration that takes each singular value near 1."""
+    """Take each singular value of [n, rows, columns] near 1, by a Newton-Schulz iteration."""
     is_tall = matrices.shape[1] > matrices.shape[2]
     wide = matrices.mT.contiguous() if is_tall else matrices
     if compiles:

@@ -10,6 +10,8 @@ _FINAL_RATE = 1e-7  # Of the polynomial and inverse_sqrt schedules.
 
 
 class Schedule:
+    """Gives the learning rate when called with the number of updates already made."""
+
     def __init__(self, config: OptimConfig, total_updates: int) -> None:
         self.peak = config.learning_rate
         self.total = total_updates
@@ -21,7 +23,7 @@ class Schedule:
         return self._rate(self, done)
 
     def progress(self, done: int) -> float:
-        """0 at the end of the warm-up, 1 at the end of the run."""
+        """Return a share that is 0 at the end of the warm-up and 1 at the end of the run."""
         return (done - self.warmup) / max(1, self.total - self.warmup)
 
 
@@ -72,9 +74,8 @@ def _tri_stage(schedule: Schedule, done: int) -> float:
 
 
 def _hold_then_decay(schedule: Schedule, done: int) -> float:
-    return schedule.peak * min(
-        1, max(0, schedule.total - done) / max(1, min(schedule.decay, schedule.total - schedule.warmup))
-    )
+    decay_updates = max(1, min(schedule.decay, schedule.total - schedule.warmup))
+    return schedule.peak * min(1, max(0, schedule.total - done) / decay_updates)
 
 
 str2scheduler: Registry[Rate] = Registry(

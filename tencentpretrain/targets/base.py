@@ -12,7 +12,7 @@ from tencentpretrain.layers.cross_entropy import cross_entropy
 
 
 class Read(NamedTuple):
-    """Final states that a target needs: some rows of a stream, or with None all of them."""
+    """Names final states that a target needs: some rows of a stream, or with None all of them."""
 
     stream: str
     rows: Tensor | None
@@ -21,6 +21,8 @@ class Read(NamedTuple):
 
 
 class Target(nn.Module, ABC):
+    """Turns the final states that it asks for into logits and loss terms."""
+
     terms: ClassVar[tuple[str, ...]]
     """The names of its loss terms, which are also those of the labels that it needs."""
     stored_as: ClassVar[Mapping[str, str]] = {}
@@ -38,17 +40,18 @@ class Target(nn.Module, ABC):
 
     @abstractmethod
     def reads(self, batch: Batch) -> list[Read]:
-        """The model computes only these states, and passes them in this order to `logits` and `loss`."""
+        """List the states to compute. The model passes them in this order to `logits` and `loss`."""
 
     @abstractmethod
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        """By the name of the loss term."""
+        """Return the scores under the name of each loss term."""
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
-        """A term counts as many items as the batch has labels under its name."""
+        """Return the loss terms. Each counts as many items as the batch has labels under its name."""
         logits = self.logits(batch, states)
         return {name: cross_entropy(scores, batch.labels[name].values) for name, scores in logits.items()}
 
     def forward(self, batch: Batch, states: list[Tensor], predict: bool) -> Terms | dict[str, Tensor]:
+        """Return the logits if `predict`, and otherwise the loss terms."""
         # Sharding engines gather a module's weights only for the length of its forward call.
         return self.logits(batch, states) if predict else self.loss(batch, states)

@@ -15,6 +15,8 @@ from tencentpretrain.targets.base import Read, Target
 
 
 class ContrastiveTarget(Target):
+    """Scores pairs by their cosine times a learned scale, as in CLIP."""
+
     terms = ("clr",)
     compares_examples = True
 
@@ -35,12 +37,14 @@ class ContrastiveTarget(Target):
         return [Read(f"src_{side}", None, self.poolings[side]) for side in (0, 1)]
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        first, second = self._features(states)
+        first, second = self.vectors(states[0], 0), self.vectors(states[1], 1)
         return {"clr": self.logit_scale.exp() * first @ second.T}
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
-        """This rank's items are scored against those of all ranks."""
-        first, second = (features[:0] if batch.is_filler else features for features in self._features(states))
+        """Score this rank's items against those of all ranks."""
+        first, second = self.vectors(states[0], 0), self.vectors(states[1], 1)
+        if batch.is_filler:
+            first, second = first[:0], second[:0]
         everyone, start = distributed.gather_rows(torch.cat([first, second], dim=1))
         firsts, seconds = everyone.chunk(2, dim=1)
         partners, scale = start + torch.arange(len(first), device=first.device), self.logit_scale.exp()
@@ -49,8 +53,6 @@ class ContrastiveTarget(Target):
         return {"clr": LossTerm((onward.total + back.total) / 2, onward.count, onward.correct)}
 
     def vectors(self, pooled: Tensor, side: int) -> Tensor:
+        """Project one side's pooled states, and scale them to unit length."""
         projection = (self.encoder_0_projection, self.encoder_1_projection)[side]
         return F.normalize(pooled if projection is None else pooled @ projection, dim=-1)
-
-    def _features(self, states: list[Tensor]) -> list[Tensor]:
-        return [self.vectors(pooled, side) for side, pooled in enumerate(states)]

@@ -24,38 +24,34 @@ class TokenTarget(Target, Tunable):
 
     @property
     @abstractmethod
-    def vocabulary_layer(self) -> nn.Linear: ...
+    def vocabulary_layer(self) -> nn.Linear:
+        """Return the last layer, which scores every token and may be tied to the word table."""
 
     def features(self, states: list[Tensor]) -> list[Tensor]:
-        """The input of the vocabulary layer, for each term."""
+        """Return the input of the vocabulary layer, for each term."""
         return states
 
     def reads(self, batch: Batch) -> list[Read]:
         return [Read(batch.output, batch.labels[term].rows) for term in self.terms]
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        logits, cap = map(self.vocabulary_layer, self.features(states)), self.config.logit_softcap
+        logits = map(self.vocabulary_layer, self.features(states))
+        cap = self.config.logit_softcap
         return {term: cap * (own / cap).tanh() if cap else own for term, own in zip(self.terms, logits, strict=True)}
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
         weight, bias = self.vocabulary_layer.weight, self.vocabulary_layer.bias
         tuning = dataclasses.replace(self.tuning, compiles=self.runs_compiled)
-        return {
-            term: linear_cross_entropy(
-                features,
-                weight,
-                bias,
-                batch.labels[term].values,
-                self.smoothing,
-                self.free_id,
-                self.config.logit_softcap,
-                tuning,
-            )
-            for term, features in zip(self.terms, self.features(states), strict=True)
-        }
+        terms, cap = {}, self.config.logit_softcap
+        for name, features in zip(self.terms, self.features(states), strict=True):
+            ids = batch.labels[name].values
+            terms[name] = linear_cross_entropy(features, weight, bias, ids, self.smoothing, self.free_id, cap, tuning)
+        return terms
 
 
 class MlmTarget(TokenTarget):
+    """Predicts the masked tokens through a hidden layer and a norm, as in BERT."""
+
     terms = ("mlm",)
 
     def __init__(self, config: ModelConfig) -> None:
@@ -75,6 +71,8 @@ class MlmTarget(TokenTarget):
 
 
 class LmTarget(TokenTarget):
+    """Predicts the next token with a single linear layer."""
+
     terms: ClassVar[tuple[str, ...]] = ("lm",)
 
     def __init__(self, config: ModelConfig) -> None:

@@ -15,6 +15,8 @@ from tencentpretrain.targets.base import Read, Target
 
 
 class PooledTarget(Target):
+    """Reads one vector per sequence from every stream."""
+
     belongs_to_a_task = True
 
     def reads(self, batch: Batch) -> list[Read]:
@@ -22,7 +24,7 @@ class PooledTarget(Target):
 
 
 class VectorTarget(PooledTarget):
-    """No layer at all; its task makes the loss."""
+    """Hands the vectors on without any layer; its task makes the loss."""
 
     terms = ("vector",)
     compares_examples = True
@@ -32,6 +34,8 @@ class VectorTarget(PooledTarget):
 
 
 class SiameseTarget(PooledTarget):
+    """Classifies a pair from its two vectors, their distance and their product."""
+
     terms = ("cls",)
     stored_as: ClassVar[Mapping[str, str]] = {"classifier": "classifier"}
 
@@ -45,7 +49,7 @@ class SiameseTarget(PooledTarget):
 
 
 class MultitaskTarget(PooledTarget):
-    """The logits of all tasks side by side. A label counts on through them, and so also says which task it is of."""
+    """Sets the logits of all tasks side by side. A label counts on through them, and so also tells its task."""
 
     terms = ("cls",)
     stored_as: ClassVar[Mapping[str, str]] = {"hidden": "output_layers_1", "output": "output_layers_2"}
@@ -77,8 +81,9 @@ class ChoiceTarget(PooledTarget):
         self.dropout, self.output_layer = Dropout(config.dropout), nn.Linear(config.require("hidden_size"), 1)
 
     def reads(self, batch: Batch) -> list[Read]:
-        pooling = self.config.pooling  # The original takes the first state bare, where pooling would weigh it.
-        return [Read("src", pooled_rows(batch.streams["src"], "first"))] if pooling == "first" else super().reads(batch)
+        if self.config.pooling == "first":  # The original takes the first state bare, where pooling would weigh it.
+            return [Read("src", pooled_rows(batch.streams["src"], "first"))]
+        return super().reads(batch)
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
         layout = Layout.of(batch.labels["choices"].values.cpu().numpy()).to(states[0].device)

@@ -18,12 +18,15 @@ from tencentpretrain.targets.base import Read, Target
 
 
 def score_scale(config: ModelConfig) -> float:
+    """Return the factor that turns the product of a query and a passage into a logit."""
     if config.retriever_temperature:
         return 1 / config.retriever_temperature
     return 1 / math.sqrt(config.side(0).require("hidden_size")) if config.retriever_score_scaling else 1.0
 
 
 class IctTarget(Target):
+    """Scores queries against passages by the products of their vectors."""
+
     terms = ("ict",)
     belongs_to_a_task = True
     compares_examples = True
@@ -44,11 +47,12 @@ class IctTarget(Target):
         return [Read(f"src_{side}", None, self.poolings[side]) for side in (0, 1)]
 
     def vectors(self, pooled: Tensor, side: int) -> Tensor:
+        """Turn the pooled states of queries (side 0) or passages (side 1) into the fp32 vectors that are compared."""
         vectors = (self.query_projection, self.context_projection)[side](pooled).float()
         return F.normalize(vectors, dim=1) if self.config.retriever_temperature else vectors
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        """The vectors, whose products times `score_scale` are the logits."""
+        """Return the vectors, whose products times `score_scale` are the logits."""
         return {"queries": self.vectors(states[0], 0), "passages": self.vectors(states[1], 1)}
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:

@@ -1,5 +1,6 @@
 """Targets that classify a whole sequence."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import ClassVar
 
@@ -15,19 +16,27 @@ from tencentpretrain.runtime import distributed
 from tencentpretrain.targets.base import Read, Target
 
 
-class SequenceTarget(Target):
-    def __init__(self, config: ModelConfig, labels_num: int, pooling: str, head: str) -> None:
+class ClsTarget(Target):
+    """Pools a sequence, and scores its classes through the layers that `cls_head` names."""
+
+    terms = ("cls",)
+
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.pooling, hidden_size = pooling, config.require("hidden_size")
+        labels_num, hidden_size = config.require("labels_num"), config.require("hidden_size")
+        self.pooling, head = config.pooling, config.cls_head
         has_bias = head == "tanh" or has_head_bias(config)
-        is_bare = head in ("linear", "affine")
-        self.linear_1 = nn.Identity() if is_bare else nn.Linear(hidden_size, hidden_size, has_bias)
-        self.act = torch.tanh if head == "tanh" else str2act["linear" if is_bare else config.require("hidden_act")]
+        self.linear_1: nn.Module = nn.Identity()
+        self.act = str2act["linear"]
+        if head not in ("linear", "affine"):
+            self.linear_1 = nn.Linear(hidden_size, hidden_size, has_bias)
+            self.act = torch.tanh if head == "tanh" else str2act[config.require("hidden_act")]
         self.layer_norm = build_outer_norm(config, hidden_size) if head == "norm" else nn.Identity()
         self.linear_2 = nn.Linear(hidden_size, labels_num, bias=head != "linear")
-        for parameter in self.linear_2.parameters() if head == "affine" else ():  # As Megatron fine-tunes a ViT.
-            with distributed.whole(parameter):
-                nn.init.zeros_(parameter)
+        if head == "affine":  # As Megatron fine-tunes a ViT.
+            for parameter in self.linear_2.parameters():
+                with distributed.whole(parameter):
+                    nn.init.zeros_(parameter)
 
     def reads(self, batch: Batch) -> list[Read]:
         return [Read(batch.output, pooled_rows(batch.streams[batch.output], self.pooling))]
@@ -37,24 +46,17 @@ class SequenceTarget(Target):
         return {self.terms[0]: self.linear_2(self.layer_norm(self.act(self.linear_1(pooled))))}
 
 
-class SpTarget(SequenceTarget):
-    """Sentence prediction: does the second text follow the first?"""
+class SpTarget(ClsTarget):
+    """Predicts whether the second text follows the first."""
 
     terms = ("sp",)
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, 2, "first", "tanh")
-
-
-class ClsTarget(SequenceTarget):
-    terms = ("cls",)
-
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config, config.require("labels_num"), config.pooling, config.cls_head)
+        super().__init__(dataclasses.replace(config, labels_num=2, pooling="first", cls_head="tanh"))
 
 
 class ClassifierTarget(ClsTarget):
-    """The head of fine-tuned classifiers."""
+    """Serves fine-tuned classifiers, whose checkpoints have other names for the same layers."""
 
     belongs_to_a_task = True
     stored_as: ClassVar[Mapping[str, str]] = {

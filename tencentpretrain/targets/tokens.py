@@ -28,7 +28,7 @@ class TagTarget(Target):
         return [Read(batch.output, batch.labels["ner"].rows if "ner" in batch.labels else None)]
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        """With a CRF, also its best `tags`."""
+        """Return the scores and, with a CRF, also its best `tags`."""
         scores = self.output_layer(states[0])
         if self.crf is None:
             return {"ner": scores}

@@ -21,12 +21,15 @@ NORM_GROUPS = 8
 
 
 def new_vq_model(arguments: Mapping[str, Any]) -> Any:
+    """Build diffusers' VQModel from those of the arguments that the installed version knows."""
     model_class = import_extra("diffusers", "vision", "an image tokenizer").VQModel
     known = inspect.signature(model_class.__init__).parameters
     return model_class(**{name: value for name, value in arguments.items() if name in known})
 
 
 class VqTarget(Target):
+    """Holds the whole autoencoder, and so reads pixels instead of the model's states."""
+
     terms = ("vq",)
 
     def __init__(self, config: ModelConfig) -> None:
@@ -40,17 +43,15 @@ class VqTarget(Target):
         return []
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        """Per image: its squared error, that of its latents, and its codes."""
+        """Return each image's squared error, that of its latents, and its codes."""
         pixels = batch.streams["src"].media
         assert pixels is not None
         pixels = (pixels / 127.5 - 1).to(self.vq.dtype)
         latents = self.vq.encode(pixels).latents
         quantized, _, (_, _, codes) = self.vq.quantize(latents.to(self.vq.dtype))
         restored = self.vq.decode(quantized, force_not_quantize=True).sample
-        error, drift = (
-            (one - other).float().square().mean((1, 2, 3))
-            for one, other in ((restored, pixels), (latents, quantized.detach()))
-        )
+        error = (restored - pixels).float().square().mean((1, 2, 3))
+        drift = (latents - quantized.detach()).float().square().mean((1, 2, 3))
         return {"error": error, "drift": drift, "codes": codes.view(len(pixels), -1)}
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
@@ -59,12 +60,9 @@ class VqTarget(Target):
 
 
 def vq_arguments(config: ModelConfig) -> dict[str, Any]:
-    """A level per halving of the image, twice as wide after the first."""
-    size, levels, width = (
-        config.require("image_tokenizer")["image_vocab_size"],
-        config.patch_size.bit_length(),
-        config.require("hidden_size"),
-    )
+    """Describe a VQModel with a level per halving of the image, twice as wide after the first."""
+    size = config.require("image_tokenizer")["image_vocab_size"]
+    levels, width = config.patch_size.bit_length(), config.require("hidden_size")
     return {
         "in_channels": config.channels_num,
         "out_channels": config.channels_num,
