@@ -21,7 +21,6 @@ from tencentpretrain.batch import Batch
 from tencentpretrain.config import groups
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.training.flops import FlopCounter
-from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
 
 RATE = 1e-4
@@ -58,7 +57,7 @@ class Session:
     def __init__(self, contender: Contender) -> None:
         given = Settings(groups.PRETRAIN, dict(contender.flags))
         self.device = torch.device("cuda:0" if given["gpu_ranks"] else "cpu")
-        self.plan = plan = PretrainPlan(given, RunFiles(given), self.device)
+        self.plan = plan = PretrainPlan(given, self.device)
         with torch.device("meta"):
             self.flops = FlopCounter(plan.model())
             if contender.peer:  # Its imports do not count as its memory.

@@ -45,7 +45,7 @@ def build_peer(name: str, attention: str, ours: Any) -> torch.nn.Module:
 
 def peer_step(name: str, model: torch.nn.Module, plan: Any, compiles: bool, rate: float) -> Callable[[Inputs], None]:
     """One update of the peer, with the precision, optimizer and clipping of our run `plan`."""
-    hardware, matrices = plan.engine.hardware, []
+    hardware, matrices = plan.run.engine_plan.hardware, []
     # torch's Muon always works in bf16, which would hold back the peer on a CPU that emulates it.
     if plan.optim.optimizer == "muon" and hardware.precision_name == "bf16":
         matrices = [one for key, one in model.named_parameters() if ".layers." in key and one.dim() == 2]

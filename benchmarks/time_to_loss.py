@@ -30,7 +30,6 @@ sys.path.insert(0, str(ROOT))
 import tencentpretrain
 from tencentpretrain.config import groups
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
 
 CONFIGS = {"lm": "fast/gpt_tiny", "mlm": "fast/bert_tiny"}
@@ -92,7 +91,7 @@ def train_baseline(flags: Flags, seed: int, rate: float, steps: int, validates: 
     given = Settings(
         groups.PRETRAIN, flags | {"output_model_path": "unused", "seed": seed, "batch_size": 32, "mask_prob": 0.15}
     )
-    plan = PretrainPlan(given, RunFiles(given), device)
+    plan = PretrainPlan(given, device)
     ours, sizes = sum(one.numel() for one in plan.model().parameters()), plan.model_config
     shape = {"vocab_size": sizes.vocab_size, "num_hidden_layers": sizes.layers_num, "hidden_size": sizes.hidden_size}
     shape |= {"num_attention_heads": sizes.heads_num, "max_position_embeddings": 128}

@@ -23,7 +23,6 @@ from tencentpretrain.config import groups
 from tencentpretrain.config.bundled import find_config
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.trainer import str2dataset, str2trainer
-from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
 from tests import media
 
@@ -209,7 +208,7 @@ def plan_for(flags, device="cpu"):
     given = Settings(
         groups.PRETRAIN, parse_flags("", "", groups.PRETRAIN, shlex.split(f"--output_model_path unused {flags}"))
     )
-    return PretrainPlan(given, RunFiles(given), torch.device(device))
+    return PretrainPlan(given, torch.device(device))
 
 
 def free_port():

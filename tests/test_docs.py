@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tencentpretrain.cli.commands import COMMANDS
+from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import ProcessConfig
 from tests.support import ROOT, documents, table

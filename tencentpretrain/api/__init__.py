@@ -5,8 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tencentpretrain.cli import execute
-from tencentpretrain.cli.commands import COMMANDS
+from tencentpretrain.commands import COMMANDS, execute
 from tencentpretrain.errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -14,29 +13,31 @@ if TYPE_CHECKING:
 
 
 def load(path: str | os.PathLike[str], task: str | None = None, **flags: Any) -> "LoadedModel":
-    """Any checkpoint, adapter, Hugging Face folder or hf:NAME. Only the original's files need `task` or flags."""
+    """Open any checkpoint, adapter, Hugging Face folder or hf:NAME. Only the original's files need `task` or flags."""
     from tencentpretrain.api.loaded_model import LoadedModel  # It imports torch, which `--help` must not wait for.
 
     return LoadedModel(os.fspath(path), task, flags)
 
 
 def preprocess(**flags: Any) -> None:
+    """Turn a corpus into a dataset."""
     execute(COMMANDS["preprocess"], flags)
 
 
 def pretrain(**flags: Any) -> list[dict[str, Any]]:
-    """Returns the rows of the run's metrics file."""
-    return _metrics(execute(COMMANDS["pretrain"], flags)["output_model_path"])
+    """Pre-train a model, and return the rows of its metrics file."""
+    return _metrics(execute(COMMANDS["pretrain"], flags))
 
 
 def finetune(task: str = "classifier", **flags: Any) -> list[dict[str, Any]]:
-    """Returns the rows of the run's metrics file; none if the task makes several runs."""
+    """Fine-tune a model, and return the rows of its metrics file; none if the task makes several runs."""
     tasks = [name.split()[1] for name in COMMANDS if name.startswith("finetune ")]
     if task not in tasks:
         raise InputError(f"no task {task!r}{suggest(task, tasks)} (there are: {', '.join(tasks)})")
-    return _metrics(execute(COMMANDS[f"finetune {task}"], flags)["output_model_path"])
+    return _metrics(execute(COMMANDS[f"finetune {task}"], flags))
 
 
-def _metrics(output: str) -> list[dict[str, Any]]:
-    path = Path(f"{output}.metrics.jsonl")
-    return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+def _metrics(path: Path | None) -> list[dict[str, Any]]:
+    if path is None or not path.exists():
+        return []
+    return [json.loads(line) for line in path.read_text().splitlines()]

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tencentpretrain.cli.commands import COMMANDS, Kinds
+from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config import groups
+from tencentpretrain.config.groups import Kinds
 from tencentpretrain.config.options import merged_options
 from tencentpretrain.config.retrieval import TowerConfig
 from tencentpretrain.config.settings import Settings

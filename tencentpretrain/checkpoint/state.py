@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from tencentpretrain.checkpoint.torch_file import check_version, read_torch_file
+from tencentpretrain.checkpoint.torch_file import check_version, read_torch_file, write_torch_file
 from tencentpretrain.errors import InputError
 
 VERSION = 1
@@ -14,6 +14,8 @@ STATE_FILE = "state.pt"  # All of the state is one file, so that one rename repl
 
 @dataclass
 class Progress:
+    """How far a run has come."""
+
     updates: int = 0
     tokens: int = 0
     examples: int = 0
@@ -31,6 +33,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class State:
+    """A run at the moment of a save."""
+
     path: Path
     progress: Progress
     settings: Mapping[str, Any]
@@ -42,7 +46,15 @@ class State:
     window: Mapping[str, Any]
 
 
+def write_state(state: State) -> None:
+    """Replace the state in the folder `state.path`, in one step."""
+    content = {**vars(state), "progress": vars(state.progress), "version": VERSION}
+    del content["path"]
+    write_torch_file(state.path / STATE_FILE, content)
+
+
 def read_state(folder: Path) -> State:
+    """Read the state in a run's .state folder."""
     path = folder / STATE_FILE
     if not path.is_file():
         raise InputError(f"{folder}: holds no saved state; to start from a checkpoint, use --pretrained_model_path")

@@ -2,19 +2,15 @@
 
 import signal
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from tencentpretrain.cli.commands import COMMANDS, Command
+from tencentpretrain.cli.overview import overview
 from tencentpretrain.cli.parser import parse_flags
-from tencentpretrain.config.options import options_of
+from tencentpretrain.commands import COMMANDS, Command, execute
 from tencentpretrain.config.run import ProcessConfig
-from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError, Interrupted, as_failure, suggest
-from tencentpretrain.runtime.logs import logging_to
-from tencentpretrain.runtime.place import launcher_place
-from tencentpretrain.runtime.plugins import import_plugins
 from tencentpretrain.version import __version__
 
 
@@ -27,13 +23,12 @@ def main(command: str | None = None) -> NoReturn:
 def run(arguments: Sequence[str]) -> int:
     """Run a command line in this process, and return its exit code."""
     if not arguments or arguments[0] in ("-h", "--help", "--version"):
-        print(__version__ if "--version" in arguments else _overview())
+        print(__version__ if "--version" in arguments else overview())
         return 0
     try:
         name, command, flags = _find_command(arguments)
-        execute(
-            command, parse_flags(f"tencentpretrain {name}", command.summary, (*command.kinds, ProcessConfig), flags)
-        )
+        typed = parse_flags(f"tencentpretrain {name}", command.summary, (*command.kinds, ProcessConfig), flags)
+        execute(command, typed)
     except (Exception, KeyboardInterrupt) as error:
         if "--debug" in arguments or (failure := as_failure(error)) is None:
             raise
@@ -42,28 +37,12 @@ def run(arguments: Sequence[str]) -> int:
     return 0
 
 
-def execute(command: Command, typed: Mapping[str, Any]) -> Settings:
-    process, place = (
-        ProcessConfig(**{key: typed[key] for key in options_of(ProcessConfig) if key in typed}),
-        launcher_place(),
-    )
-    with logging_to(process, place.rank if place else 0):
-        import_plugins(process.plugins)
-        command.run(settings := Settings(command.kinds, {**command.implied, **typed}))
-    return settings
-
-
 def _find_command(arguments: Sequence[str]) -> tuple[str, Command, Sequence[str]]:
     for words in (1, 2):
         if (name := " ".join(arguments[:words]).replace("-", "_")) in COMMANDS:
             return name, COMMANDS[name], arguments[words:]
     asked = " ".join(word for word in arguments[:2] if not word.startswith("-")) or arguments[0]
     raise InputError(f"no command {asked!r}{suggest(asked, COMMANDS)} (there are: {', '.join(COMMANDS)})")
-
-
-def _overview() -> str:
-    lines = [f"  {name:40} {command.summary}" for name, command in COMMANDS.items()]
-    return "\n".join(["usage: tencentpretrain COMMAND [--help] [flags]", "", *lines])
 
 
 def _interrupt(number: int, _: FrameType | None) -> None:

@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(program: str, summary: str, kinds: Sequence[type[Config]], arguments: Sequence[str]) -> dict[str, Any]:
-    """Only the typed flags, since one that is typed beats the config file even at its default value."""
+    """Return only the typed flags, since one that is typed beats the config file even at its default value."""
     groups = _groups(kinds)
     parser = _parser(program, summary, groups, _EPILOG)
     for at, argument in enumerate(arguments):
@@ -78,13 +78,12 @@ def _choose_help(groups: Groups, topic: str) -> tuple[Groups, str]:
     totals = accumulate(map(len, groups.values()))
     shown = {title: own for (title, own), total in zip(groups.items(), totals, strict=True) if total <= _FIRST_SCREENS}
     rest = "; ".join(title for title in groups if title not in shown)
-    return shown, f"More: {rest}. See them with --help WORD, or --help all. " * bool(rest) + _EPILOG
+    return shown, f"More: {rest}. See them with --help WORD, or --help all. {_EPILOG}" if rest else _EPILOG
 
 
 def _metavar(option: Option) -> str:
-    return "|".join(option.choices) or {int: "N", float: "X"}.get(
-        option.type, "PATH" if "path" in option.name else "TEXT"
-    )
+    of_text = "PATH" if "path" in option.name else "TEXT"
+    return "|".join(option.choices) or {int: "N", float: "X"}.get(option.type, of_text)
 
 
 def _add_flag(group: argparse._ArgumentGroup, option: Option) -> None:

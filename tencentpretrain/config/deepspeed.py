@@ -1,16 +1,16 @@
-"""Read a DeepSpeed JSON config, and settle it with the flags.
+"""Read and check a DeepSpeed JSON config.
 
 DeepSpeed passes over keys that it does not know, and some that it knows would take the update away from our loop. So
 only the keys listed here reach it.
 """
 
-import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tencentpretrain.config.bundled import MODELS_FOLDER
-from tencentpretrain.config.settings import Settings, Source
+from tencentpretrain.config.run import OptimConfig, RunConfig
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.json_text import read_object
 
@@ -55,13 +55,8 @@ _INNER_KEYS = {
     "zero_optimization.offload_param": _OFFLOAD_KEYS,
     "data_types": ("grad_accum_dtype",),
     "fp16": (
-        "enabled",
-        "loss_scale",
-        "loss_scale_window",
-        "initial_scale_power",
-        "hysteresis",
-        "min_loss_scale",
-        "consecutive_hysteresis",
+        *("enabled", "loss_scale", "loss_scale_window", "initial_scale_power", "min_loss_scale"),
+        *("hysteresis", "consecutive_hysteresis"),
     ),
     "bf16": ("enabled",),
     "bfloat16": ("enabled",),
@@ -75,29 +70,34 @@ _DROPPED = {
 _OFFLOAD_STAGES = {"offload_optimizer": 1, "offload_param": 3}
 
 
-class DeepSpeedFile:
-    """Creating one lets `settings` take what the file decides."""
+class Claim(NamedTuple):
+    """The value that a key of the file has for one of our settings."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.name: str = settings["deepspeed_config"]
-        self._settings, self._values = settings, _without_auto(read_object(_find(self.name)))
+    key: str
+    setting: str
+    value: Any
+    beats_default: bool
+
+
+class DeepSpeedFile:
+    """A checked file. `claims` lists what it says about our settings."""
+
+    def __init__(self, name: str, enable_zero3: bool) -> None:
+        self.name, self._values = name, _without_auto(read_object(_find(name)))
         known = [*_SETTINGS, *_OVERRULED, *_PRECISIONS, *_PASSED_ON, *_NEEDLESS]
-        for key in self._values.keys() - set(known):
-            raise InputError(f"{self.name}: the key {key!r} is unknown or not supported{suggest(key, known)}")
+        for key in self._values:
+            if key not in known:
+                raise InputError(f"{name}: the key {key!r} is unknown or not supported{suggest(key, known)}")
         self._check_inner_keys()
-        for key, name in _SETTINGS.items():
-            self._settle(key, name, self._values.get(key))
-        for key, name in _OVERRULED.items():
-            self._report_loss(key, name, self._lookup(key))
-        self._settle_precision()
-        self.zero = self._settle_zero()
+        self.claims = list(self._claims())
+        self.zero = self._settle_zero(enable_zero3)
         self.stage: int = self.zero["stage"]
         for reason in dict.fromkeys(_NEEDLESS[key] for key in self._values if key in _NEEDLESS):
             keys = [key for key in self._values if _NEEDLESS.get(key) == reason]
             logger.info("%s: %s is needless: %s", self.name, ", ".join(keys), reason)
 
-    def resolved(self, precision: str) -> dict[str, Any]:
-        """The config that DeepSpeed gets."""
+    def resolved(self, precision: str, run: RunConfig, optim: OptimConfig) -> dict[str, Any]:
+        """Return the config that DeepSpeed gets."""
         widens = precision != "fp32" and self._lookup("data_types.grad_accum_dtype") == "fp32"
         if widens and self.stage < 2 and "offload_optimizer" not in self.zero:
             raise InputError(f"{self.name}: data_types.grad_accum_dtype fp32 needs stage 2 or 3, or offload_optimizer")
@@ -105,9 +105,9 @@ class DeepSpeedFile:
         return passed | {
             **{name: passed.get(name, {}) | {"enabled": name == precision} for name in ("fp16", "bf16")},
             "zero_optimization": self.zero,
-            "train_micro_batch_size_per_gpu": self._settings["batch_size"],
-            "gradient_accumulation_steps": self._settings["accumulation_steps"],
-            "gradient_clipping": self._settings["max_grad_norm"],  # Left out, it would be 1.
+            "train_micro_batch_size_per_gpu": run.batch_size,
+            "gradient_accumulation_steps": run.accumulation_steps,
+            "gradient_clipping": optim.max_grad_norm,  # Left out, it would be 1.
             "zero_allow_untested_optimizer": True,
             "zero_force_ds_cpu_optimizer": False,
         }
@@ -128,31 +128,23 @@ class DeepSpeedFile:
                 logger.info("%s: %s is needless: %s", self.name, dotted, _DROPPED[dotted])
                 del section[key]
 
-    def _settle(self, key: str, name: str, value: Any) -> None:
-        if self._settings.source_of(name) > Source.DEEPSPEED_FILE:  # A resumed run stays as it was.
-            self._report_loss(key, name, value)
-        elif value is not None:
-            self._settings.add(Source.DEEPSPEED_FILE, {name: value}, self.name)
-            logger.info("%s: %s sets %s", self.name, key, self._settings.describe(name))
-
-    def _report_loss(self, key: str, name: str, value: Any) -> None:
-        if value is not None and value != self._settings[name]:
-            logger.info("%s wins over %s %s in %s", self._settings.describe(name), key, json.dumps(value), self.name)
-
-    def _settle_precision(self) -> None:
+    def _claims(self) -> Iterator[Claim]:
+        for key, setting in (_SETTINGS | _OVERRULED).items():
+            if (value := self._lookup(key)) is not None:
+                yield Claim(key, setting, value, beats_default=key in _SETTINGS)
         enabled = [key for key in _PRECISIONS if self._lookup(f"{key}.enabled")]
         if len(enabled) > 1:
             raise InputError(f"{self.name}: enables both {' and '.join(enabled)}")
         if enabled:
-            self._settle(f"{enabled[0]}.enabled", "precision", _PRECISIONS[enabled[0]])
+            yield Claim(f"{enabled[0]}.enabled", "precision", _PRECISIONS[enabled[0]], beats_default=True)
         elif disabled := [key for key in _PRECISIONS if self._lookup(f"{key}.enabled") is False]:
-            self._settle(f"disabling {disabled[0]}", "precision", "fp32")
+            yield Claim(f"disabling {disabled[0]}", "precision", "fp32", beats_default=True)
 
-    def _settle_zero(self) -> dict[str, Any]:
+    def _settle_zero(self, enable_zero3: bool) -> dict[str, Any]:
         zero = {"stage": 0} | self._values.get("zero_optimization", {})
         if zero["stage"] not in (0, 1, 2, 3):
             raise InputError(f"{self.name}: zero_optimization.stage must be 0, 1, 2 or 3, not {zero['stage']!r}")
-        if self._settings["enable_zero3"] and zero["stage"] != 3:
+        if enable_zero3 and zero["stage"] != 3:
             logger.info("--enable_zero3 wins over zero_optimization.stage %s in %s", zero["stage"], self.name)
             zero["stage"] = 3
         for key, least_stage in _OFFLOAD_STAGES.items():

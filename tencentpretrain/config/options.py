@@ -6,7 +6,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, cast, dataclass_transform
 
@@ -118,19 +118,23 @@ class Config:
         return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}
 
 
-def merged_options(kinds: Sequence[type[Config]]) -> dict[str, Option]:
+def merged_options(kinds: tuple[type[Config], ...]) -> dict[str, Option]:
     """Return the declarations of several groups. Where two share a name, the earlier one's counts."""
-    return {name: option for kind in reversed(kinds) for name, option in options_of(kind).items()}
+    return _merge(cast(Hashable, kinds))
 
 
 def options_of(kind: type[Config]) -> dict[str, Option]:
     """Return a group's declarations by name."""
-    return _read_fields(cast(Hashable, kind))
+    return merged_options((kind,))
 
 
 @functools.cache
+def _merge(kinds: tuple[type[Config], ...]) -> dict[str, Option]:
+    return {name: option for kind in reversed(kinds) for name, option in _read_fields(kind).items()}
+
+
 def _read_fields(kind: type[Config]) -> dict[str, Option]:
-    options, inherited = {}, merged_options([base for base in kind.__bases__ if issubclass(base, Config)])
+    options, inherited = {}, merged_options(tuple(base for base in kind.__bases__ if issubclass(base, Config)))
     for field in dataclasses.fields(kind):
         annotation: Any = field.type
         is_nullable = isinstance(annotation, types.UnionType)

@@ -29,10 +29,11 @@ class ParallelConfig(Config):
 
     @property
     def uses_deepspeed(self) -> bool:
+        """Whether either flag asks for DeepSpeed."""
         return self.deepspeed or self.enable_zero3
 
     def local_ranks(self) -> tuple[int, ...]:
-        """The ranks that this machine starts, when no launcher has."""
+        """Return the ranks that this machine starts, when no launcher has."""
         ranks = self.gpu_ranks or tuple(range(self.world_size))
         if self.world_size == 1 and len(ranks) == 1:
             return (0,)

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from tencentpretrain.config.bundled import find_config
 from tencentpretrain.config.groups import PRETRAIN
 from tencentpretrain.config.model import ModelConfig
-from tencentpretrain.config.options import OPTION_NAMES, REQUIRED, Config, as_tuple, merged_options, options_of
+from tencentpretrain.config.options import OPTION_NAMES, REQUIRED, Config, Option, as_tuple, merged_options, options_of
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.json_text import parse_object
@@ -44,7 +44,6 @@ class Settings:
 
     def __init__(self, kinds: Iterable[type[Config]], typed: Mapping[str, Any]) -> None:
         self.kinds = tuple(kinds)
-        self.options = merged_options((*self.kinds, ProcessConfig))
         self._values: dict[Source, dict[str, Any]] = {source: {} for source in Source}
         self._values[Source.FLAG] = self._checked(typed)
         self._config_name: str | None = None
@@ -62,6 +61,11 @@ class Settings:
         if self.options[name].default is REQUIRED:
             raise InputError(f"--{name} is required")
         return self.options[name].default
+
+    @property
+    def options(self) -> Mapping[str, Option]:
+        """The declarations of this command's settings, by name."""
+        return merged_options((*self.kinds, ProcessConfig))
 
     def build(self, kind: type[Kind], **decided: Any) -> Kind:
         """Make the command's own variant of the group `kind`, or its defaults if the command has no such group.

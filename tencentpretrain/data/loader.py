@@ -58,9 +58,9 @@ class DataLoader(ABC):
 
     def dealt_batches(self, deal: Sequence[Sequence[Draw]], seed: int) -> Iterator[Batch]:
         """Yield this rank's batches. The ranks take one each in turn, and fillers give all the same number."""
-        for turn in in_groups(deal, distributed.size()):
-            if distributed.rank() < len(turn):
-                yield self.batch(turn[distributed.rank()], seed)
+        for turn in in_groups(deal, distributed.data_size()):
+            if distributed.data_rank() < len(turn):
+                yield self.batch(turn[distributed.data_rank()], seed)
             else:
                 yield dataclasses.replace(self.batch(deal[0][:1], seed), is_filler=True)
 

@@ -15,16 +15,20 @@ Gradients = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Adversary:
+    """Moves the trained embeddings of one model."""
+
     def __init__(self, config: AdversaryConfig, model: Model) -> None:
         is_fgm = config.adv_type == "fgm"
         self._rounds = 1 if is_fgm else config.pgd_k
-        self._step, self._radius = (config.fgm_epsilon,) * 2 if is_fgm else (config.pgd_alpha, config.pgd_epsilon)
+        self._step = config.fgm_epsilon if is_fgm else config.pgd_alpha
+        self._radius = config.fgm_epsilon if is_fgm else config.pgd_epsilon
         self._weights = [one for name, one in model.named_parameters() if "embedding" in name and one.requires_grad]
         if not self._weights:
             raise InputError("--use_adv pushes the embedding's weights, which this run does not train")
 
     @contextlib.contextmanager
     def attacking(self, gradients: Gradients) -> Iterator[None]:
+        """Keep the weights pushed for the duration, and then put them back."""
         clean = [weight.detach().clone() for weight in self._weights]
         pushes = [torch.zeros_like(weight) for weight in clean]
         try:

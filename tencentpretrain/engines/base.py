@@ -6,22 +6,31 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
 from tencentpretrain.checkpoint.weights import host_values
+from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.engines.adversary import Adversary
+from tencentpretrain.engines.prepare import EnginePlan, tune
 from tencentpretrain.errors import Diverged
-from tencentpretrain.layers.tuning import Tuning
 from tencentpretrain.model import Model
-from tencentpretrain.optim import set_rate
+from tencentpretrain.optim import build_optimizer, set_rate
+from tencentpretrain.optim.muon import Muon
 from tencentpretrain.runtime import distributed
-from tencentpretrain.runtime.hardware import Hardware
 
 Forward = Callable[[Batch, nn.Module], Terms]
+
+
+class Passes(NamedTuple):
+    """One rank's work in an update."""
+
+    batches: list[tuple[Batch, int]]  # Each with its dropout seed.
+    forward: Forward
+    counts: Mapping[str, float]  # Of each term, over all batches and ranks.
 
 
 class Outcome:
@@ -39,7 +48,7 @@ class Outcome:
             self._arrival = torch.cuda.current_stream().record_event()
 
     def terms(self) -> Terms:
-        """Those of all ranks. If this raises, the weights are spoilt and must not be saved."""
+        """Return the terms of all ranks. If this raises, the weights are spoilt and must not be saved."""
         if self._arrival is not None:
             self._arrival.synchronize()
         sums = _over_ranks(self._terms)
@@ -51,80 +60,93 @@ class Outcome:
 
 
 class Engine(ABC):
-    """Every rank must make the same calls, with the same number of batches."""
+    """Trains a model. Every rank must make the same calls, with the same number of batches."""
 
+    needs_group: ClassVar[bool] = False
+    """Whether even a single process must join a process group."""
     module: nn.Module
     """What a training step calls: the model inside whatever keeps the ranks together."""
-
-    optimizer: torch.optim.Optimizer
     shards_weights = False
-    tuning = Tuning()
-    adversary: Adversary | None = None
 
-    def __init__(self, model: Model, hardware: Hardware) -> None:
-        self.model, self.hardware = model, hardware
+    def __init__(self, plan: EnginePlan, build_model: Callable[[], Model], pretraining: bool) -> None:
+        self.hardware, self.tuning = plan.hardware, plan.tuning
+        self.model = self._place(plan, build_model)
+        self.model.chunk_size = plan.run.contrastive_chunk_size
+        tune(self.model, plan.tuning)
+        self.optimizer = build_optimizer(self.model, plan.optim, pretraining)
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.compiles = plan.tuning.compiles
+            self.optimizer.trains_in_bf16 = plan.hardware.precision_name == "bf16"
+        self.adversary = Adversary(plan.adversary, self.model) if plan.adversary.use_adv else None
+
+    @classmethod
+    @abstractmethod
+    def is_wanted(cls, config: ParallelConfig) -> bool:
+        """Whether these flags ask for this engine."""
+
+    @classmethod
+    def refusal(cls, plan: EnginePlan) -> str | None:
+        """Say why this engine cannot run the plan, if it cannot."""
+        return None
+
+    @classmethod
+    def bytes_per_parameter(cls, plan: EnginePlan, ranks: int) -> dict[str, float]:
+        """Estimate what one rank holds for a trained parameter."""
+        return {"weights": 4, "gradients": 4, "optimizer": {"adamw": 8, "muon": 6}.get(plan.optim.optimizer, 0)}
 
     def update(
         self, batches: Sequence[Batch], seeds: Sequence[int], forward: Forward, rate: float, number: int
     ) -> Outcome:
-        """The optimizer step `number`, from 1, on `batches`, each with its own dropout seed. It waits for no GPU."""
+        """Take the optimizer step `number`, from 1, on batches with a dropout seed each. It waits for no GPU."""
         # Each term is divided by its count over the whole update, so how the update is cut up does not matter.
-        names = list(batches[0].labels)
-        own_counts = [sum(len(batch.labels[name]) for batch in batches if not batch.is_filler) for name in names]
+        names = list(count_terms(batches[0]))
+        own_counts = [sum(count_terms(batch)[name] for batch in batches if not batch.is_filler) for name in names]
         counts = dict(zip(names, distributed.add_up(own_counts), strict=True))
+        passes = Passes(list(zip(batches, seeds, strict=True)), forward, counts)
         self.module.train()
-        passes = list(zip(batches, seeds, strict=True))
-
-        def run(batch: Batch, seed: int, module: nn.Module) -> tuple[Terms, Tensor]:
-            self._seed(seed)
-            with self._autocast(training=True):
-                terms = self._terms(batch, forward, module)
-            return terms, torch.stack([term.total / max(1, counts[name]) for name, term in terms.items()]).sum()
-
-        def accumulate(ends_update: bool) -> Terms:
-            sums: Terms = {}
-            for done, (batch, seed) in enumerate(passes, 1):
-                with self._accumulating(is_last=ends_update and done == len(passes)):
-                    terms, loss = run(batch, seed, self.module)
-                    self._backward(loss * distributed.size())  # Gradients are averaged over the ranks.
-                sums = add_terms(sums, terms)
-            return sums
-
-        def gradients(weights: Sequence[Tensor]) -> list[Tensor]:
-            each = (torch.autograd.grad(run(*one, self.model)[1], weights, materialize_grads=True) for one in passes)
-            return [distributed.add_tensors(functools.reduce(torch.add, own)) for own in zip(*each, strict=True)]
-
-        sums = accumulate(ends_update=self.adversary is None)
+        sums = self.accumulate(passes, ends_update=self.adversary is None)
         if self.adversary is not None:
-            with self.adversary.attacking(gradients):
-                accumulate(ends_update=True)
+            with self.adversary.attacking(functools.partial(self._gradients, passes)):
+                self.accumulate(passes, ends_update=True)
         set_rate(self.optimizer, rate, number)
         return Outcome(sums, torch.as_tensor(self._step()))
 
-    def measure(self, batches: Iterable[Batch], forward: Forward) -> Terms:
-        """The terms of all ranks' batches, without training."""
+    def accumulate(self, passes: Passes, ends_update: bool) -> Terms:
+        """Run each batch forward and backward, and return this rank's terms."""
         sums: Terms = {}
+        for done, (batch, seed) in enumerate(passes.batches, 1):
+            with self._accumulating(is_last=ends_update and done == len(passes.batches)):
+                terms, loss = self._loss(passes, batch, seed, self.module)
+                self._backward(loss * distributed.data_size())  # Gradients are averaged over the ranks.
+            sums = add_terms(sums, terms)
+        return sums
+
+    def measure(self, batches: Iterable[Batch], forward: Forward) -> Terms:
+        """Return the terms of all ranks' batches, without training."""
         with self.evaluating() as model:
-            for batch in batches:
-                sums = add_terms(sums, self._terms(batch, forward, model))
-        return _over_ranks(sums)
+            return measure(batches, forward, model, self.hardware.device)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[nn.Module]:
+        """Yield the module to call for validation."""
         with torch.no_grad(), self._autocast(training=False):
             yield self.model.eval()
 
     def weights(self) -> dict[Tensor, Tensor]:
-        """The values of each of the model's tensors, whole and on the host. Only the leader can count on them."""
+        """Return the values of the model's tensors, whole and on the host. Only the leader can count on them."""
         return host_values(self.model)
 
     @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """For the leader: optimizer state by parameter name and whole, so any engine can resume from any other."""
+        """Return, for the leader, the optimizer's state whole and by parameter name, so any engine can resume it."""
 
     @abstractmethod
     def load_state_dict(self, saved: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-        """The model already holds `weights`, but perhaps in 16 bits."""
+        """Take up a saved state. The model already holds `weights`, but perhaps in 16 bits."""
+
+    @abstractmethod
+    def _place(self, plan: EnginePlan, build_model: Callable[[], Model]) -> Model:
+        """Set the process up, and build the model where this engine wants it."""
 
     @abstractmethod
     def _autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]: ...
@@ -140,19 +162,41 @@ class Engine(ABC):
     def _step(self) -> Tensor | bool:
         """Apply the gradients and clear them. False if they are not finite, beyond fp16's routine overflows."""
 
-    def _terms(self, batch: Batch, forward: Forward, model: nn.Module) -> Terms:
-        terms = forward(batch.to(self.hardware.device), model)
-        if batch.is_filler:
-            return {name: LossTerm(term.total * 0, 0, term.correct * 0) for name, term in terms.items()}
-        for name, term in terms.items():
-            if name not in batch.labels or term.count != len(batch.labels[name]):
-                raise ValueError(f"the term {name!r} must count as many items as the batch has labels of that name")
-        return terms
-
-    def _seed(self, seed: int) -> None:
+    def _loss(self, passes: Passes, batch: Batch, seed: int, module: nn.Module) -> tuple[Terms, Tensor]:
         torch.default_generator.manual_seed(seed)
         if self.hardware.device.type == "cuda":
             torch.cuda.manual_seed(seed)
+        with self._autocast(training=True):
+            terms = _terms(batch.to(self.hardware.device), passes.forward, module)
+        return terms, torch.stack([term.total / max(1, passes.counts[name]) for name, term in terms.items()]).sum()
+
+    def _gradients(self, passes: Passes, weights: Sequence[Tensor]) -> list[Tensor]:
+        losses = (self._loss(passes, batch, seed, self.model)[1] for batch, seed in passes.batches)
+        each = (torch.autograd.grad(loss, weights, materialize_grads=True) for loss in losses)
+        return [distributed.add_tensors(functools.reduce(torch.add, own)) for own in zip(*each, strict=True)]
+
+
+def count_terms(batch: Batch) -> dict[str, int]:
+    """Tell, before the forward pass, how many items each term of the batch's loss will count."""
+    return {name: len(labels) for name, labels in batch.labels.items()}
+
+
+def measure(batches: Iterable[Batch], forward: Forward, model: nn.Module, device: torch.device) -> Terms:
+    """Add up the terms of all ranks' batches."""
+    sums: Terms = {}
+    for batch in batches:
+        sums = add_terms(sums, _terms(batch.to(device), forward, model))
+    return _over_ranks(sums)
+
+
+def _terms(batch: Batch, forward: Forward, model: nn.Module) -> Terms:
+    counts, terms = count_terms(batch), forward(batch, model)
+    if batch.is_filler:
+        return {name: LossTerm(term.total * 0, 0, term.correct * 0) for name, term in terms.items()}
+    for name, term in terms.items():
+        if term.count != counts.get(name):
+            raise ValueError(f"the term {name!r} must count as many items as the batch has labels of that name")
+    return terms
 
 
 def _over_ranks(terms: Terms) -> Terms:

@@ -5,40 +5,45 @@ import logging
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.checkpoint.keys import stored_name
-from tencentpretrain.config import OptimConfig
 from tencentpretrain.config.deepspeed import DeepSpeedFile
+from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.engines.base import Engine
+from tencentpretrain.engines.prepare import EnginePlan
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.model import Model
-from tencentpretrain.optim import build_optimizer
 from tencentpretrain.optim.adamw import MOMENTS
 from tencentpretrain.runtime import distributed
-from tencentpretrain.runtime.hardware import Hardware
+from tencentpretrain.runtime.versions import check_release
 
 logger = logging.getLogger(__name__)
 
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
-class DeepSpeedSetup:
-    def __init__(self, file: DeepSpeedFile, hardware: Hardware) -> None:
+class _Setup:
+    """The library, started and quietened, with the config that it has checked."""
+
+    def __init__(self, plan: EnginePlan) -> None:
+        file, hardware = _file_of(plan), plan.hardware
         os.environ.setdefault("DS_ACCELERATOR", hardware.device.type)
         self.library: Any = import_extra("deepspeed", "deepspeed", "--deepspeed")
+        check_release("--deepspeed", "deepspeed", self.library.__version__, oldest="0.20", newest="0.20")
         # Its warnings are about choices that are ours and not the user's, such as an optimizer it does not know.
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
         warnings.filterwarnings("ignore", ".*(all_gather_into_tensor|reduce_scatter_tensor)", FutureWarning)
         # This optional kernel takes minutes to compile, and a killed compilation hangs every later run.
         self.library.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.library.init_distributed(dist_init_required=False, auto_mpi_discovery=False, verbose=False)
-        self.config = file.resolved(hardware.precision_name)
+        self.config = file.resolved(hardware.precision_name, plan.run, plan.optim)
         if hardware.precision == "fp16" and not self.library.get_accelerator().is_fp16_supported():
             raise InputError(
                 f"{file.name}: this {hardware.device.type} cannot serve fp16.enabled; pass --precision fp32 or bf16"
@@ -68,14 +73,14 @@ class DeepSpeedSetup:
 class DeepSpeedEngine(Engine):
     """In 16 bits the model's weights are that narrow, and the optimizer keeps an fp32 master of each."""
 
+    needs_group = True
     module: Any
 
-    def __init__(
-        self, model: Model, hardware: Hardware, config: OptimConfig, pretraining: bool, setup: DeepSpeedSetup
-    ) -> None:
-        super().__init__(model, hardware)
-        self.optimizer, self._access = build_optimizer(model, config, pretraining), setup.library.utils
-        is_narrow = hardware.precision_name != "fp32"
+    def __init__(self, plan: EnginePlan, build_model: Callable[[], Model], pretraining: bool) -> None:
+        self._setup = setup = _Setup(plan)
+        super().__init__(plan, build_model, pretraining)
+        model, self._access = self.model, setup.library.utils
+        is_narrow = plan.hardware.precision_name != "fp32"
         # DeepSpeed would make its masters from the weights after it has rounded them.
         exact: dict[Tensor, Tensor] = {
             one: one.data for one in model.parameters() if is_narrow and one.dtype == torch.float32
@@ -94,6 +99,37 @@ class DeepSpeedEngine(Engine):
             self._masters = dict(zip(chain(*self._wrapper.fp16_groups), chain(*self._wrapper.fp32_groups), strict=True))
         for parameter in (one for one in self._masters if one in exact):
             self._write(parameter, None, exact[parameter])
+
+    @classmethod
+    def is_wanted(cls, config: ParallelConfig) -> bool:
+        return config.uses_deepspeed
+
+    @classmethod
+    def refusal(cls, plan: EnginePlan) -> str | None:
+        stage = _file_of(plan).stage
+        if stage and plan.optim.optimizer != "adamw":
+            return (
+                f"ZeRO stage {stage} flattens the weights, which only adamw is known to bear; "
+                f"with --optimizer {plan.optim.optimizer} use stage 0, or leave out --deepspeed"
+            )
+        if plan.adversary.use_adv:
+            return "--use_adv moves weights within an update, which DeepSpeed does not allow; DDP does"
+        if stage == 3 and plan.run.compile:
+            return "--compile does not work with ZeRO stage 3, which gathers weights between layers"
+        if stage == 3 and plan.run.contrastive_chunk_size:
+            return "--contrastive_chunk_size does not work with ZeRO stage 3: ranks may differ in their chunks"
+        return None
+
+    @classmethod
+    def bytes_per_parameter(cls, plan: EnginePlan, ranks: int) -> dict[str, float]:
+        stage, width = _file_of(plan).stage, plan.hardware.dtype(training=True).itemsize
+        moments = super().bytes_per_parameter(plan, ranks)["optimizer"]
+        master = 4 if stage or width < 4 else 0
+        return {
+            "weights": width / (ranks if stage == 3 else 1),
+            "gradients": width / (ranks if stage >= 2 else 1),
+            "optimizer": (moments + master) / (ranks if stage else 1),
+        }
 
     def weights(self) -> dict[Tensor, Tensor]:
         values = {}
@@ -126,6 +162,12 @@ class DeepSpeedEngine(Engine):
         self.module.eval()
         with torch.no_grad():
             yield self.module
+
+    def _place(self, plan: EnginePlan, build_model: Callable[[], Model]) -> Model:
+        # Whoever asks for ZeRO is short of memory.
+        plan.hardware.set_up_for_training(plan.run.deterministic, keep_freed=False)
+        with self._setup.sharding():
+            return build_model()
 
     def _autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
@@ -188,12 +230,17 @@ class DeepSpeedEngine(Engine):
             access.safe_set_local_optimizer_state(parameter, _own_shard(value), key)
 
 
+def _file_of(plan: EnginePlan) -> DeepSpeedFile:
+    assert plan.deepspeed_file is not None
+    return plan.deepspeed_file
+
+
 def _for_leader(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True) if distributed.is_leader() else torch.empty(0)
 
 
 def _own_shard(value: Tensor) -> Tensor:
     """Cut here, because DeepSpeed's setter of whole values fails on sizes that the ranks do not divide."""
-    length = -(-value.numel() // distributed.size())
+    length = ceil_div(value.numel(), distributed.size())
     shard = value.flatten()[length * distributed.rank() :][:length]
     return torch.nn.functional.pad(shard, (0, length - len(shard)))

@@ -1,19 +1,18 @@
 """The engine made of plain torch: one device, or DistributedDataParallel."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tencentpretrain.config import OptimConfig
+from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.engines.base import Engine
+from tencentpretrain.engines.prepare import EnginePlan
 from tencentpretrain.model import Model
-from tencentpretrain.optim import build_optimizer
 from tencentpretrain.runtime import distributed
-from tencentpretrain.runtime.hardware import Hardware
 
 
 class _WithSpare(nn.Module):
@@ -28,18 +27,23 @@ class _WithSpare(nn.Module):
 
 
 class NativeEngine(Engine):
-    def __init__(self, model: Model, hardware: Hardware, config: OptimConfig, pretraining: bool) -> None:
-        super().__init__(model.to(hardware.device), hardware)
-        self.max_grad_norm = config.max_grad_norm
-        self.optimizer = build_optimizer(model, config, pretraining)
-        self.scaler = torch.amp.GradScaler(hardware.device.type, enabled=hardware.precision == "fp16")
-        self.module = model
+    """Keeps a whole model in every process."""
+
+    def __init__(self, plan: EnginePlan, build_model: Callable[[], Model], pretraining: bool) -> None:
+        super().__init__(plan, build_model, pretraining)
+        self.max_grad_norm = plan.optim.max_grad_norm
+        self.scaler = torch.amp.GradScaler(plan.hardware.device.type, enabled=plan.hardware.precision == "fp16")
+        self.module = self.model
         if distributed.size() > 1:
             # Looking for unused parameters also stops DDP from regrouping its buckets after the first step. That
             # would change the order of a sum over three or more ranks, and so the bits of a resumed run.
             self.module = DistributedDataParallel(
-                _WithSpare(model), find_unused_parameters=True, gradient_as_bucket_view=True
+                _WithSpare(self.model), find_unused_parameters=True, gradient_as_bucket_view=True
             )
+
+    @classmethod
+    def is_wanted(cls, config: ParallelConfig) -> bool:
+        return True
 
     def state_dict(self) -> dict[str, Any]:
         state = self.optimizer.state
@@ -54,6 +58,10 @@ class NativeEngine(Engine):
             }
         if saved.get("scaler"):
             self.scaler.load_state_dict(saved["scaler"])
+
+    def _place(self, plan: EnginePlan, build_model: Callable[[], Model]) -> Model:
+        plan.hardware.set_up_for_training(plan.run.deterministic, keep_freed=True)
+        return build_model().to(plan.hardware.device)
 
     def _autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:
         return self.hardware.autocast(training)

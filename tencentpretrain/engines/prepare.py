@@ -1,15 +1,20 @@
-"""From the settings to how the model's modules run: recomputed, compiled, and on which fast paths."""
+"""What an engine is asked for, and how the model's modules then run: recomputed, compiled, on which fast paths."""
 
 import logging
+from dataclasses import dataclass
 
 import torch
 
-from tencentpretrain.config.settings import Settings
+from tencentpretrain.config import OptimConfig, RunConfig
+from tencentpretrain.config.deepspeed import DeepSpeedFile
+from tencentpretrain.config.parallel import ParallelConfig
+from tencentpretrain.config.tasks import AdversaryConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.tuning import Tunable, Tuning
 from tencentpretrain.model import Model
 from tencentpretrain.runtime import distributed
 from tencentpretrain.runtime.hardware import Hardware
+from tencentpretrain.runtime.versions import check_release
 
 logger = logging.getLogger(__name__)
 
@@ -17,12 +22,25 @@ logger = logging.getLogger(__name__)
 _DEFAULT_PATHS = {"cpu": {"bf16_residuals"}}
 
 
-def choose_tuning(settings: Settings, hardware: Hardware) -> Tuning:
+@dataclass(frozen=True)
+class EnginePlan:
+    """Everything that an engine needs to know before there is a model."""
+
+    hardware: Hardware
+    tuning: Tuning
+    run: RunConfig
+    optim: OptimConfig
+    parallel: ParallelConfig
+    adversary: AdversaryConfig
+    deepspeed_file: DeepSpeedFile | None
+
+
+def choose_tuning(run: RunConfig, parallel: ParallelConfig, hardware: Hardware) -> Tuning:
     """Check --compile and --fast_paths against the hardware."""
-    paths = _fast_paths(settings, hardware)
+    paths = _fast_paths(run, hardware)
     return Tuning(
-        recomputes=settings["checkpoint_activations"] or settings["deepspeed_checkpoint_activations"],
-        compiles=settings["compile"] and _can_compile(hardware.device),
+        recomputes=run.checkpoint_activations or parallel.deepspeed_checkpoint_activations,
+        compiles=run.compile and _can_compile(hardware.device),
         bf16_residuals="bf16_residuals" in paths,
         cudnn_attention="cudnn_attention" in paths,
         fp32_accumulation="fp32_accumulation" in paths,
@@ -51,7 +69,7 @@ class CompileClock:
             )
 
     def lap(self) -> float:
-        """The seconds since the last call, on the rank for which the others had to wait."""
+        """Return the seconds since the last call, on the rank for which the others had to wait."""
         if not self._is_running:
             return 0.0
         before, self._seconds = self._seconds, self._read()
@@ -64,10 +82,10 @@ class CompileClock:
         return torch._dynamo.utils.calculate_time_spent()["total_wall_time"] if self._is_running else 0.0
 
 
-def _fast_paths(settings: Settings, hardware: Hardware) -> set[str]:
-    asked, precision = set(settings["fast_paths"]), hardware.precision_name
+def _fast_paths(run: RunConfig, hardware: Hardware) -> set[str]:
+    asked, precision = set(run.fast_paths), hardware.precision_name
     if "none" in asked and len(asked) > 1:
-        raise InputError(f"{settings.describe('fast_paths')}: none must stand alone")
+        raise InputError(f"--fast_paths {' '.join(run.fast_paths)}: none must stand alone")
     idle = {}
     if precision != "bf16":
         idle["bf16_residuals"] = f"the precision is {precision}"
@@ -78,13 +96,14 @@ def _fast_paths(settings: Settings, hardware: Hardware) -> set[str]:
     if "auto" in asked:
         asked |= _DEFAULT_PATHS.get(hardware.device.type, set())
     paths = asked - idle.keys()
-    if "cudnn_attention" in paths and settings["deterministic"]:
+    if "cudnn_attention" in paths and run.deterministic:
         raise InputError("--fast_paths cudnn_attention does not repeat bit for bit; add --no_deterministic")
     return paths
 
 
 def _can_compile(device: torch.device) -> bool:
     """All ranks answer alike, since they must make the same calls."""
+    check_release("--compile", "torch", torch.__version__, oldest="2.11", newest="2.13")
     from torch._inductor.cpp_builder import get_cpp_compiler
     from torch.utils._triton import has_triton
 

@@ -130,6 +130,16 @@ class CorpusLoader(DataLoader):
         return len(self.indices)
 
     @property
+    def fingerprint(self) -> str:
+        """A digest of the data, which a resumed run must find unchanged."""
+        return self.dataset.fingerprint
+
+    @property
+    def documents_num(self) -> int:
+        """How many documents the examples come from."""
+        return len(self.documents)
+
+    @property
     def longest(self) -> int:
         """Return the number of positions that a row may need."""
         return self.seq_length

@@ -29,6 +29,7 @@ _BROKEN_CONNECTION = re.compile("Connection (closed|reset)|Broken pipe|remote pr
 
 @contextlib.contextmanager
 def joined(place: Place, backend: str) -> Iterator[None]:
+    """Be a member of the run's process group for the duration."""
     if dist.is_initialized():  # The calling program has its own group.
         yield
         return

@@ -22,6 +22,8 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Hardware:
+    """A device, and the precision that was asked of it."""
+
     device: torch.device
     precision: str = "auto"
 
@@ -47,7 +49,7 @@ class Hardware:
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
     def dtype(self, training: bool) -> torch.dtype:
-        """Of the matrix products."""
+        """Return the type of the matrix products."""
         if self.precision != "auto":
             return _DTYPES[self.precision]
         if self.device.type == "cuda":
@@ -57,11 +59,13 @@ class Hardware:
         return torch.bfloat16 if training and is_fast else torch.float32
 
     def autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:
+        """Run the enclosed products in that type."""
         dtype = self.dtype(training)
         return contextlib.nullcontext() if dtype == torch.float32 else torch.autocast(self.device.type, dtype)
 
     @contextlib.contextmanager
     def predicting(self) -> Iterator[None]:
+        """Run a model without gradients, in the precision of inference."""
         with torch.no_grad(), self.autocast(training=False):
             yield
 
@@ -73,11 +77,9 @@ class Hardware:
     @property
     def peak_tflops(self) -> float | None:
         """The maker's figure for dense products in 16 bits."""
-        name = (
-            torch.cuda.get_device_name(self.device)
-            if self.device.type == "cuda" and self.precision_name != "fp32"
-            else ""
-        )
+        if self.device.type != "cuda" or self.precision_name == "fp32":
+            return None
+        name = torch.cuda.get_device_name(self.device)
         return next((peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(pattern, name)), None)
 
     def __str__(self) -> str:
@@ -85,18 +87,19 @@ class Hardware:
 
 
 def default_device() -> torch.device:
+    """Return the first GPU, or else the CPU."""
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
 def inference_hardware(precision: str) -> Hardware:
-    """The device on which a stored model runs, set up as for training."""
+    """Set up and return the device on which a stored model runs."""
     hardware = Hardware(default_device(), precision)
     hardware.set_up()
     return hardware
 
 
 def requested_device(gpu: int | None) -> torch.device:
-    """The device of --gpu_ranks."""
+    """Select and return the device of --gpu_ranks."""
     if gpu is None or not torch.cuda.is_available():
         if gpu is not None:
             logger.warning("--gpu_ranks is set, but torch sees no GPU: training on the CPU")

@@ -25,7 +25,7 @@ class _ConsoleHandler(logging.Handler):
 
 @contextlib.contextmanager
 def logging_to(config: ProcessConfig, rank: int = 0) -> Iterator[None]:
-    """Other ranks would only repeat rank 0."""
+    """Send the log where `config` says. Other ranks would only repeat rank 0, so they show just their errors."""
     logger = logging.getLogger("tencentpretrain")
     logger.setLevel(logging.ERROR if rank else logging.DEBUG)
     console, files = _ConsoleHandler(config.log_level), []

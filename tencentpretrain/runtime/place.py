@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Place(NamedTuple):
-    """Of one rank in a run."""
+    """Where one rank stands in its run."""
 
     rank: int
     local_rank: int  # Picks its GPU.
@@ -16,7 +16,7 @@ class Place(NamedTuple):
 
 
 def launcher_place() -> Place | None:
-    """What torchrun or the deepspeed launcher says, if one of them started this process."""
+    """Return what torchrun or the deepspeed launcher says, if one of them started this process."""
     try:
         return Place(int(os.environ["RANK"]), int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"]), "env://")
     except (KeyError, ValueError):
@@ -24,12 +24,12 @@ def launcher_place() -> Place | None:
 
 
 def is_spare_rank() -> bool:
-    """For commands that need one process, although a launcher starts one per device."""
+    """Whether a launcher started this process beside the one that does a single-process command's work."""
     return bool((place := launcher_place()) and place.rank)
 
 
 def exit_with_parent() -> None:
-    """For a child of multiprocessing: do not outlive a parent that is killed."""
+    """Make a child of multiprocessing end when its parent is killed."""
 
     def watch() -> None:
         if parent := multiprocessing.parent_process():

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tencentpretrain.batch.metrics import Metrics
-from tencentpretrain.config import OptimConfig
 from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import EvaluateConfig
 from tencentpretrain.data.labels import LabelSet
-from tencentpretrain.engines.native import NativeEngine
+from tencentpretrain.engines.base import measure
 from tencentpretrain.errors import InputError
 from tencentpretrain.inference.predictor import Predictor
 from tencentpretrain.inference.stored_model import StoredModel
@@ -78,9 +77,9 @@ def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_path:
     check_fit(model, trainer, data.data_processor)
     recipe = dataclasses.replace(recipe, prefix_lm_loss=model.config.prefix_lm_loss, labels=labels, model=model.config)
     loader = datasets.build_loader(dataset, range(dataset.documents_num), "test", objective, recipe)
-    engine = NativeEngine(model, stored.hardware, OptimConfig(), pretraining=True)
-    batches = loader.in_order(stored.config.batch_size)
-    terms = engine.measure(batches, lambda batch, module: module(loader.finish(batch)))
+    batches, hardware = loader.in_order(stored.config.batch_size), stored.hardware
+    with hardware.predicting():
+        terms = measure(batches, lambda batch, module: module(loader.finish(batch)), model, hardware.device)
     counts = {"examples": len(loader), "labels": sum(term.count for term in terms.values())}
     return trainer.held_out_metrics(terms, model.config) | counts
 

@@ -1,5 +1,6 @@
 """The one training loop, and what it needs around it."""
 
-from tencentpretrain.training.loop import Job, Trainer
+from tencentpretrain.training.job import Job
+from tencentpretrain.training.loop import Trainer
 
 __all__ = ["Job", "Trainer"]

@@ -5,30 +5,25 @@ update does follows from the seed and its number, so a resumed run repeats an un
 """
 
 import contextlib
-import functools
 import logging
 import math
 import signal
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 from tqdm import tqdm
 
+from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
 from tencentpretrain.batch.metrics import Metrics, metrics_of
-from tencentpretrain.checkpoint import save_checkpoint
-from tencentpretrain.checkpoint.state import Progress, State
-from tencentpretrain.checkpoint.weights import host_tensors
-from tencentpretrain.config import ModelConfig, OptimConfig, RunConfig
-from tencentpretrain.data.loader import DataLoader
-from tencentpretrain.data.order import Order
-from tencentpretrain.engines.base import Engine, Outcome
+from tencentpretrain.checkpoint.state import Progress
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.engines.base import Outcome
 from tencentpretrain.engines.prepare import CompileClock
 from tencentpretrain.errors import Diverged, Interrupted
 from tencentpretrain.optim import Schedule
@@ -36,34 +31,17 @@ from tencentpretrain.runtime import distributed
 from tencentpretrain.runtime.signals import StopRequest
 from tencentpretrain.training.feed import Deal, deal_examples, deal_tokens
 from tencentpretrain.training.flops import FlopCounter
+from tencentpretrain.training.job import Job
 from tencentpretrain.training.prefetch import prefetch, workers_for
-from tencentpretrain.training.run_files import RunFiles
+from tencentpretrain.training.saver import Saver
 
 logger = logging.getLogger(__name__)
 
 _DROPOUT_STREAM = 1  # Keeps dropout's seeds apart from the data's.
 
 
-@dataclass(frozen=True)
-class Job:
-    """Everything that a Trainer works with."""
-
-    config: RunConfig
-    optim: OptimConfig
-    engine: Engine
-    files: RunFiles
-    order: Order
-    total_steps: int
-    loaders: Mapping[str, DataLoader]  # By split: train and, if there are any, the validation split and test.
-    about: Mapping[str, Any]  # Rides in the checkpoints.
-    settings: Mapping[str, Any]  # Ride in the state.
-    identity: Mapping[str, Any]
-    keep_checkpoints: int = 0
-    batch_tokens: int | None = None
-
-
 class Trainer:
-    """Subclasses say what the terms are and how they are reported. None overrides `train`."""
+    """Runs a Job. Subclasses say what the terms are and how they are reported; none overrides `train`."""
 
     log_fields: ClassVar[tuple[tuple[str, str], ...]] = ()
     """The metrics that follow the loss in a log line, each with its caption."""
@@ -75,11 +53,12 @@ class Trainer:
 
     def __init__(self, job: Job) -> None:
         self.job, self.config, self.engine, self.files = job, job.config, job.engine, job.files
-        self.total_updates = -(-job.total_steps // job.config.accumulation_steps)
+        self.total_updates = ceil_div(job.total_steps, job.config.accumulation_steps)
         self.schedule = Schedule(job.optim, self.total_updates)
         self.progress = Progress()
         self.window: Terms = {}  # Since the last report.
         self._outcome: Outcome | None = None
+        self._saver = Saver(job, self.numbered_path)
         self._flops = FlopCounter(job.engine.model)
         self._compile_clock = CompileClock(job.engine.tuning)
         if (state := job.files.state) is not None:
@@ -90,20 +69,23 @@ class Trainer:
 
     @property
     def step(self) -> int:
+        """How many batches each process has trained on."""
         return self._step_after(self.progress.updates)
 
     def forward_propagation(self, batch: Batch, model: nn.Module) -> Terms:
+        """Return the loss terms of one batch."""
         return model(batch)
 
     def train(self) -> None:
-        self.files.begin(self.progress)
+        """Run the remaining updates, reporting, validating and saving on the way."""
+        self.files.begin(self.progress, self.config.tensorboard_dir)
         stop_at = self.config.stop_at_step or math.inf
         if self.progress.updates >= self.total_updates or self.step >= stop_at or self._is_out_of_patience:
             logger.info("Nothing to do: the run is already at step %d of %d", self.step, self.job.total_steps)
             return
         self.progress.finished = False
         parameters = sum(distributed.full_shape(parameter).numel() for parameter in self.engine.model.parameters())
-        ranks = f", in {distributed.size()} processes" * (distributed.size() > 1)
+        ranks = f", in {distributed.size()} processes" if distributed.size() > 1 else ""
         logger.info("Training a model of %s parameters on %s%s", f"{parameters:,}", self.engine.hardware, ranks)
         self._compile_clock.announce()
         is_hidden = None if distributed.is_leader() else True  # None shows it on a terminal only.
@@ -133,14 +115,15 @@ class Trainer:
                     return
 
     def score_untrained(self) -> None:
-        """In place of `train`, for a run of no steps."""
-        self.files.begin(self.progress)
+        """Validate and save in place of `train`, for a run of no steps."""
+        self.files.begin(self.progress, self.config.tensorboard_dir)
         self._validate()
         self._save_if_due(is_last=True, stopping=False)
 
     # What fine-tuning does differently.
 
     def is_validation_due(self) -> bool:
+        """Whether to validate after the latest update."""
         return self.config.eval_steps is not None and self._has_crossed(self.config.eval_steps)
 
     def is_save_due(self) -> bool:
@@ -157,10 +140,12 @@ class Trainer:
 
     @classmethod
     def metrics(cls, terms: Terms, model: ModelConfig) -> Metrics:
+        """Turn summed terms into the numbers that are logged."""
         return metrics_of(terms)
 
     @classmethod
     def held_out_metrics(cls, terms: Terms, model: ModelConfig) -> Metrics:
+        """Return the same for a held-out split, with the perplexity where there is one."""
         metrics = cls.metrics(terms, model)
         if cls.perplexity_of and not model.label_smoothing:  # A smoothed loss is no log-likelihood.
             token_loss = sum(metrics[name] for name in cls.perplexity_of) / len(cls.perplexity_of)
@@ -168,22 +153,25 @@ class Trainer:
         return metrics
 
     def score(self, metrics: Metrics) -> float:
-        """Higher is better."""
+        """Rank a validation: higher is better."""
         return -metrics["loss"]
 
     def report_line(self, metrics: Metrics) -> str:
+        """Spell the log line for the steps since the last one."""
         position = f"| {self.step:8d}/{self.job.total_steps:8d} steps"
         speed = f"| {metrics['tokens_per_second']:8.2f} {self.unit}/s"
         return f"{position}{speed}| loss {metrics['loss']:7.2f}{self._fields(metrics)}"
 
     def best_path(self) -> Path | None:
+        """Name the checkpoint of the best validation, if one is kept."""
         return self.files.sibling("-best")
 
     def numbered_path(self, step: int) -> Path | None:
+        """Name the checkpoint of a step, if one is kept."""
         return self.files.sibling(f"-{step}")
 
     def other_paths(self, is_last: bool) -> list[Path]:
-        """Where else the weights go when the state is saved."""
+        """List where else the weights go when the state is saved."""
         return []
 
     # The parts of the loop.
@@ -192,12 +180,11 @@ class Trainer:
         job, budget = self.job, self.job.batch_tokens
         filled = deal_tokens(job.order, job.loaders["train"], budget or 0, self.progress.examples)
         for update in range(self.progress.updates, self.total_updates):
-            count = (self._step_after(update + 1) - self._step_after(update)) * distributed.size()
-            yield (
-                list(islice(filled, count))
-                if budget
-                else deal_examples(job.order, self.config.batch_size, update, count)
-            )
+            count = (self._step_after(update + 1) - self._step_after(update)) * distributed.data_size()
+            if budget:
+                yield list(islice(filled, count))
+            else:
+                yield deal_examples(job.order, self.config.batch_size, update, count)
 
     def _batches_of(self, deal: Deal) -> list[Batch]:
         return list(self.job.loaders["train"].dealt_batches(deal, self.config.seed))
@@ -208,11 +195,9 @@ class Trainer:
     def _update(self, feed: Iterator[tuple[Deal, list[Batch]]]) -> None:
         started, progress, update = time.perf_counter(), self.progress, self.progress.updates
         steps, (deal, batches) = self._step_after(update + 1) - self.step, next(feed)
-        rank, ranks = distributed.rank(), distributed.size()
-        seeds = np.random.SeedSequence(self.config.seed, spawn_key=(_DROPOUT_STREAM, update)).generate_state(
-            steps * ranks
-        )
-        own_seeds = seeds[rank::ranks][: len(batches)].tolist()
+        rank, ranks = distributed.data_rank(), distributed.data_size()
+        seeds = np.random.SeedSequence(self.config.seed, spawn_key=(_DROPOUT_STREAM, update))
+        own_seeds = seeds.generate_state(steps * ranks)[rank::ranks][: len(batches)].tolist()
         outcome = self.engine.update(batches, own_seeds, self._forward, self.schedule(update), update + 1)
         work = distributed.add_up([sum(batch.tokens for batch in batches), sum(map(self._flops, batches))])
         compiling_seconds = self._compile_clock.lap()
@@ -236,10 +221,8 @@ class Trainer:
         self._settle()
         progress, seconds = self.progress, self.progress.seconds - self.progress.reported_seconds
         metrics = self.metrics(self.window, self.engine.model.config)
-        metrics |= {
-            "lr": self.schedule(progress.updates - 1),
-            "tokens_per_second": (progress.tokens - progress.reported_tokens) / seconds,
-        }
+        metrics["lr"] = self.schedule(progress.updates - 1)
+        metrics["tokens_per_second"] = (progress.tokens - progress.reported_tokens) / seconds
         if peak := self.config.peak_tflops or self.engine.hardware.peak_tflops:
             metrics["mfu"] = progress.flops / seconds / (1e12 * peak * distributed.size())
         progress.flops = 0
@@ -255,7 +238,7 @@ class Trainer:
         self._record(self.validation_split, metrics)
         if self.progress.best_score is None or self.score(metrics) > self.progress.best_score:
             if path := self.best_path():
-                self._save_checkpoint(path, self.engine.weights())
+                self._saver.save_checkpoint(path, self.engine.weights())
             self.progress.best_score, self.progress.stale_validations = self.score(metrics), 0
         else:
             self.progress.stale_validations += 1
@@ -274,8 +257,9 @@ class Trainer:
 
     def _save_if_due(self, is_last: bool, stopping: bool) -> None:
         # Until the next update the weights stay as they are, so they serve a checkpoint due at any step before it.
-        due = self.step + -self.step % self.config.save_checkpoint_steps
-        steps = {due} if due < self._step_after(self.progress.updates + 1) else set()
+        interval = self.config.save_checkpoint_steps
+        next_save_step = ceil_div(self.step, interval) * interval
+        steps = {next_save_step} if next_save_step < self._step_after(self.progress.updates + 1) else set()
         if is_last or stopping:
             steps.add(self.step)
         if not steps and not self.is_save_due():
@@ -284,33 +268,16 @@ class Trainer:
         weights = self.engine.weights()
         for step in sorted(steps):
             if path := self.numbered_path(step):
-                self._save_checkpoint(path, weights)
+                self._saver.save_checkpoint(path, weights)
                 self.progress.checkpoints.append(step)
                 logger.info("Saved %s", path)
         for path in self.other_paths(is_last):
-            self._save_checkpoint(path, weights)
+            self._saver.save_checkpoint(path, weights)
         if is_last and "test" in self.job.loaders:
             weights = {tensor: values.clone() for tensor, values in weights.items()}  # The test may load others.
             self._record("test", self.evaluate("test"))
         self.progress.finished = is_last
-        distributed.on_leader(functools.partial(self._save_state, weights, self.engine.state_dict()))
-
-    def _save_checkpoint(self, path: Path, weights: Mapping[Tensor, Tensor]) -> None:
-        distributed.on_leader(lambda: save_checkpoint(path, self.engine.model, self.job.about, weights))
-
-    def _save_state(self, weights: Mapping[Tensor, Tensor], engine: Mapping[str, Any]) -> None:
-        job, progress = self.job, self.progress
-        named = host_tensors(self.engine.model, weights)
-        kept = progress.checkpoints[-job.keep_checkpoints :]
-        # Older checkpoints go first: if the process dies in between, no saved list forgets a file that still exists.
-        for step in set(progress.checkpoints) - set(kept):
-            if path := self.numbered_path(step):
-                path.unlink(missing_ok=True)
-        progress.checkpoints = kept
-        window = {name: term.numbers() for name, term in self.window.items()}
-        self.files.save(
-            State(self.files.folder, progress, job.settings, job.identity, job.about, named, engine, window)
-        )
+        self._saver.save_state(self.progress, self.window, weights)
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:

@@ -9,9 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tencentpretrain.checkpoint.state import STATE_FILE, VERSION, Progress, State, read_state
-from tencentpretrain.checkpoint.torch_file import write_torch_file
-from tencentpretrain.config.settings import Settings
+from tencentpretrain.checkpoint.state import STATE_FILE, Progress, State, read_state
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.atomic import check_output, remove_abandoned, try_lock, write_atomically
 from tencentpretrain.runtime import distributed
@@ -22,50 +20,52 @@ logger = logging.getLogger(__name__)
 class RunFiles(contextlib.ExitStack):
     """Opening only reads; nothing on disk changes until `begin`, and then only by the leader."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, output: str, resume: bool, resume_from: str | None, overwrite: bool) -> None:
         super().__init__()
-        self.output = Path(settings["output_model_path"])
-        if settings["output_model_path"].endswith("/") or not self.output.name:
-            raise InputError(f"{settings['output_model_path']}: --output_model_path must name a file, not a folder")
-        self.folder, self.metrics_path = self.sibling(".state"), self.sibling(".metrics.jsonl")
+        self.output = Path(output)
+        if output.endswith("/") or not self.output.name:
+            raise InputError(f"{output}: --output_model_path must name a file, not a folder")
+        self.folder, self.metrics_path = self.sibling(".state"), metrics_path(output)
         check_output(self.folder / STATE_FILE, create=False)
-        self.state = self._find_state(settings)
-        self._settings = settings
+        self.state = self._find_state(resume, resume_from, overwrite)
         self._board: Any = None
-        if folder := settings["tensorboard_dir"]:
-            check_output(Path(folder, "events"), create=False)
-            _summary_writer()  # A missing extra should show before the long work.
+
+    @property
+    def continues_itself(self) -> bool:
+        """Whether the run goes on from the state at its own output path."""
+        return self.state is not None and self.state.path.resolve() == self.folder.resolve()
 
     def sibling(self, suffix: str) -> Path:
+        """Return the output path with a suffix added."""
         return self.output.with_name(self.output.name + suffix)
 
-    def begin(self, progress: Progress) -> None:
+    def begin(self, progress: Progress, tensorboard_dir: str | None) -> None:
         """Claim the output path, and bring its files to the moment that `progress` describes."""
-        is_new = self.state is None or self.state.path.resolve() != self.folder.resolve()
-        if is_new:  # A branch has none of its parent's files.
+        if not self.continues_itself:  # A branch has none of its parent's files.
             progress.checkpoints, progress.best_score, progress.stale_validations = [], None, 0
-        distributed.on_leader(lambda: self._claim(progress, is_new))
+        distributed.on_leader(lambda: self._claim(progress, tensorboard_dir))
         self.state = None  # Unmaps the file.
 
-    def _claim(self, progress: Progress, is_new: bool) -> None:
+    def _claim(self, progress: Progress, tensorboard_dir: str | None) -> None:
         check_output(self.folder / STATE_FILE)
         if not try_lock(self.enter_context((self.folder / "lock").open("ab"))):
             raise InputError(f"{self.output}: another process is training to this output path")
         pattern = re.compile(rf"{re.escape(self.output.name)}-(\d+|best)")
         remove_abandoned(self.output.parent, pattern.pattern)  # This run may never write those names again.
-        if is_new:
+        if not self.continues_itself:
             (self.folder / STATE_FILE).unlink(missing_ok=True)
             if older := sorted(path.name for path in self.output.parent.iterdir() if pattern.fullmatch(path.name)):
                 logger.warning("An earlier run's checkpoints stay until this one overwrites them: %s", ", ".join(older))
         with write_atomically(self.metrics_path) as file:
             file.write("".join(progress.rows).encode())
-        if folder := self._settings["tensorboard_dir"]:  # A resumed run may have inherited it by now.
+        if tensorboard_dir:
             # Purging hides what a killed run wrote after its last save.
-            self._board = self.enter_context(_summary_writer()(folder, purge_step=0))
+            self._board = self.enter_context(summary_writer()(tensorboard_dir, purge_step=0))
             for line in progress.rows:
                 self._chart(line)
 
     def record(self, progress: Progress, row: Mapping[str, Any]) -> None:
+        """Add a row to the metrics."""
         progress.rows.append(json.dumps(row) + "\n")
         distributed.on_leader(lambda: self._append(progress.rows[-1]))
 
@@ -84,21 +84,13 @@ class RunFiles(contextlib.ExitStack):
                 if name != "step" and isinstance(value, int | float):
                     self._board.add_scalar(f"{name}/{row['split']}", value, row["step"])
 
-    def save(self, state: State) -> None:
-        content = {**vars(state), "progress": vars(state.progress), "version": VERSION}
-        del content["path"]
-        write_torch_file(self.folder / STATE_FILE, content)
-
-    def _find_state(self, settings: Settings) -> State | None:
-        has_own, other = (self.folder / STATE_FILE).exists(), settings["resume_from_checkpoint"]
-        if has_own and (settings["resume"] or (other and Path(other).resolve() == self.folder.resolve())):
-            settings.mark_needless(
-                ["resume_from_checkpoint"] * settings["resume"], "this output path has its own state"
-            )
+    def _find_state(self, resume: bool, other: str | None, overwrite: bool) -> State | None:
+        has_own = (self.folder / STATE_FILE).exists()
+        if has_own and (resume or (other and Path(other).resolve() == self.folder.resolve())):
             return read_state(self.folder)
-        if has_own and not settings["overwrite"] and not read_state(self.folder).progress.finished:
+        if has_own and not overwrite and not read_state(self.folder).progress.finished:
             raise InputError(f"{self.folder}: holds an unfinished run; --resume continues it, --overwrite discards it")
-        if settings["resume"] and not other:
+        if resume and not other:
             logger.info("%s: no saved state, so the run starts from the beginning", self.folder)
         if not other:
             return None
@@ -106,5 +98,11 @@ class RunFiles(contextlib.ExitStack):
         return replace(parent, settings={**parent.settings, "tensorboard_dir": None})
 
 
-def _summary_writer() -> Any:
+def metrics_path(output: str) -> Path:
+    """Name the metrics file of the run that writes to `output`."""
+    return Path(f"{output}.metrics.jsonl")
+
+
+def summary_writer() -> Any:
+    """Import TensorBoard's writer, or name the extra that brings it."""
     return import_extra("torch.utils.tensorboard", "tensorboard", "--tensorboard_dir").SummaryWriter

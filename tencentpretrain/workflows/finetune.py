@@ -4,36 +4,35 @@ import contextlib
 import functools
 import hashlib
 import logging
-import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
 from torch import nn
 
+from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics, metrics_of
 from tencentpretrain.checkpoint import read_checkpoint
 from tencentpretrain.checkpoint.loading import reload_weights
-from tencentpretrain.config import OptimConfig, groups
+from tencentpretrain.config import groups
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.run import FinetuneConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import Example
 from tencentpretrain.data.loader import ListLoader
 from tencentpretrain.data.order import Order
-from tencentpretrain.engines.choice import EngineChoice
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.inference.predictor import run_examples, with_outputs
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.runtime import distributed
-from tencentpretrain.runtime.launch import launch
 from tencentpretrain.tasks import Task, str2task
 from tencentpretrain.tasks.base import Item, Result
 from tencentpretrain.training import Job, Trainer
-from tencentpretrain.training.run_files import RunFiles
-from tencentpretrain.workflows.resume import ResumeCheck, inheritable
+from tencentpretrain.training.run_files import metrics_path
+from tencentpretrain.workflows.resume import inheritable
+from tencentpretrain.workflows.run_setup import launch, open_run
 
 logger = logging.getLogger(__name__)
 
@@ -72,14 +71,16 @@ class TaskTrainer(Trainer):
         return metrics
 
     def load_saved_model(self) -> None:
+        """Put the weights at the output path back into the model."""
         reload_weights(self.engine.model, read_checkpoint(self.files.output))
 
     def results(self, split: str) -> list[Result]:
+        """Run the model on a split, with the ranks sharing the work."""
         examples = [example for item in self.items[split] for example in item.examples]
         # Sharded weights need the same passes on every rank, and only the same texts take the same number to write.
-        ranks = 1 if self.task.target == "lm" and self.engine.shards_weights else distributed.size()
-        share = math.ceil(len(examples) / ranks)
-        own = [*examples[distributed.rank() % ranks :: ranks], examples[0]][:share]
+        ranks = 1 if self.task.target == "lm" and self.engine.shards_weights else distributed.data_size()
+        share = ceil_div(len(examples), ranks)
+        own = [*examples[distributed.data_rank() % ranks :: ranks], examples[0]][:share]
         with self.engine.evaluating() as model:
             outputs = list(run_examples(self.task, model, own, self.engine.hardware.device, contextlib.nullcontext))
         turns = zip(*distributed.collect(outputs)[:ranks], strict=True)
@@ -101,55 +102,58 @@ class TaskTrainer(Trainer):
 
     def other_paths(self, is_last: bool) -> list[Path]:
         epochs, rest = divmod(self.progress.updates, self.job.order.updates_per_epoch)
-        of_epoch = [self.files.sibling(f"-ep{epochs}")] * (self.task.saves_epochs and not rest)
-        return [self.files.output] * (is_last and not self._keeps_best) + of_epoch
+        paths = []
+        if is_last and not self._keeps_best:
+            paths.append(self.files.output)
+        if self.task.saves_epochs and not rest:
+            paths.append(self.files.sibling(f"-ep{epochs}"))
+        return paths
 
 
-def finetune(task: str, settings: Settings) -> None:
-    launch(functools.partial(_worker, str2task[task]), settings, prefers_gpu=True)
-
-
-def _worker(task_class: type[Task], device: torch.device, settings: Settings) -> None:
-    run_task(task_class, device, settings)
+def finetune(task: str, settings: Settings) -> Path:
+    """Fine-tune in as many processes as the settings ask for, and return the path of the metrics."""
+    launch(functools.partial(run_task, str2task[task]), settings, prefers_gpu=True)
+    return metrics_path(settings["output_model_path"])
 
 
 def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device, settings: Settings) -> TaskTrainer:
-    """One run, in one of its processes."""
-    with RunFiles(settings) as files:
-        source = ModelSource(settings, settings["pretrained_model_path"], files.state)
-        engine = EngineChoice(settings, device)
-        run = ResumeCheck(settings, files.state)
-        if settings["use_lora"] and source.checkpoint is None:
+    """Train in one of the run's processes, and return its Trainer."""
+    files, source, resume_check, engine_class, engine_plan = open_run(settings, device)
+    with files:
+        uses_lora = source.described.use_lora
+        if uses_lora and source.checkpoint is None:
             raise InputError("--use_lora needs a --pretrained_model_path to adapt")
         task = new_task(source, True)
-        config, optim = settings.build(FinetuneConfig), settings.build(OptimConfig)
+        config, optim = settings.build(FinetuneConfig), engine_plan.optim
         if source.checkpoint and not files.state and optim.optimizer == "muon" and not settings.is_typed("optimizer"):
             logger.warning(
                 "%s is a recipe for pre-training; leave out --config_path, since the checkpoint carries its model",
                 settings.describe("learning_rate"),
             )
         # Tuning a checkpoint in place is common with the original. An adapter would replace its own base, though.
-        in_place = {config.pretrained_model_path} if not settings["use_lora"] else {config.lora_pretrained_model_path}
+        in_place = {config.lora_pretrained_model_path if uses_lora else config.pretrained_model_path}
         check_output(files.output, set(settings.inputs_besides("output_model_path")) - in_place)
         items = _encode_tables(task)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
         model_config, about = task.config, task.about() | source.base
-        global_batch = config.batch_size * config.accumulation_steps * distributed.size()
+        global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         identity = {
             **{f"{split} set": _fingerprint(items.get(split, ())) for split in ("train", "dev")},
             "task": task.name,
             "set of labels": about.get("labels"),
-            **run.of(order, optim, model_config),
+            **resume_check.of(order, optim, model_config),
         }
-        run.check(identity)
+        resume_check.check(identity)
         build_model = functools.partial(task.new_model, is_resumed=files.state is not None)
-        settings.mark_needless(["eval_steps", "patience"] * ("dev" not in items), "there is no --dev_path")
+        if "dev" not in items:
+            settings.mark_needless(["eval_steps", "patience"], "there is no --dev_path")
         settings.log_needless()
+        own_groups = [settings.build(kind) for kind in settings.kinds if kind not in _APART]
         job = Job(
             config=config,
             optim=optim,
-            engine=engine.start(build_model, optim, pretraining=False),
+            engine=engine_class(engine_plan, build_model, pretraining=False),
             files=files,
             order=order,
             total_steps=config.epochs_num * order.updates_per_epoch * config.accumulation_steps,
@@ -158,13 +162,14 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
                 for split, own in examples.items()
             },
             about=about,
-            settings=inheritable(
-                model_config, *map(settings.build, (kind for kind in settings.kinds if kind not in _APART))
-            ),
+            settings=inheritable(model_config, *own_groups),
             identity=identity,
         )
         trainer = TaskTrainer(job, task, items)
-        trainer.train() if config.epochs_num else trainer.score_untrained()
+        if config.epochs_num:
+            trainer.train()
+        else:
+            trainer.score_untrained()
         return trainer
 
 

@@ -23,9 +23,11 @@ from tencentpretrain.objectives.base import Recipe
 def choose_recipe(
     settings: Settings, config: DataConfig, builder: type[DatasetBuilder], stored: Sequence[Stored] = ()
 ) -> Recipe:
+    """Choose the tokenizers, and mark the data settings that this objective does not read."""
     tokenizer = tgt_tokenizer = choose_tokenizer(settings, stored) if builder.has_text else no_text_tokenizer(settings)
     unread = options_of(DataConfig).keys() - {"data_processor", "seq_length", *builder.settings}
-    unread |= set() if builder.has_text else {"seq_length"}
+    if not builder.has_text:
+        unread.add("seq_length")
     if builder.has_target_tokenizer:
         tgt_tokenizer = choose_target_tokenizer(settings, stored, tokenizer)
     else:
@@ -39,7 +41,7 @@ def choose_recipe(
 
 
 def describe_tokenizers(recipe: Recipe) -> dict[str, Any]:
-    """As datasets and checkpoints carry them."""
+    """Return the tokenizers as datasets and checkpoints carry them."""
     about = {"tokenizer": recipe.tokenizer.to_dict()}
     if recipe.tgt_tokenizer is not recipe.tokenizer:
         about["tgt_tokenizer"] = recipe.tgt_tokenizer.to_dict()
@@ -49,7 +51,7 @@ def describe_tokenizers(recipe: Recipe) -> dict[str, Any]:
 def with_image_tokenizer(
     recipe: Recipe, builder: type[DatasetBuilder], source: ModelSource
 ) -> tuple[Recipe, dict[str, Any]]:
-    """Also returns what that decides of the model."""
+    """Add the image tokenizer if the objective has one. Also return what that decides of the model."""
     if not builder.has_image_codes:
         return recipe, {}
     chosen = choose_image_tokenizer(source.settings, source.about)

@@ -24,11 +24,11 @@ from tencentpretrain.files.json_text import read_object
 from tencentpretrain.inference.predictor import Predictor
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.runtime import distributed
-from tencentpretrain.runtime.launch import launch
 from tencentpretrain.runtime.place import is_spare_rank
 from tencentpretrain.tasks.base import Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask
 from tencentpretrain.workflows.finetune import run_task
+from tencentpretrain.workflows.run_setup import launch
 
 logger = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tencentpretrain import cli
-from tencentpretrain.cli.commands import COMMANDS
+from tencentpretrain.commands import COMMANDS
 from tests.checkpoint.test_formats import expected as expected
 from tests.support import ROOT, documents, table
 from tests.task_cases import BERT
@@ -35,6 +35,15 @@ def test_help_is_short_and_can_be_searched(capsys):
         assert text.count("(required)") == help_of(capsys, f"{command} --help all").count("(required)"), command
     assert "--rotary_base" not in help_of(capsys, "pretrain --help")
     assert re.findall(r"^  (--\w+)", help_of(capsys, "pretrain --help lora_al"), re.M) == ["--lora_alpha"]
+
+
+def test_the_overview_names_every_command_in_groups_on_one_screen(space):
+    lines = space.run("--help").out.splitlines()
+    assert len(lines) <= 40 and max(map(len, lines)) <= 120
+    headings = [line for line in lines if line.endswith(":")]
+    assert headings == ["Train:", "Predict:", "Generate:", "Retrieve:", "Convert:", "Inspect:"]
+    assert set(re.findall(r"\w+", "\n".join(lines))) >= {word for name in COMMANDS for word in name.split()}
+    assert sum("_deepspeed" in line for line in lines) == 1
 
 
 def test_help_does_not_import_torch():

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from tencentpretrain.cli.commands import COMMANDS
 from tencentpretrain.cli.parser import parse_flags
+from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config import TokenizerConfig, read_model_config
 from tencentpretrain.config.bundled import MODELS_FOLDER, bundled_configs
 from tencentpretrain.config.options import REQUIRED, merged_options

@@ -29,6 +29,7 @@ _PROBED_EXAMPLES = 64
 
 
 def open_dataset(name: str, titles: str | None = None) -> AnyDataset | MegatronFiles:
+    """Open a dataset of ours, of the original or of Megatron, whichever the file is."""
     if index := find_pair(name):
         return MegatronFiles(index, titles)
     path = check_file(name)
@@ -42,12 +43,14 @@ def open_dataset(name: str, titles: str | None = None) -> AnyDataset | MegatronF
 
 
 def arranged(dataset: AnyDataset | MegatronFiles, objective: Objective, recipe: Recipe) -> AnyDataset:
+    """Cut Megatron's files into the objective's examples; any other dataset already is."""
     if not isinstance(dataset, MegatronFiles):
         return dataset
     return MegatronDataset(dataset, objective.dataset.arrange(dataset, recipe), len(recipe.tokenizer))
 
 
 def settle_data_config(settings: Settings, dataset: AnyDataset | MegatronFiles) -> DataConfig:
+    """Return the data settings, of which the dataset fixes those that decided how it was cut."""
     if not (isinstance(dataset, MegatronFiles) and settings["data_processor"] == "ict"):
         settings.mark_needless(["titles_data_path"], "only ict on Megatron's files reads it")
     if isinstance(dataset, MegatronFiles):
@@ -91,7 +94,7 @@ def _deduce_settings(settings: Settings, dataset: LegacyDataset) -> dict[str, ob
 
 
 def find_labels(dataset: AnyDataset, labels_num: int | None) -> LabelSet:
-    """Labels that are already ids below `labels_num` stay so, even if some never occur."""
+    """Return the dataset's classes. Labels that are ids below `labels_num` stay so, even if some never occur."""
     seen = list(map(str, dataset.numbers)) if isinstance(dataset, LegacyDataset) else dataset.about.get("labels", [])
     labels = LabelSet.of(seen)
     if labels_num is None or labels_num == len(labels):
@@ -105,7 +108,7 @@ def find_labels(dataset: AnyDataset, labels_num: int | None) -> LabelSet:
 def build_loaders(
     datasets: Mapping[str, AnyDataset], config: PretrainConfig, objective: Objective, recipe: Recipe
 ) -> dict[str, CorpusLoader]:
-    """`datasets` has `train`, and `valid` if that is a file of its own."""
+    """Build a loader per split. `datasets` has `train`, and `valid` if that is a file of its own."""
     dataset = datasets["train"]
     own_valid = dataset.about.get("held_out_documents", 0)  # A folder's val/.
     ranges = split_documents(
@@ -129,6 +132,7 @@ def build_loaders(
 def build_loader(
     source: AnyDataset, documents: range, split: str, objective: Objective, recipe: Recipe
 ) -> CorpusLoader:
+    """Build the loader of a range of documents, and try its first examples."""
     _check_ids(source, recipe)
     if isinstance(source, LegacyDataset) and source.shape not in objective.dataloader.record_shapes:
         raise InputError(f"{source.path}: its records do not fit data_processor {recipe.config.data_processor}")
@@ -149,7 +153,7 @@ def build_loader(
 
 
 def split_documents(count: int, shares: tuple[float, float, float]) -> dict[str, range]:
-    """Consecutive ranges, in file order. A split with any share gets a document, and training gets the rest."""
+    """Cut into consecutive ranges. A split with any share gets a document, and training gets the rest."""
     held_out = [max(1, round(count * share / sum(shares))) if share else 0 for share in shares[1:]]
     edges = accumulate([count - sum(held_out), *held_out], initial=0)
     splits = zip(("train", "valid", "test"), shares, pairwise(edges), strict=True)

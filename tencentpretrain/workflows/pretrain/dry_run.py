@@ -12,6 +12,7 @@ _SAMPLED_EXAMPLES = 256
 
 
 def describe_plan(plan: PretrainPlan) -> str:
+    """Spell out the settled settings, and estimate the run's size and memory."""
     with torch.device("meta"):
         model = plan.model()
     config, loader, global_batch = plan.config, plan.loaders["train"], plan.order.global_batch
@@ -24,17 +25,10 @@ def describe_plan(plan: PretrainPlan) -> str:
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     longest_batch = config.batch_tokens or batch_size * sum(stream.layout.longest for stream in sample.streams.values())
-    stage = plan.engine.zero_stage
-    width = 4 if stage is None else plan.engine.hardware.dtype(training=True).itemsize
-    optimizer = {"adamw": 8, "muon": 6}.get(plan.optim.optimizer, 0) + 4 * bool(
-        stage or width < 4
-    )  # Moments and master weights.
-    memory = {
-        "weights": width * parameters / (plan.ranks if stage == 3 else 1),
-        "gradients": width * trained / (plan.ranks if stage in (2, 3) else 1),
-        "optimizer": optimizer * trained / (plan.ranks if stage else 1),
-        "activations": longest_batch * _bytes_per_token(plan),
-    }
+    each = plan.run.engine_class.bytes_per_parameter(plan.run.engine_plan, plan.ranks)
+    memory = {name: size * (parameters if name == "weights" else trained) for name, size in each.items()}
+    memory["activations"] = longest_batch * _bytes_per_token(plan)
+    hardware = plan.run.engine_plan.hardware
     parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory.items())
     return "\n".join(
         [
@@ -42,7 +36,7 @@ def describe_plan(plan: PretrainPlan) -> str:
             f"parameters: {parameters:,} ({trained:,} trained)",
             f"tokens per update: about {sample.tokens / len(draws) * global_batch:,.0f} in {global_batch} examples",
             f"epochs: {config.total_steps / config.accumulation_steps * global_batch / len(loader):.2f}",
-            f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB per process on {plan.engine.hardware} ({parts})",
+            f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB per process on {hardware} ({parts})",
         ]
     )
 
@@ -52,10 +46,10 @@ def _bytes_per_token(plan: PretrainPlan) -> int:
     config = plan.model_config
     hidden, depth = config.hidden_size or 0, config.layers_num or 0
     per_layer = 10 * hidden + (config.feedforward_size or hidden) * (4 if config.feed_forward == "gated" else 2)
-    hardware, keys = plan.engine.hardware, plan.recipe.config.seq_length
+    hardware, keys = plan.run.engine_plan.hardware, plan.recipe.config.seq_length
     dtype = hardware.dtype(training=True)
     is_plain = hardware.device.type == "cpu" and cpu_trains_plainly(config.dropout, dtype, keys)
     if config.has_residual_attention or is_plain:
         per_layer += 2 * (config.heads_num or 0) * keys
-    values = depth * hidden + per_layer if plan.engine.tuning.recomputes else depth * per_layer
+    values = depth * hidden + per_layer if plan.run.engine_plan.tuning.recomputes else depth * per_layer
     return values * dtype.itemsize

@@ -12,7 +12,7 @@ logger = logging.getLogger(__name__)
 
 
 def choose_targets(settings: Settings, trainer: type[PretrainTrainer], dataset: str) -> tuple[str, ...]:
-    """The user's targets, if they cover the dataset's labels. `dataset` describes it for a message."""
+    """Return the user's targets, if they cover the dataset's labels. `dataset` describes it for a message."""
     if not settings.is_given("target"):
         return trainer.targets
     supplied = {term for name in trainer.targets for term in str2target[name].terms}
@@ -30,6 +30,7 @@ def choose_targets(settings: Settings, trainer: type[PretrainTrainer], dataset: 
 
 
 def check_fit(model: Model, trainer: type[PretrainTrainer], processor: str) -> None:
+    """Refuse a model whose towers, decoder or sight do not suit the objective."""
     config = model.config
     if trainer.needs_dual != (config.encoder == "dual"):
         need = "needs the dual encoder" if trainer.needs_dual else "has one input, but the dual encoder takes two"

@@ -6,25 +6,25 @@ from pathlib import Path
 
 import torch
 
-from tencentpretrain.config import ModelConfig, OptimConfig
+from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.data import FolderConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.config.settings import Settings, Source
+from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.megatron import MegatronFiles
 from tencentpretrain.data.order import Order
-from tencentpretrain.engines.choice import EngineChoice
 from tencentpretrain.errors import InputError
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
-from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.towers import choose_towers
 from tencentpretrain.loading.weights import starting_model
 from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.runtime import distributed
 from tencentpretrain.training import Job
-from tencentpretrain.training.run_files import RunFiles
 from tencentpretrain.workflows.preprocess import image_folder_dataset
 from tencentpretrain.workflows.pretrain.datasets import (
+    AnyDataset,
     arranged,
     build_loaders,
     find_labels,
@@ -33,33 +33,21 @@ from tencentpretrain.workflows.pretrain.datasets import (
 )
 from tencentpretrain.workflows.pretrain.fit import check_fit, choose_targets
 from tencentpretrain.workflows.recipe import choose_recipe, describe_tokenizers, with_image_tokenizer
-from tencentpretrain.workflows.resume import ResumeCheck, inheritable
+from tencentpretrain.workflows.resume import inheritable
+from tencentpretrain.workflows.run_setup import open_run
 
 logger = logging.getLogger(__name__)
 
 
 class PretrainPlan:
-    def __init__(self, settings: Settings, files: RunFiles, device: torch.device) -> None:
-        self.settings, self.files = settings, files
-        self.source = ModelSource(settings, settings["pretrained_model_path"], files.state, trains_adapters=True)
-        self.engine = EngineChoice(settings, device)
-        self._run = ResumeCheck(settings, files.state)
-        self.config, self.optim = settings.build(PretrainConfig), settings.build(OptimConfig)
-        self.ranks = max(distributed.size(), settings["world_size"])  # A dry run spawns none.
+    """A run with its data opened and every setting settled."""
 
-        paths = {"train": self.config.dataset_path, "valid": self.config.valid_dataset_path}
-        titles = {"train": self.config.titles_data_path}
-        if Path(self.config.dataset_path).is_dir():  # A folder does not say what it is for.
-            settings.add(Source.DATASET, {"data_processor": self.source.about.get("data_processor", "vit")}, "")
-        opened = {
-            split: image_folder_dataset(settings, path)
-            if Path(path).is_dir()
-            else open_dataset(path, titles.get(split))
-            for split, path in paths.items()
-            if path
-        }
-        if not Path(self.config.dataset_path).is_dir():
-            settings.mark_needless(options_of(FolderConfig), "the dataset is no folder of images")
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings, self.run = settings, open_run(settings, device, trains_adapters=True)
+        self.source, self.optim = self.run.source, self.run.engine_plan.optim
+        self.config = settings.build(PretrainConfig)
+        self.ranks = max(distributed.data_size(), self.run.engine_plan.parallel.world_size)  # A dry run spawns none.
+        opened = self._open_datasets()
         data = settle_data_config(settings, opened["train"])
         self.objective = str2objective[data.data_processor]
         stored_files = [*((dataset.path, dataset.about) for dataset in opened.values()), self.source.stored]
@@ -72,36 +60,37 @@ class PretrainPlan:
         self._check_lengths()
         if self.config.batch_tokens and "valid" not in self.loaders:
             settings.mark_needless(["batch_size"], "--batch_tokens fills the batches")
-        self._run.check(self.identity)
+        self.run.resume_check.check(self.identity)
         if "valid" not in self.loaders:
             settings.mark_needless(["eval_steps", "patience"], "there is no validation split")
 
     @property
     def resolved(self) -> dict[str, object]:
+        """The settings that a resumed run takes over."""
         return inheritable(self.model_config, self.recipe.config, self.optim, self.config)
 
     @property
     def identity(self) -> dict[str, object]:
+        """What a resumed run may not change, by the name that an error gives it."""
         data = {name: getattr(self.recipe.config, name) for name in self.objective.dataset.settings}
+        budget, batches = self.config.batch_tokens, self.config.accumulation_steps * self.ranks
         return {
-            "dataset": self.datasets["train"].fingerprint[:16],
-            "validation dataset": self.datasets["valid"].fingerprint[:16] if "valid" in self.datasets else None,
-            "split": [len(loader.documents) for loader in self.loaders.values()],
+            "dataset": self.loaders["train"].fingerprint[:16],
+            "validation dataset": self.loaders["valid"].fingerprint[:16] if "valid" in self.datasets else None,
+            "split": [loader.documents_num for loader in self.loaders.values()],
             "data_processor": self.recipe.config.data_processor,
             "seq_length": self.recipe.config.seq_length,
             **data,
-            "batch_tokens and batches per update": self.config.batch_tokens
-            and [self.config.batch_tokens, self.config.accumulation_steps * self.ranks],
-            **self._run.of(self.order, self.optim, self.model_config),
+            "batch_tokens and batches per update": [budget, batches] if budget else None,
+            **self.run.resume_check.of(self.order, self.optim, self.model_config),
         }
 
     def model(self) -> Model:
-        """With its starting weights. Under torch.device("meta") this checks them and allocates nothing."""
+        """Build the model with its starting weights. On the meta device this checks them and allocates nothing."""
         labels = self.recipe.labels
         relabelled = labels is not None and self.source.about.get("labels", labels.names) != labels.names
-        model = starting_model(
-            self.source, self.model_config, self.config.seed, self.config.deep_init, ["cls"] * relabelled
-        )
+        fresh_heads = ["cls"] if relabelled else []
+        model = starting_model(self.source, self.model_config, self.config.seed, self.config.deep_init, fresh_heads)
         check_fit(model, self.objective.trainer, self.recipe.config.data_processor)
         if self.model_config.use_lora and self.source.checkpoint is None:
             logger.warning("LoRA without --pretrained_model_path adapts a random model, which is not saved")
@@ -109,8 +98,9 @@ class PretrainPlan:
         return model
 
     def job(self) -> Job:
+        """Start the engine, and return all that the Trainer needs."""
         config, recipe = self.config, self.recipe
-        engine = self.engine.start(self.model, self.optim, pretraining=True)
+        engine = self.run.engine_class(self.run.engine_plan, self.model, pretraining=True)
         about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor} | self.source.base
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names
@@ -121,7 +111,7 @@ class PretrainPlan:
             config=config,
             optim=self.optim,
             engine=engine,
-            files=self.files,
+            files=self.run.files,
             order=self.order,
             total_steps=config.total_steps,
             loaders=self.loaders,
@@ -132,33 +122,47 @@ class PretrainPlan:
             batch_tokens=config.batch_tokens,
         )
 
+    def _open_datasets(self) -> dict[str, AnyDataset | MegatronFiles]:
+        def opened(path: str, titles: str | None = None) -> AnyDataset | MegatronFiles:
+            return image_folder_dataset(self.settings, path) if Path(path).is_dir() else open_dataset(path, titles)
+
+        if Path(self.config.dataset_path).is_dir():  # A folder does not say what it is for.
+            self.settings.add(Source.DATASET, {"data_processor": self.source.about.get("data_processor", "vit")}, "")
+        datasets = {"train": opened(self.config.dataset_path, self.config.titles_data_path)}
+        if self.config.valid_dataset_path:
+            datasets["valid"] = opened(self.config.valid_dataset_path)
+        if not Path(self.config.dataset_path).is_dir():
+            self.settings.mark_needless(options_of(FolderConfig), "the dataset is no folder of images")
+        return datasets
+
     def _settle_model(self) -> ModelConfig:
         """Also tells the recipe what the loaders need to know of the model."""
-        settings, recipe, trainer = self.settings, self.recipe, self.objective.trainer
-        dataset, processor = self.datasets["train"], recipe.config.data_processor
+        settings, builder, trainer = self.settings, self.objective.dataset, self.objective.trainer
+        dataset, processor = self.datasets["train"], self.recipe.config.data_processor
         targets = choose_targets(settings, trainer, f"{dataset.path}, made with data_processor {processor},")
-        settings.mark_needless(["prefix_lm_loss"] * (not trainer.honours_prefix_lm_loss), "only llm_sft uses it")
-        labels = None
-        if "label" in self.objective.dataset.format.columns:
-            is_stated = settings.is_given("labels_num") or self.files.state is not None
-            if settings["classes_fraction"] < 1 and Path(self.config.dataset_path).is_dir():
-                is_stated = False
-                settings.mark_needless(["labels_num"], "the head has the classes that --classes_fraction keeps")
-            labels = find_labels(dataset, settings["labels_num"] if is_stated else None)
-        elif targets == trainer.targets:
-            unused = ["labels_num", *["pooling"] * (not trainer.needs_dual)]
+        if not trainer.honours_prefix_lm_loss:
+            settings.mark_needless(["prefix_lm_loss"], "only llm_sft uses it")
+        labels = self._find_labels() if "label" in builder.format.columns else None
+        if labels is None and targets == trainer.targets:
+            unused = ["labels_num"] if trainer.needs_dual else ["labels_num", "pooling"]
             settings.mark_needless(unused, f"data_processor {processor} has no class labels")
-        recipe, decided = with_image_tokenizer(recipe, self.objective.dataset, self.source)
-        tgt_tokenizer = recipe.tgt_tokenizer if self.objective.dataset.has_target_tokenizer else None
-        decided |= ({"labels_num": len(labels)} if labels else {}) | (
-            choose_towers(self.source) if trainer.needs_dual and len(trainer.reads) == 1 else {}
-        )
+        recipe, decided = with_image_tokenizer(self.recipe, builder, self.source)
+        if labels:
+            decided["labels_num"] = len(labels)
+        if trainer.needs_dual and len(trainer.reads) == 1:
+            decided |= choose_towers(self.source)
+        tgt_tokenizer = recipe.tgt_tokenizer if builder.has_target_tokenizer else None
         config = settle_model_config(self.source, recipe.tokenizer, tgt_tokenizer, target=targets, **decided)
         check_inputs(config, trainer.reads, f"data_processor {processor}")
-        self.recipe = dataclasses.replace(
-            recipe, prefix_lm_loss=settings["prefix_lm_loss"], labels=labels, model=config
-        )
+        self.recipe = dataclasses.replace(recipe, prefix_lm_loss=config.prefix_lm_loss, labels=labels, model=config)
         return config
+
+    def _find_labels(self) -> LabelSet:
+        is_stated = self.settings.is_given("labels_num") or self.run.files.state is not None
+        if self.settings.build(FolderConfig).classes_fraction < 1 and Path(self.config.dataset_path).is_dir():
+            is_stated = False
+            self.settings.mark_needless(["labels_num"], "the head has the classes that --classes_fraction keeps")
+        return find_labels(self.datasets["train"], self.settings["labels_num"] if is_stated else None)
 
     def _check_lengths(self) -> None:
         if self.config.batch_tokens and self.objective.dataloader.compares_examples:

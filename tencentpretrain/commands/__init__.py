@@ -1,0 +1,35 @@
+"""Every command, declared once. Each imports its work only when it runs, which keeps `--help` instant."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tencentpretrain.commands import convert, generate, inspect, predict, retrieve, tasks, train  # noqa: F401
+from tencentpretrain.commands.table import COMMANDS, Command
+from tencentpretrain.config.inactive import InactiveEngineConfig
+from tencentpretrain.config.options import options_of
+from tencentpretrain.config.run import ProcessConfig
+from tencentpretrain.config.settings import Settings
+from tencentpretrain.runtime.logs import logging_to
+from tencentpretrain.runtime.place import launcher_place
+from tencentpretrain.runtime.plugins import import_plugins
+
+__all__ = ["COMMANDS", "Command", "execute"]
+
+# The original has twins of some scripts for DeepSpeed.
+for _name in ("finetune classifier", "finetune classifier_mt"):
+    COMMANDS[f"{_name}_deepspeed"] = COMMANDS[_name]._replace(
+        summary=f"The same as {_name} --deepspeed.", group="Twins", implied={"deepspeed": True}
+    )
+for _name in ("infer classifier", "infer classifier_mt", "generate_lm", "generate_seq2seq"):
+    COMMANDS[f"{_name}_deepspeed"] = COMMANDS[_name]._replace(
+        summary=f"The same as {_name}.", group="Twins", kinds=(*COMMANDS[_name].kinds, InactiveEngineConfig)
+    )
+
+
+def execute(command: Command, typed: Mapping[str, Any]) -> Any:
+    """Run a command with these flags or keywords, and return the result of its work."""
+    process = ProcessConfig(**{name: typed[name] for name in options_of(ProcessConfig) if name in typed})
+    place = launcher_place()
+    with logging_to(process, place.rank if place else 0):
+        import_plugins(process.plugins)
+        return command.work(Settings(command.kinds, {**command.implied, **typed}))

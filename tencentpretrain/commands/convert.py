@@ -1,0 +1,61 @@
+"""Commands that make one stored model from another."""
+
+from tencentpretrain.commands.table import command
+from tencentpretrain.config import groups, run, tools
+from tencentpretrain.config.settings import Settings
+
+
+@command(tools.ConvertConfig)
+def convert_from_huggingface(settings: Settings) -> None:
+    """Save a Hugging Face model as a checkpoint."""
+    from tencentpretrain.tools import convert
+
+    convert.convert_from_huggingface(settings)
+
+
+@command(tools.ConvertConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
+def convert_to_huggingface(settings: Settings) -> None:
+    """Save a checkpoint as a Hugging Face folder."""
+    from tencentpretrain.tools import convert
+
+    convert.convert_to_huggingface(settings)
+
+
+@command(tools.MergeConfig)
+def merge_lora(settings: Settings) -> None:
+    """Fold a LoRA adapter into its base."""
+    from tencentpretrain.tools import convert
+
+    convert.merge_lora(settings)
+
+
+@command(tools.AverageConfig)
+def average_models(settings: Settings) -> None:
+    """Average checkpoints."""
+    from tencentpretrain.tools import convert
+
+    convert.average_models(settings)
+
+
+@command(tools.ConvertConfig, tools.BlocksConfig, is_minor=True)
+def convert_model_into_blocks(settings: Settings) -> None:
+    """Cut a checkpoint into shards."""
+    from tencentpretrain.tools import convert
+
+    convert.convert_model_into_blocks(settings)
+
+
+@command(tools.RenameConfig, is_minor=True)
+def convert_tencentpretrain_from_old_to_new(settings: Settings) -> None:
+    """Rename UER-py's keys."""
+    from tencentpretrain.tools.convert import copy_checkpoint
+
+    copy_checkpoint(settings)
+
+
+@command(tools.AdaptVocabConfig, is_minor=True)
+def dynamic_vocab_adapter(settings: Settings) -> None:
+    """Move a model to another vocabulary."""
+    from tencentpretrain.tools import words
+
+    words.dynamic_vocab_adapter(settings)

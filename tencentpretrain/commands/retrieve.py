@@ -1,0 +1,29 @@
+"""Commands that index and search passages."""
+
+from tencentpretrain.commands.table import command
+from tencentpretrain.config import groups, retrieval
+from tencentpretrain.config.settings import Settings
+
+
+@command(retrieval.IndexConfig, *groups.RETRIEVER)
+def build_index(settings: Settings) -> None:
+    """Encode passages into an index."""
+    from tencentpretrain.retrieval import indexing
+
+    indexing.build_index(settings)
+
+
+@command(retrieval.QueryConfig, retrieval.LookupConfig, *groups.RETRIEVER)
+def search(settings: Settings) -> None:
+    """Find the passages that answer queries."""
+    from tencentpretrain.retrieval import search
+
+    search.search(settings)
+
+
+@command(retrieval.QuestionsConfig, *groups.RETRIEVER)
+def evaluate_retriever(settings: Settings) -> None:
+    """Score a retriever on questions, beside BM25."""
+    from tencentpretrain.retrieval import evaluate
+
+    evaluate.evaluate_retriever(settings)

@@ -1,0 +1,55 @@
+"""Commands that lead from a corpus to a pre-trained model."""
+
+from pathlib import Path
+
+from tencentpretrain.commands.table import command
+from tencentpretrain.config import groups, run, tasks, tools
+from tencentpretrain.config.settings import Settings
+
+
+@command(*groups.BUILD_VOCAB)
+def build_vocab(settings: Settings) -> None:
+    """Build a vocabulary from a corpus."""
+    from tencentpretrain.tools.vocabularies import build_vocabulary
+
+    build_vocabulary(settings)
+
+
+@command(*groups.PREPROCESS)
+def preprocess(settings: Settings) -> None:
+    """Turn a corpus into a dataset."""
+    from tencentpretrain.workflows import preprocess
+
+    preprocess.preprocess(settings)
+
+
+@command(*groups.PRETRAIN)
+def pretrain(settings: Settings) -> Path:
+    """Pre-train a model on a dataset."""
+    from tencentpretrain.workflows.pretrain import train_and_validate
+
+    return train_and_validate(settings)
+
+
+@command(run.DemoConfig)
+def demo(settings: Settings) -> None:
+    """Pre-train a tiny model on Python's own documentation."""
+    from tencentpretrain.tools.demo import run_demo
+
+    run_demo(settings)
+
+
+@command(tasks.TrainImageTokenizerConfig, *groups.TUNING, is_minor=True)
+def train_image_tokenizer(settings: Settings) -> None:
+    """Train a small image tokenizer for beit and dalle."""
+    from tencentpretrain.workflows.finetune import finetune
+
+    finetune("image_tokenizer", settings)
+
+
+@command(tools.LibriSpeechConfig, is_minor=True)
+def prepare_librispeech_data(settings: Settings) -> None:
+    """List LibriSpeech's recordings in a table."""
+    from tencentpretrain.tools import librispeech
+
+    librispeech.prepare_librispeech_data(settings)
