@@ -23,7 +23,7 @@ LOAD += " --pretrained_model_path"
 def base(space):
     space.dataset("bert")
     space.config()
-    # The first update's rate is 0, so with the default seed a run that loaded nothing would have these weights too.
+    # The first update's rate is 0, so with the default seed a run from scratch would have these weights too.
     space.run("pretrain --config_path config.json --output_model_path base --total_steps 1 --seed 1")
     return space.weights("base-1")
 

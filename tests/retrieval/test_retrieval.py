@@ -301,7 +301,7 @@ def test_a_damaged_index_is_an_error_or_unharmed(space, place, truncates):
 def test_both_towers_start_from_one_bert(space, flags):
     space.run(f"{PREPROCESS} --corpus_path evidence.tsv --data_processor mlm --dataset_path mlm.pt")
     space.config("bert/tiny", "bert.json", target="mlm")
-    # Another seed, or a tower that loaded nothing could draw the same weights.
+    # Another seed, or a tower made from scratch could draw the same weights.
     space.run(
         "pretrain --config_path bert.json --dataset_path mlm.pt --output_model_path bert --total_steps 1 --seed 1"
     )
