@@ -11,11 +11,12 @@ MODELS_FOLDER = _PACKAGE / "models" if (_PACKAGE / "models").is_dir() else _PACK
 
 
 def bundled_configs() -> dict[str, Path]:
-    """By name: `bert/mini` for models/bert/mini_config.json, `gpt2` for models/gpt2/config.json."""
+    """Return them by name: `bert/mini` for models/bert/mini_config.json, `gpt2` for models/gpt2/config.json."""
     return {_name(path.relative_to(MODELS_FOLDER)): path for path in sorted(MODELS_FOLDER.glob("*/*config.json"))}
 
 
 def find_config(path_or_name: str) -> Path:
+    """Return the file at this path, or else the bundled config of this name."""
     path = Path(path_or_name)
     if path.is_file():
         return path
