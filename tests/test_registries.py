@@ -36,6 +36,7 @@ print(json.dumps([before, list(registry)]))
         ("decoders", "str2decoder", "transformer"),
         ("targets", "str2target", "vq"),
         ("layers.feed_forward", "str2feed_forward", "gated"),
+        ("engines", "str2engine", "deepspeed"),
         ("optim", "str2optimizer", "muon"),
         ("optim", "str2scheduler", "wsd"),
         ("objectives", "str2objective", "s2t"),

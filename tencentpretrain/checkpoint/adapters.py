@@ -1,9 +1,8 @@
 """A LoRA adapter and the model that it adapts."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers
 from tencentpretrain.checkpoint.weights import Checkpoint, fingerprint_of, read_checkpoint
 from tencentpretrain.errors import InputError
@@ -68,9 +67,10 @@ def with_adapter(base: Checkpoint, adapter: Checkpoint, alpha: int | None) -> Ch
     return Checkpoint(adapter.path, tensors, _about(base.about, adapter.about, is_merged=alpha is not None))
 
 
-def _about(base: Mapping[str, Any], adapter: Mapping[str, Any], is_merged: bool) -> dict[str, Any]:
+def _about(base: CheckpointAbout, adapter: CheckpointAbout, is_merged: bool) -> CheckpointAbout:
     own = "task" in adapter or not base or adapter.get("config", {}).get("encoder") == "dual"
-    about = dict(adapter if own else base)
+    about = (adapter if own else base).copy()
     if is_merged and "config" in about:
         about["config"] = about["config"] | {"use_lora": False}
-    return {key: value for key, value in about.items() if key != "base"}
+    about.pop("base", None)
+    return about

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.keys import list_names
 from tencentpretrain.checkpoint.taming import read_taming
 from tencentpretrain.checkpoint.torch_file import read_tensors
@@ -65,7 +66,7 @@ class ImageTokenizer:
             )
         return height // self.stride, width // self.stride
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         """Return what a checkpoint records of this tokenizer: where its files are, and its fingerprint."""
         model = absolute_name(self.path)
         config = absolute_name(self.config_path) if self.config_path else self.config_path

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.torch_file import check_version, read_torch_file, write_torch_file
 from tencentpretrain.errors import InputError
 
@@ -40,7 +41,7 @@ class State:
     settings: Mapping[str, Any]
     identity: Mapping[str, Any]
     """What must not change on resuming, by the name that an error gives it."""
-    about: Mapping[str, Any]
+    about: CheckpointAbout
     weights: Mapping[str, Any]
     engine: Mapping[str, Any]
     window: Mapping[str, Any]

@@ -6,10 +6,10 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.huggingface.reading import read_model
 from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, modern_name, stored_tensors
 from tencentpretrain.checkpoint.torch_file import check_version, read_tensors, shard_paths, write_torch_file
@@ -30,8 +30,7 @@ class Checkpoint:
 
     path: Path
     tensors: Mapping[str, Tensor]
-    about: Mapping[str, Any]
-    """Holds the config, tokenizer, task and labels. It is empty in the original's files."""
+    about: CheckpointAbout
 
     @property
     def is_adapter(self) -> bool:
@@ -41,7 +40,7 @@ class Checkpoint:
 
 
 def save_checkpoint(
-    path: str | Path, model: Model, about: Mapping[str, Any], values: Mapping[Tensor, Tensor] | None = None
+    path: str | Path, model: Model, about: CheckpointAbout, values: Mapping[Tensor, Tensor] | None = None
 ) -> None:
     """Save the model with its config. Of a LoRA model, only what it trains is saved."""
     own, is_whole = stored_tensors(model), not model.config.use_lora
@@ -49,7 +48,7 @@ def save_checkpoint(
     write_checkpoint(path, kept, {**about, "config": model.config.to_dict()})
 
 
-def write_checkpoint(path: str | Path, tensors: Mapping[str, Tensor], about: Mapping[str, Any]) -> None:
+def write_checkpoint(path: str | Path, tensors: Mapping[str, Tensor], about: CheckpointAbout) -> None:
     """Write the tensors as a flat state dict that carries `about` as its metadata."""
     content = OrderedDict(tensors)
     if about:
@@ -109,7 +108,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     index = Path(path, _SHARD_INDEX)
     if is_huggingface(path) and not index.is_file():
         return Checkpoint(Path(path), *read_model(path))
-    path, about = Path(path), {}
+    path, about = Path(path), CheckpointAbout()
     if path.is_dir() and not index.is_file():
         raise InputError(f"{path}: is a folder without {_SHARD_INDEX} or a config.json, so it holds no model")
     tensors: dict[str, Tensor] = {}

@@ -20,6 +20,7 @@ from typing import IO, Any, NoReturn, cast
 
 from tqdm import tqdm
 
+from tencentpretrain.data.store import DatasetAbout
 from tencentpretrain.errors import InputError
 
 Record = tuple[Any, ...]
@@ -40,7 +41,7 @@ class LegacyDataset:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.about: dict[str, Any] = {}  # The file says nothing about itself.
+        self.about: DatasetAbout = {}  # The file says nothing about itself.
         self.largest_ids = [-1, -1]  # Of the first and the second X.
         self.numbers: set[int] = set()  # The values of the n field.
         self._offsets = array("Q", [0])

@@ -10,13 +10,13 @@ import struct
 from array import array
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from tencentpretrain.batch import Ints
 from tencentpretrain.data.columns import Numbers
-from tencentpretrain.data.store import Dataset
+from tencentpretrain.data.store import Dataset, DatasetAbout
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import check_file
 
@@ -101,7 +101,7 @@ class MegatronFiles:
 
     def __init__(self, index: Path, titles: str | None) -> None:
         self.path, self.text, self._titles_name = index, IndexedFile(index), titles
-        self.about: dict[str, Any] = {}  # The files say nothing about themselves.
+        self.about: DatasetAbout = {}  # The files say nothing about themselves.
         self.titles: IndexedFile | None = None
         self.documents = np.flatnonzero(np.diff(np.append(0, self.text.sizes.cumsum())[self.text.bounds]))
         """The numbers of those that are not empty."""

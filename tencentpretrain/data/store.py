@@ -1,16 +1,27 @@
 """The dataset file: documents of examples of items of tokens, memory-mapped. docs/formats.md has the layout."""
 
 import bisect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypedDict, cast
 
 from tencentpretrain.batch import Ints
 from tencentpretrain.data.columns import ColumnsWriter, ColumnWriter, Format, Numbers, open_columns
 
 DATASET = Format("dataset", b"\x89TPDATA\n", 1, "copy or preprocess it again")
 _COLUMNS = ("tokens", "items", "examples", "documents")
+
+
+class DatasetAbout(TypedDict, total=False):
+    """What a dataset's header says about it. The original's and Megatron's files say nothing."""
+
+    settings: dict[str, Any]  # A DataConfig.
+    tokenizer: dict[str, Any]
+    tgt_tokenizer: dict[str, Any]
+    labels: list[str]
+    directory: str  # The paths of images and recordings start there.
+    held_out_documents: int  # The last ones, from a folder's val/.
 
 
 class DatasetWriter(ColumnsWriter):
@@ -33,7 +44,7 @@ class DatasetWriter(ColumnsWriter):
             self._items.extend((len(self.tokens),))
         self._examples.extend((len(self._items) - 1,))
 
-    def write(self, file: BinaryIO, documents: ColumnWriter, about: Mapping[str, Any]) -> None:
+    def write(self, file: BinaryIO, documents: ColumnWriter, about: DatasetAbout) -> None:
         """Write the file. `documents` holds offsets into the examples; `about` goes into the header."""
         self._examples.is_rising = documents.is_rising = True  # Not the items, which may be empty.
         columns = self.tokens, self._items, self._examples, documents
@@ -50,7 +61,8 @@ class Dataset:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.about, columns, self.fingerprint = open_columns(path, DATASET, _COLUMNS)
+        about, columns, self.fingerprint = open_columns(path, DATASET, _COLUMNS)
+        self.about = cast(DatasetAbout, about)
         self.tokens, self.items, self.examples, self.documents = (columns[name] for name in _COLUMNS)
 
     @property

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tencentpretrain.checkpoint import Checkpoint
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.adapters import describe_base, read_with_adapter, with_adapter
 from tencentpretrain.checkpoint.state import State
 from tencentpretrain.config import ModelConfig
@@ -87,12 +88,12 @@ class ModelSource:
         return checkpoint
 
     @property
-    def base(self) -> dict[str, Any]:
+    def base(self) -> CheckpointAbout:
         """What a run's checkpoints record, if they are adapters."""
         return {"base": self._base} if self._base else {}
 
     @property
-    def about(self) -> Mapping[str, Any]:
+    def about(self) -> CheckpointAbout:
         """What the stored file says about itself; empty for the original's files."""
         return self.checkpoint.about if self.checkpoint else {}
 

@@ -7,6 +7,8 @@ from types import FrameType
 
 
 class StopRequest(contextlib.ExitStack):
+    """Notes SIGTERM and SIGINT for the duration, so that the work can stop where it is safe."""
+
     def __init__(self) -> None:
         super().__init__()
         self.signal_number = 0

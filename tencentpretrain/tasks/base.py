@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.config.run import FinetuneConfig
@@ -187,7 +188,7 @@ class Task(ABC):
         if (stored := self.source.about.get("task", self.name)) != self.name:
             raise InputError(f"{self.source.stored[0]}: is a model for {stored}, not for {self.name}")
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         """Return what a checkpoint must record for `restore`."""
         settings = {"seq_length": self.seq_length}
         return {"tokenizer": self.tokenizer.to_dict(), "task": self.name, "columns": self.columns, "settings": settings}

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tasks import SoftTargetsConfig
 from tencentpretrain.data.example import Answers, Example
@@ -66,9 +67,9 @@ class ClassifierTask(Task):
         self.labels = LabelSet(about["labels"]) if "labels" in about else LabelSet.numbered(len(head))
         self._check_labels_num(path)
 
-    def about(self) -> dict[str, Any]:
-        kind = {"problem_type": self.problem_type} if self.problem_type else {}
-        return super().about() | {"labels": self.labels.names} | kind
+    def about(self) -> CheckpointAbout:
+        about = super().about() | {"labels": self.labels.names}
+        return about | {"problem_type": self.problem_type} if self.problem_type else about
 
     def model_config(self, **decided: Any) -> ModelConfig:
         if not self.has_general_head:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config.tasks import WindowsConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.records import read_records, squad_questions
@@ -67,7 +68,7 @@ class CmrcTask(Task):
                 cells = {"id": name, "question": one.question, "context": one.context, "answers": one.answers}
                 yield TableRow(one.place, cells)
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         about = super().about()
         about["settings"]["doc_stride"] = self.group(WindowsConfig).doc_stride
         return about

@@ -13,6 +13,7 @@ from torch import nn
 from tencentpretrain.batch import Batch
 from tencentpretrain.batch.metrics import Metrics
 from tencentpretrain.checkpoint import load_weights
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.tasks import TrainImageTokenizerConfig
@@ -42,7 +43,7 @@ class ImageTokenizerTask(Task):
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         return self.rows(path, tally)
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         return {"task": self.name, "vq_arguments": vq_arguments(self.config)}
 
     def model_config(self, **decided: Any) -> ModelConfig:

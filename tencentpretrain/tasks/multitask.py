@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tasks import MultitaskConfig
 from tencentpretrain.data.example import Answers, Example
@@ -52,7 +53,7 @@ class MultitaskTask(Task):
         names = self.source.about.get("labels")
         self.labels = list(map(LabelSet, names)) if names else list(map(LabelSet.numbered, counts))
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         return super().about() | {"labels": [labels.names for labels in self.labels]}
 
     def model_config(self, **decided: Any) -> ModelConfig:

@@ -12,6 +12,7 @@ from torch import nn
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.settings import Source
 from tencentpretrain.config.tasks import TagsConfig
@@ -80,7 +81,7 @@ class NerTask(Task):
             raise InputError(f"{path}: has {'a' if has_crf else 'no'} CRF, at odds with {asked}")
         self.settings.add(Source.DERIVED, {"crf_target": has_crf}, path)
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         return super().about() | {"labels": self.tags, "is_strict_bio": self._is_strict}
 
     def model_config(self, **decided: Any) -> ModelConfig:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config.bundled import MODELS_FOLDER
 from tencentpretrain.config.tasks import PromptConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
@@ -57,7 +58,7 @@ class PromptTask(ClassifierTask):
     def restore(self) -> None:
         """Check nothing, since a model that was only pre-trained answers too."""
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         return super().about() | {"prompt": self._prompt}
 
     def encode(self, cells: Cells, tally: Tally) -> Item:

@@ -10,6 +10,7 @@ from torch import nn
 
 from tencentpretrain.batch import Batch, Terms
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config.settings import Source
 from tencentpretrain.config.tasks import SimcseConfig
 from tencentpretrain.data.example import Answers, Example
@@ -51,7 +52,7 @@ class SimcseTask(Task):
         elif not self.source.described.dropout:
             raise InputError(f"{tables['train'].name}: has no text_b, and without dropout a text equals itself")
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         sentence = {"pooling": self.config.pooling, "normalize": False, "seq_length": self.seq_length}
         return super().about() | {"sentence": sentence}
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tasks import TextToTextConfig
 from tencentpretrain.config.tools import SamplingConfig
@@ -45,7 +46,7 @@ class TextToTextTask(Task):
     def restore(self) -> None:
         """Check nothing, since a model that was only pre-trained writes too."""
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         about = super().about()
         about["settings"]["tgt_seq_length"] = self.tgt_seq_length
         return about | ({} if self.tgt_tokenizer is self.tokenizer else {"tgt_tokenizer": self.tgt_tokenizer.to_dict()})

@@ -97,7 +97,7 @@ def _whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoi
         table = next((one for name, one in tensors.items() if ".word.embedding" in name), ())
         config = settings.build(ModelConfig, **decided, vocab_size=len(table))
     if "sentence" in source.about and settings.is_given("pooling"):
-        about = {**source.about, "sentence": source.about["sentence"] | {"pooling": config.pooling}}
+        about = source.about | {"sentence": source.about["sentence"] | {"pooling": config.pooling}}
         checkpoint = dataclasses.replace(checkpoint, about=about)
     elif not {"classifier", "cls"} & set(config.target):
         settings.mark_needless(["pooling"], "the model has no head that pools")
@@ -119,8 +119,8 @@ def _shared_tower(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpo
     tower = Model(dataclasses.replace(side, target=()), embedding, encoder, None, None, {})
     projection = both.get_submodule("target.ict.query_projection").state_dict(prefix=f"{DENSE}.")
     sentence = {"pooling": side.pooling, "normalize": bool(config.retriever_temperature), "similarity": "dot"}
-    about = {"sentence": sentence | source.about.get("settings", {})}
-    return tower, tokenizer, Checkpoint(Path(str(path)), projection, about)
+    sentence |= source.about.get("settings", {})
+    return tower, tokenizer, Checkpoint(Path(str(path)), projection, {"sentence": sentence})
 
 
 def _stored_heads(checkpoint: Checkpoint, targets: Sequence[str]) -> tuple[str, ...]:

@@ -83,7 +83,7 @@ def dynamic_vocab_adapter(settings: Settings) -> None:
     config = settings.build(AdaptVocabConfig)
     check_output(config.new_model_path, settings.inputs_besides("new_model_path"))
     checkpoint = read_checkpoint(config.old_model_path)
-    about = dict(checkpoint.about)
+    about = checkpoint.about.copy()
     old = restore_tokenizer(about["tokenizer"], checkpoint.path) if "tokenizer" in about else None
     stored_tokens = old.tokens if old else ()
     old_tokens = read_tokens(config.old_vocab_path) if config.old_vocab_path else stored_tokens

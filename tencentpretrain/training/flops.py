@@ -16,6 +16,8 @@ from tencentpretrain.runtime.distributed import full_shape
 
 
 class FlopCounter:
+    """Estimates the operations of one model's training step on a batch."""
+
     def __init__(self, model: Model) -> None:
         sides = model.encoder.children() if model.config.encoder == "dual" else ()
         stacks = {"src": model.encoder, "tgt": model.decoder, **{f"src_{at}": one for at, one in enumerate(sides)}}

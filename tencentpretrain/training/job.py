@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import OptimConfig, RunConfig
 from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.order import Order
@@ -22,7 +23,7 @@ class Job:
     order: Order
     total_steps: int
     loaders: Mapping[str, DataLoader]  # By split: train and, if there are any, the validation split and test.
-    about: Mapping[str, Any]  # Rides in the checkpoints.
+    about: CheckpointAbout  # Rides in the checkpoints.
     settings: Mapping[str, Any]  # Ride in the state.
     identity: Mapping[str, Any]
     keep_checkpoints: int = 0

@@ -21,7 +21,7 @@ from tencentpretrain.data.columns import ColumnWriter
 from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.data.media.corpus import MediaCorpus
 from tencentpretrain.data.source import RowSource
-from tencentpretrain.data.store import Dataset, DatasetWriter
+from tencentpretrain.data.store import Dataset, DatasetAbout, DatasetWriter
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.data.workers import map_corpus
 from tencentpretrain.errors import InputError
@@ -98,10 +98,8 @@ def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:
         documents, held_out = _write_examples(builder, _lines(builder, blocks), corpus, writer)
         _check_yield(builder, corpus, writer, len(documents) - 1)
         used = ("data_processor", "seq_length", *builder.settings)
-        about: dict[str, object] = {
-            "settings": {name: getattr(builder.config, name) for name in used},
-            **describe_tokenizers(builder.recipe),
-        }
+        about: DatasetAbout = {"settings": {name: getattr(builder.config, name) for name in used}}
+        about.update(describe_tokenizers(builder.recipe))
         if builder.format.has_media:
             about |= {"directory": str(Path.cwd()), "held_out_documents": held_out}
         if builder.labels:

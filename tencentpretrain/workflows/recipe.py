@@ -40,12 +40,12 @@ def choose_recipe(
     return recipe
 
 
-def describe_tokenizers(recipe: Recipe) -> dict[str, Any]:
-    """Return the tokenizers as datasets and checkpoints carry them."""
+def describe_tokenizers(recipe: Recipe) -> Any:
+    """Return the tokenizers as both DatasetAbout and CheckpointAbout carry them."""
     about = {"tokenizer": recipe.tokenizer.to_dict()}
     if recipe.tgt_tokenizer is not recipe.tokenizer:
         about["tgt_tokenizer"] = recipe.tgt_tokenizer.to_dict()
-    return about | (recipe.image_tokenizer.about() if recipe.image_tokenizer else {})
+    return about | recipe.image_tokenizer.about() if recipe.image_tokenizer else about
 
 
 def with_image_tokenizer(

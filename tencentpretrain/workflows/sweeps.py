@@ -7,11 +7,12 @@ import logging
 import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config.run import FinetuneConfig, RunConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tasks import FoldsConfig, GridConfig, PredictFoldsConfig
@@ -69,7 +70,7 @@ class _FoldTask(_LastModelTask):
     def learn(self, tables: dict[str, Table]) -> None:
         super().learn({"train": self._whole})
 
-    def about(self) -> dict[str, Any]:
+    def about(self) -> CheckpointAbout:
         about = super().about()
         about["settings"]["folds_num"] = self.group(FoldsConfig).folds_num
         return about

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import Family, Link, Rule
 from tencentpretrain.checkpoint.huggingface.preprocessing import read_preprocessing
@@ -35,7 +36,7 @@ _NOT_WEIGHTS = re.compile(
 )
 
 
-def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
+def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
     """Return a model's tensors under our names, and what one of our checkpoints would say about itself."""
     folder = fetch(name)
     raw = read_object(folder / "config.json")
@@ -56,7 +57,7 @@ def read_model(name: str | Path) -> tuple[Tensors, dict[str, Any]]:
         tensors, is_tied = _convert(family, config, theirs, prefix, getattr(their_config, "tie_word_embeddings", False))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-    about: dict[str, Any] = {"config": config.to_dict() | {"tie_weights": is_tied}}
+    about: CheckpointAbout = {"config": config.to_dict() | {"tie_weights": is_tied}}
     if set(targets) & set(_TASKS):
         about["task"] = targets[0]
     if labels:

@@ -2,13 +2,12 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import Family, Values
 from tencentpretrain.checkpoint.huggingface.preprocessing import PREPROCESSING, PREPROCESSOR_FILE, preprocessor_config
@@ -175,7 +174,7 @@ def _pooler(family: Family, config: ModelConfig, checkpoint: Checkpoint) -> dict
     return {name: checkpoint.tensors.get(name, tensor).float() for name, tensor in plain.items()}
 
 
-def _labels(config: ModelConfig, about: Mapping[str, Any]) -> Values:
+def _labels(config: ModelConfig, about: CheckpointAbout) -> Values:
     if not {"classifier", "ner"} & set(config.target):
         return {}
     names = about.get("labels") or list(map(str, range(config.require("labels_num"))))

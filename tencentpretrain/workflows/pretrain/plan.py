@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.data import FolderConfig
 from tencentpretrain.config.options import options_of
@@ -101,7 +102,8 @@ class PretrainPlan:
         """Start the engine, and return all that the Trainer needs."""
         config, recipe = self.config, self.recipe
         engine = self.run.engine_class(self.run.engine_plan, self.model, pretraining=True)
-        about = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor} | self.source.base
+        about: CheckpointAbout = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
+        about |= self.source.base
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names
         # Such a model is used as it is, and its later positions are untrained.

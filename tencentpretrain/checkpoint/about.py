@@ -1,0 +1,25 @@
+"""What a checkpoint says about itself. On disk it is a plain dict; the original's files have none."""
+
+from typing import Any, TypedDict
+
+
+class CheckpointAbout(TypedDict, total=False):
+    """Everything besides the weights that using a model needs."""
+
+    version: int
+    config: dict[str, Any]  # A ModelConfig.
+    settings: dict[str, Any]  # Other settings that the model was trained for, such as seq_length.
+    tokenizer: dict[str, Any]
+    tgt_tokenizer: dict[str, Any]
+    vqgan: dict[str, Any]  # Where the image tokenizer is, and its fingerprint.
+    vq_arguments: dict[str, Any]  # The model is itself an image tokenizer.
+    base: dict[str, str]  # An adapter's base: its path and fingerprint.
+    data_processor: str
+    task: str
+    labels: list[Any]  # Names; for several tasks, a list of names for each.
+    problem_type: str
+    columns: dict[str, bool] | None  # The input columns, and whether every training row had each.
+    prompt: dict[str, Any]
+    is_strict_bio: bool
+    sentence: dict[str, Any]  # How it pools a text into a vector.
+    lacks_sentence_modules: bool
