@@ -6,7 +6,7 @@ Shapes are noted as: T real tokens, B sequences, L the longest of them, D any wi
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -184,6 +184,7 @@ class LossTerm(NamedTuple):
 
 
 Terms = dict[str, LossTerm]
+Metrics = dict[str, Any]  # Numbers, but for a classifier's confusion matrix.
 
 
 def add_terms(sums: Terms, terms: Terms) -> Terms:
@@ -193,3 +194,14 @@ def add_terms(sums: Terms, terms: Terms) -> Terms:
         total, count, correct = sums.get(name, (0, 0, 0))
         added[name] = LossTerm(total + term.total.detach().double(), count + term.count, correct + term.correct)
     return added
+
+
+def metrics_of(terms: Terms) -> Metrics:
+    """Return `loss` and `acc`; for several terms, their summed `loss`, and `loss_<term>` and `acc_<term>`."""
+    losses = {name: term.total.item() / max(1, term.count) for name, term in terms.items()}
+    accuracies = {name: term.correct.flatten()[0].item() / max(1, term.count) for name, term in terms.items()}
+    if len(terms) == 1:
+        return {"loss": sum(losses.values()), "acc": sum(accuracies.values())}
+    named_losses = {f"loss_{name}": loss for name, loss in losses.items()}
+    named_accuracies = {f"acc_{name}": accuracy for name, accuracy in accuracies.items()}
+    return {"loss": sum(losses.values()), **named_losses, **named_accuracies}

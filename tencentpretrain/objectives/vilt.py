@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from tencentpretrain.batch import Ints, Terms
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Ints, Metrics, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.masking import MASKING_SETTINGS

@@ -13,8 +13,7 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from tencentpretrain.batch import Batch, Terms
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, Metrics, Terms
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.data import ReadingConfig

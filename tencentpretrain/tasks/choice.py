@@ -8,8 +8,7 @@ from typing import Any, BinaryIO
 import torch
 from torch import nn
 
-from tencentpretrain.batch import Batch, Ints
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, Ints, Metrics
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tasks import ChoicesConfig, IdiomAnswersConfig
 from tencentpretrain.data.example import Answers, Example, Text, join

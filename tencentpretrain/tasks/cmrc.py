@@ -12,8 +12,7 @@ from typing import Any, BinaryIO, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from tencentpretrain.batch import Batch, Terms
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, Metrics, Terms
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config.tasks import WindowsConfig
 from tencentpretrain.data.example import Answers, Example, Text, join

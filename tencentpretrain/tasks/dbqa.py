@@ -4,7 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Metrics
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.errors import InputError
 from tencentpretrain.tasks.base import Result, Table

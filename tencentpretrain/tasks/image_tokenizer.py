@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tencentpretrain.batch import Batch
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, Metrics
 from tencentpretrain.checkpoint import load_weights
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tencentpretrain.batch import Batch, LossTerm, Terms
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, LossTerm, Metrics, Terms
 from tencentpretrain.data.example import Answers
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.source import RowSource

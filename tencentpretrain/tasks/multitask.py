@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Metrics
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tasks import MultitaskConfig

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from tencentpretrain.batch import Batch
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, Metrics
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.settings import Source

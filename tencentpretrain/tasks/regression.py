@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from tencentpretrain.batch import Batch, LossTerm, Terms
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, LossTerm, Metrics, Terms
 from tencentpretrain.data.example import Answers
 from tencentpretrain.data.labels import LabelSet, parse_number
 from tencentpretrain.errors import InputError, import_extra

@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tencentpretrain.batch import Batch
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, Metrics
 from tencentpretrain.config.tasks import RetrieverConfig
 from tencentpretrain.data.example import Example, Text
 from tencentpretrain.data.passages import encode_passage, retrieval_example

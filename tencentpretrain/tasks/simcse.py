@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tencentpretrain.batch import Batch, Terms
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, Metrics, Terms
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config.settings import Source
 from tencentpretrain.config.tasks import SimcseConfig

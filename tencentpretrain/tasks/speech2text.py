@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Metrics
 from tencentpretrain.data.example import Example
 from tencentpretrain.data.media.audio import frames_in, open_audio, speech_text
 from tencentpretrain.data.tally import Tally

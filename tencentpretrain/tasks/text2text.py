@@ -6,8 +6,7 @@ from typing import Any, ClassVar, cast
 
 from torch import nn
 
-from tencentpretrain.batch import Batch
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Batch, Metrics
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tasks import TextToTextConfig

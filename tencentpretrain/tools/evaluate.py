@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tencentpretrain.batch.metrics import Metrics
+from tencentpretrain.batch import Metrics
 from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import EvaluateConfig

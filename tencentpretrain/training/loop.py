@@ -19,8 +19,7 @@ from torch import nn
 from tqdm import tqdm
 
 from tencentpretrain.arithmetic import ceil_div
-from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
-from tencentpretrain.batch.metrics import Metrics, metrics_of
+from tencentpretrain.batch import Batch, LossTerm, Metrics, Terms, add_terms, metrics_of
 from tencentpretrain.checkpoint.state import Progress
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.engines.base import Outcome

@@ -11,8 +11,7 @@ import torch
 from torch import nn
 
 from tencentpretrain.arithmetic import ceil_div
-from tencentpretrain.batch import Batch, Terms
-from tencentpretrain.batch.metrics import Metrics, metrics_of
+from tencentpretrain.batch import Batch, Metrics, Terms, metrics_of
 from tencentpretrain.checkpoint import read_checkpoint
 from tencentpretrain.checkpoint.loading import reload_weights
 from tencentpretrain.config import groups

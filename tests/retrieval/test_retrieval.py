@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tencentpretrain.batch import Batch
-from tencentpretrain.data.sentences import split_sentences
+from tencentpretrain.objectives.ict import split_sentences
 from tencentpretrain.retrieval import index as index_file
 from tencentpretrain.retrieval.answers import Question, matcher
 from tests.support import SPECIALS, Workspace, manual_commands, plain, plan_for
