@@ -32,8 +32,11 @@ logger = logging.getLogger(__name__)
 
 _GENERATING: Kinds = (SamplingConfig, TargetSideConfig, *groups.RUN_MODEL)
 _EMBEDDING: Kinds = (FeaturesConfig, *groups.RUN_MODEL)
-_PREDICTING = {name.split()[1]: command.kinds for name, command in COMMANDS.items() if name.startswith("infer ")}
-_PREDICTING |= {"simcse": groups.PREDICT, "dbqa": _PREDICTING["classifier"]}
+_PREDICTING = {
+    **{name.split()[1]: command.kinds for name, command in COMMANDS.items() if name.startswith("infer ")},
+    "simcse": groups.PREDICT,
+    "dbqa": COMMANDS["infer classifier"].kinds,
+}
 _PROBLEMS = {"regression": "regression", "multi_label_classification": "classifier_multi_label"}
 _BY_INPUT = {"patch": "image_classifier", "masked_patch": "image_classifier", "speech": "speech2text"}
 

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
-from tencentpretrain.config.run import FinetuneConfig, RunConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tasks import FoldsConfig, GridConfig, PredictFoldsConfig
 from tencentpretrain.data.source import RowSource
@@ -84,7 +83,7 @@ def cross_validate(settings: Settings) -> None:
 def _run_folds(device: torch.device, settings: Settings) -> None:
     config = settings.build(FoldsConfig)
     check_output(config.train_features_path, settings.inputs_besides("train_features_path"))
-    _refuse_flags_of_one_run(config)
+    _refuse_flags_of_one_run(settings)
     chances: dict[int, torch.Tensor] = {}
     scores = []
     for fold in range(config.folds_num):
@@ -144,16 +143,16 @@ def search_grid(settings: Settings) -> None:
 
 def _run_grid(device: torch.device, settings: Settings) -> None:
     """No model is kept. The scores so far are, so that --resume need not repeat a finished run."""
-    grid, config = settings.build(GridConfig), settings.build(FinetuneConfig)
-    _refuse_flags_of_one_run(config)
-    if config.test_path:
-        raise InputError(
-            "a grid search keeps no model to score on --test_path; run the best settings with run_classifier.py"
-        )
-    scratch, record = Path(f"{config.output_model_path}.grid"), Path(f"{config.output_model_path}.grid.json")
+    # These are read by name, because a resumed trial takes its required flags from its own state.
+    grid, output = settings.build(GridConfig), settings["output_model_path"]
+    _refuse_flags_of_one_run(settings)
+    if settings["test_path"]:
+        advice = "run the best settings with run_classifier.py"
+        raise InputError(f"a grid search keeps no model to score on --test_path; {advice}")
+    scratch, record = Path(f"{output}.grid"), Path(f"{output}.grid.json")
     if given := [settings.describe(name) for name in _SEARCHED if settings.is_given(name)]:
         logger.info("%s is needless: the lists decide that", ", ".join(given))
-    scores = read_object(record) if config.resume and record.exists() else {}
+    scores = read_object(record) if settings["resume"] and record.exists() else {}
     trials = {}
     for values in itertools.product(grid.batch_size_list, grid.learning_rate_list, grid.epochs_num_list):
         flags = dict(zip(_SEARCHED, values, strict=True))
@@ -177,10 +176,10 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     logger.info("Best Acc. is: %.4f, on configuration %s", scores[best], best)
 
 
-def _refuse_flags_of_one_run(config: RunConfig) -> None:
-    if config.tensorboard_dir:
+def _refuse_flags_of_one_run(settings: Settings) -> None:
+    if settings["tensorboard_dir"]:
         raise InputError("--tensorboard_dir holds one run, but this command makes several")
-    if config.resume_from_checkpoint:
+    if settings["resume_from_checkpoint"]:
         raise InputError("--resume_from_checkpoint names one run, but this command makes several; use --resume")
 
 

@@ -215,6 +215,8 @@ def test_a_grid_search_logs_the_best_and_keeps_no_model(space):
     again = space.run(f"{tune} --resume").log
     assert best in again
     assert "Trying" not in again
+    without_tables = re.sub(r"--(train|dev)_path \S+", "", tune)
+    assert best in space.run(f"{without_tables} --resume").log
 
 
 @given(st.lists(st.integers(1, 4), min_size=1, max_size=3))
