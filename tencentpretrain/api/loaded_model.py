@@ -11,7 +11,6 @@ from torch import Tensor
 
 from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config import groups
-from tencentpretrain.config.groups import Kinds
 from tencentpretrain.config.options import merged_options
 from tencentpretrain.config.retrieval import TowerConfig
 from tencentpretrain.config.settings import Settings
@@ -30,8 +29,8 @@ from tencentpretrain.tasks.rows import checked_row, checked_text
 
 logger = logging.getLogger(__name__)
 
-_GENERATING: Kinds = (SamplingConfig, TargetSideConfig, *groups.RUN_MODEL)
-_EMBEDDING: Kinds = (FeaturesConfig, *groups.RUN_MODEL)
+_GENERATING: groups.Kinds = (SamplingConfig, TargetSideConfig, *groups.RUN_MODEL)
+_EMBEDDING: groups.Kinds = (FeaturesConfig, *groups.RUN_MODEL)
 _PREDICTING = {
     **{name.split()[1]: command.kinds for name, command in COMMANDS.items() if name.startswith("infer ")},
     "simcse": groups.PREDICT,
@@ -92,9 +91,8 @@ class LoadedModel:
     @functools.cached_property
     def _predictor(self) -> Predictor:
         if self.task not in _PREDICTING.keys() & str2task.keys():
-            raise InputError(
-                f"{self.path}: is no model of a task that predicts; fine-tune it, or name its task= in load"
-            )
+            advice = "fine-tune it, or name its task= in load"
+            raise InputError(f"{self.path}: is no model of a task that predicts; {advice}")
         source = ModelSource.trained(self._settings(_PREDICTING[self.task]), "load_model_path")
         return Predictor(str2task[self.task], source)
 
@@ -118,10 +116,10 @@ class LoadedModel:
         stored.load(["mlm"])
         return stored
 
-    def _own_flags(self, kinds: Kinds) -> dict[str, Any]:
+    def _own_flags(self, kinds: groups.Kinds) -> dict[str, Any]:
         return {name: value for name, value in self._flags.items() if name in merged_options(kinds)}
 
-    def _settings(self, kinds: Kinds) -> Settings:
+    def _settings(self, kinds: groups.Kinds) -> Settings:
         return Settings(kinds, self._own_flags(kinds))
 
 

@@ -29,7 +29,8 @@ for _name in ("infer classifier", "infer classifier_mt", "generate_lm", "generat
 def execute(command: Command, typed: Mapping[str, Any]) -> Any:
     """Run a command with these flags or keywords, and return the result of its work."""
     process = ProcessConfig(**{name: typed[name] for name in options_of(ProcessConfig) if name in typed})
-    place = launcher_place()
-    with logging_to(process, place.rank if place else 0):
+    rank = place.rank if (place := launcher_place()) else 0
+    with logging_to(process, rank):
         import_plugins(process.plugins)
-        return command.work(Settings(command.kinds, {**command.implied, **typed}))
+        settings = Settings(command.kinds, {**command.implied, **typed})
+        return None if command.leader_only and rank > 0 else command.work(settings)

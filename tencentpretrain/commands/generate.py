@@ -7,7 +7,7 @@ from tencentpretrain.config.settings import Settings
 _SAMPLER = (tools.SamplingConfig, *groups.RUN_MODEL)
 
 
-@command(tools.LinesConfig, *_SAMPLER)
+@command(tools.LinesConfig, *_SAMPLER, leader_only=True)
 def generate_lm(settings: Settings) -> None:
     """Continue prompts with a language model."""
     from tencentpretrain.tools import generate
@@ -15,7 +15,7 @@ def generate_lm(settings: Settings) -> None:
     generate.generate_lm(settings)
 
 
-@command(tools.LinesConfig, *_SAMPLER, tools.TargetSideConfig)
+@command(tools.LinesConfig, *_SAMPLER, tools.TargetSideConfig, leader_only=True)
 def generate_seq2seq(settings: Settings) -> None:
     """Write targets with an encoder-decoder."""
     from tencentpretrain.tools import generate

@@ -5,7 +5,7 @@ from tencentpretrain.config import groups, retrieval
 from tencentpretrain.config.settings import Settings
 
 
-@command(retrieval.IndexConfig, *groups.RETRIEVER)
+@command(retrieval.IndexConfig, *groups.RETRIEVER, leader_only=True)
 def build_index(settings: Settings) -> None:
     """Encode passages into an index."""
     from tencentpretrain.retrieval import indexing

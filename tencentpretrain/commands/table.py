@@ -19,6 +19,8 @@ class Command(NamedTuple):
     group: str
     is_minor: bool = False
     """The overview gives only its name."""
+    leader_only: bool = False
+    """If a launcher starts several processes, the first does all the work."""
     implied: Mapping[str, Any] = {}
     """Flags that its name stands for."""
 
@@ -26,12 +28,12 @@ class Command(NamedTuple):
 COMMANDS: dict[str, Command] = {}
 
 
-def command(*kinds: type[Config], is_minor: bool = False) -> Callable[[Work], Work]:
+def command(*kinds: type[Config], is_minor: bool = False, leader_only: bool = False) -> Callable[[Work], Work]:
     """Declare a function as the command of its name. Its docstring is the summary, and its file the help group."""
 
     def declare(work: Work) -> Work:
         group = work.__module__.rpartition(".")[2].capitalize()
-        COMMANDS[work.__name__] = Command(work.__doc__ or "", kinds, work, group, is_minor)
+        COMMANDS[work.__name__] = Command(work.__doc__ or "", kinds, work, group, is_minor, leader_only)
         return work
 
     return declare

@@ -39,10 +39,11 @@ def _add_task(name: str, what: str, training: Kinds | None, inference: Kinds | N
     ):
         if own is not None:
             kept = (kind for kind in common if not any(issubclass(other, kind) for other in own))
-            COMMANDS[f"{verb} {name}"] = Command(summary, (*own, *kept), functools.partial(work, name), group)
+            kinds, of_task = (*own, *kept), functools.partial(work, name)
+            COMMANDS[f"{verb} {name}"] = Command(summary, kinds, of_task, group, leader_only=verb == "infer")
 
 
-_SCORES, _SOFT = tasks.ScoresConfig, tasks.SoftTargetsConfig
+_SCORES, _SOFT, _PROMPT = tasks.ScoresConfig, tasks.SoftTargetsConfig, tasks.PromptConfig
 _WRITING = (tasks.TextToTextConfig, data.TargetTokenizerConfig)
 _add_task("classifier", "a classifier of texts or pairs", (_SOFT,), (_SCORES,))
 _add_task("classifier_cv", "a classifier per fold", (tasks.FoldsConfig, _SOFT), (tasks.PredictFoldsConfig, _SCORES))
@@ -50,9 +51,7 @@ _add_task("classifier_grid", "classifiers over a grid of settings", (tasks.GridC
 _add_task("classifier_mt", "a classifier of several tasks", (tasks.MultitaskConfig,), (_SCORES,))
 _add_task("classifier_multi_label", "a classifier that gives any number of labels", (), (_SCORES,))
 _add_task("classifier_siamese", "a classifier of pairs that are encoded apart", (), (_SCORES,))
-_add_task(
-    "classifier_prompt", "a classifier that fills in a prompt", (tasks.PromptConfig,), (tasks.PromptConfig, _SCORES)
-)
+_add_task("classifier_prompt", "a classifier that fills in a prompt", (_PROMPT,), (_PROMPT, _SCORES))
 _add_task("regression", "a scorer of texts or pairs", (), ())
 _add_task("dbqa", "a ranker of answers", (_SOFT,), None)
 _add_task("simcse", "sentence vectors", (tasks.SimcseConfig,), None)

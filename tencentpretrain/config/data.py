@@ -1,9 +1,12 @@
 """Settings of tokenizers, corpora and the examples drawn from them."""
 
+from functools import partial
+
 from tencentpretrain.config.options import REQUIRED, Config, option
 
 _NO_CODES = "only training beit and dalle, and generating with the latter, use an image tokenizer"
 _SPAN = {"span_masking": True}
+_fixed = partial(option, fixed_by_dataset=True)
 
 
 class TokenizerConfig(Config):
@@ -56,13 +59,11 @@ class ReadingConfig(EncodingConfig):
 class DataConfig(Config):
     """Examples (stored in the dataset)"""
 
-    data_processor: str = option("bert", "objective, such as bert, mlm or lm", fixed_by_dataset=True)
-    seq_length: int = option(128, "most tokens in an example", minimum=2, fixed_by_dataset=True)
-    tgt_seq_length: int = option(128, "most tokens on the decoder's side", minimum=3, fixed_by_dataset=True)
-    full_sentences: bool = option(False, "join lines, so that every row is full", fixed_by_dataset=True)
-    sentence_selection_strategy: str = option(
-        "lead", "which sentences gsg hides", choices=("lead", "random"), fixed_by_dataset=True
-    )
+    data_processor: str = _fixed("bert", "objective, such as bert, mlm or lm")
+    seq_length: int = _fixed(128, "most tokens in an example", minimum=2)
+    tgt_seq_length: int = _fixed(128, "most tokens on the decoder's side", minimum=3)
+    full_sentences: bool = _fixed(False, "join lines, so that every row is full")
+    sentence_selection_strategy: str = _fixed("lead", "which sentences gsg hides", choices=("lead", "random"))
     short_seq_prob: float = option(0.1, "share of sentence pairs that aim at a shorter length", minimum=0, maximum=1)
     isolate_documents: bool = option(
         False, "in a full row, no token sees another document", when={"full_sentences": True}
@@ -75,9 +76,7 @@ class DataConfig(Config):
     span_geo_prob: float = option(0.2, "chance that a span ends at each token", minimum=1e-6, maximum=1, when=_SPAN)
     span_max_length: int = option(10, "longest span", minimum=1, when=_SPAN)
     query_in_block_prob: float = option(0.1, "chance that ict leaves the query in its block", minimum=0, maximum=1)
-    use_one_sent_docs: bool = option(
-        False, "ict also takes documents and blocks of one sentence", fixed_by_dataset=True
-    )
+    use_one_sent_docs: bool = _fixed(False, "ict also takes documents and blocks of one sentence")
     mask_same_document: bool = option(False, "other blocks of an ict query's document are no negatives")
 
 

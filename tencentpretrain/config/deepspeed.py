@@ -31,6 +31,7 @@ _PASSED_ON = (
     *("zero_optimization", "fp16", "bf16", "data_types", "communication_data_type", "prescale_gradients"),
     *("gradient_predivide_factor", "wall_clock_breakdown", "memory_breakdown"),
 )
+_NEVER_READ = ("zero_force_ds_cpu_optimization", "gradient_accumulation_dtype", "fp32_allreduce")
 _NEEDLESS = {
     "train_batch_size": "it follows from --batch_size, --accumulation_steps and the number of processes",
     "optimizer": "the optimizer is the one that the flags describe",
@@ -39,9 +40,7 @@ _NEEDLESS = {
     "flops_profiler": "it cannot follow a model without padding",
     "activation_checkpointing": "--checkpoint_activations does that, without partitioning",
     **dict.fromkeys(("zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"), "the engine sets that itself"),
-    **dict.fromkeys(
-        ("zero_force_ds_cpu_optimization", "gradient_accumulation_dtype", "fp32_allreduce"), "DeepSpeed never reads it"
-    ),
+    **dict.fromkeys(_NEVER_READ, "DeepSpeed never reads it"),
 }
 _OFFLOAD_KEYS = ("device", "pin_memory")
 _INNER_KEYS = {

@@ -2,26 +2,29 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 from tencentpretrain.config.options import Config, option, options_of
 from tencentpretrain.errors import InputError, suggest
 
-_ATTENTION = {"encoder": ("transformer", "dual"), "decoder": "transformer"}
-_TRANSFORMER = {"encoder": ("transformer", "dual")}
-_DECODER = {"decoder": "transformer"}
-_DUAL = {"encoder": "dual"}
-_GATED_CNN = {"encoder": ("gatedcnn", "dual")}
-_LM = {"target": ("lm", "bilm")}
-_CLR = {"target": "clr"}
-_ICT = {"target": "ict"}
-_ROTARY = {"rotary_position_embedding": True}
 _PATCH_PARTS = ("patch", "masked_patch", "word_patch")
-_IMAGES = {"embedding": (*_PATCH_PARTS, "dual"), "mask": "causal_with_prefix"}  # The latter is dalle.
-_SPEECH = {"embedding": "speech"}
+_WITH_PATCHES = {"embedding": (*_PATCH_PARTS, "dual")}
 _IMAGE_STEPS = ("crop", "horizontal_flip", "color_jitter", "autoaugment", "center_crop", "normalize")
 _AUDIO_STEPS = ("normalize_means", "normalize_vars", "ceptral_normalize")
-_LORA = {"use_lora": True}
+
+# Each of these declares an option that has an effect only in models with that part.
+_attention = partial(option, when={"encoder": ("transformer", "dual"), "decoder": "transformer"})
+_transformer = partial(option, when={"encoder": ("transformer", "dual")})
+_decoder = partial(option, when={"decoder": "transformer"})
+_dual = partial(option, when={"encoder": "dual"})
+_gated_cnn = partial(option, when={"encoder": ("gatedcnn", "dual")})
+_lm = partial(option, when={"target": ("lm", "bilm")})
+_ict = partial(option, when={"target": "ict"})
+_rotary = partial(option, when={"rotary_position_embedding": True})
+_image = partial(option, when={**_WITH_PATCHES, "mask": "causal_with_prefix"})  # The latter is dalle.
+_speech = partial(option, when={"embedding": "speech"})
+_lora = partial(option, when={"use_lora": True}, free_to_change=True)
 
 
 class ModelConfig(Config):
@@ -30,18 +33,18 @@ class ModelConfig(Config):
     # The five parts.
     embedding: tuple[str, ...] = option(("word",), "embedding parts to sum, such as word pos seg")
     encoder: str = option("transformer", "encoder, such as transformer, lstm or gatedcnn")
-    tgt_embedding: tuple[str, ...] = option(("word",), "embedding parts of the decoder", when=_DECODER)
+    tgt_embedding: tuple[str, ...] = _decoder(("word",), "embedding parts of the decoder")
     decoder: str | None = option(None, "decoder: transformer, or none", free_to_change=True)
     target: tuple[str, ...] = option(("mlm",), "heads whose losses are summed, such as mlm sp", free_to_change=True)
 
     # Sizes. A part asks with `require` for those that it needs.
     emb_size: int | None = option(None, "width of the embeddings", minimum=1)
     hidden_size: int | None = option(None, "width of the encoder and decoder", minimum=2)
-    feedforward_size: int | None = option(None, "inner width of the feed-forward blocks", minimum=1, when=_ATTENTION)
+    feedforward_size: int | None = _attention(None, "inner width of the feed-forward blocks", minimum=1)
     layers_num: int | None = option(None, "depth of the encoder", minimum=1)
-    decoder_layers_num: int | None = option(None, "depth of the decoder", minimum=1, when=_DECODER)
-    heads_num: int | None = option(None, "attention heads", minimum=1, when=_ATTENTION)
-    local_kv_heads_num: int | None = option(None, "key and value heads, if fewer", minimum=1, when=_ATTENTION)
+    decoder_layers_num: int | None = _decoder(None, "depth of the decoder", minimum=1)
+    heads_num: int | None = _attention(None, "attention heads", minimum=1)
+    local_kv_heads_num: int | None = _attention(None, "key and value heads, if fewer", minimum=1)
     attention_head_size: int | None = option(None, "width of a head, if not hidden_size / heads_num", minimum=1)
     max_seq_length: int = option(512, "rows of the position table", minimum=1)
     labels_num: int | None = option(
@@ -62,107 +65,80 @@ class ModelConfig(Config):
     factorized_embedding_parameterization: bool = option(False, "project emb_size up to hidden_size")
     scale_embedding: bool = option(False, "multiply word vectors by sqrt(emb_size), as sinusoidalpos always does")
     segments_num: int = option(2, "token types; later segments share the last", minimum=1, when={"embedding": "seg"})
-    share_embedding: bool = option(False, "one word table for encoder and decoder", when=_DECODER)
+    share_embedding: bool = _decoder(False, "one word table for encoder and decoder")
     tie_weights: bool = option(False, "the output layer is the word table; dual sides are one model")
 
     # Images.
-    image_height: int = option(
-        256, "images are resized to this", minimum=1, when=_IMAGES, also=("img_h",), free_to_change=True
+    image_height: int = _image(256, "images are resized to this", minimum=1, also=("img_h",), free_to_change=True)
+    image_width: int = _image(256, "and to this", minimum=1, also=("img_w",), free_to_change=True)
+    img_dim: int | None = _image(None, "both of those at once", minimum=1, free_to_change=True)
+    patch_size: int = option(16, "side of a patch", minimum=1, when=_WITH_PATCHES, also=("patch_dim",))
+    channels_num: int = _image(3, "3 for colour, 1 for grey", minimum=1, maximum=4, also=("num_channels",))
+    has_patch_bias: bool = _image(False, "a bias in the projection of patches")
+    image_preprocess: tuple[str, ...] = _image(
+        ("crop", "normalize"), "the first four augment, in training only", choices=_IMAGE_STEPS
     )
-    image_width: int = option(256, "and to this", minimum=1, when=_IMAGES, also=("img_w",), free_to_change=True)
-    img_dim: int | None = option(None, "both of those at once", minimum=1, when=_IMAGES, free_to_change=True)
-    patch_size: int = option(
-        16, "side of a patch", minimum=1, when={"embedding": _IMAGES["embedding"]}, also=("patch_dim",)
+    image_crop_scale: float = _image(
+        0.08, "least share of the area that crop keeps", minimum=0.001, maximum=1, free_to_change=True
     )
-    channels_num: int = option(
-        3, "3 for colour, 1 for grey", minimum=1, maximum=4, when=_IMAGES, also=("num_channels",)
-    )
-    has_patch_bias: bool = option(False, "a bias in the projection of patches", when=_IMAGES)
-    image_preprocess: tuple[str, ...] = option(
-        ("crop", "normalize"), "the first four augment, in training only", choices=_IMAGE_STEPS, when=_IMAGES
-    )
-    image_crop_scale: float = option(
-        0.08, "least share of the area that crop keeps", minimum=0.001, maximum=1, when=_IMAGES, free_to_change=True
-    )
-    image_resample: str = option("bilinear", "filter for resizing", choices=("bilinear", "bicubic"), when=_IMAGES)
-    image_mean: tuple[float, ...] = option(
-        (0.48145466, 0.4578275, 0.40821073), "what normalize subtracts", when=_IMAGES
-    )
-    image_std: tuple[float, ...] = option(
-        (0.26862954, 0.26130258, 0.27577711), "and divides by", minimum=1e-6, when=_IMAGES
-    )
-    image_tokenizer: dict[str, Any] | None = option(
-        None, "image_vocab_size and frame_size, if a file does not say", when=_IMAGES
-    )
+    image_resample: str = _image("bilinear", "filter for resizing", choices=("bilinear", "bicubic"))
+    image_mean: tuple[float, ...] = _image((0.48145466, 0.4578275, 0.40821073), "what normalize subtracts")
+    image_std: tuple[float, ...] = _image((0.26862954, 0.26130258, 0.27577711), "and divides by", minimum=1e-6)
+    image_tokenizer: dict[str, Any] | None = _image(None, "image_vocab_size and frame_size, if a file does not say")
 
     # Speech.
-    sampling_rate: int = option(16000, "recordings are resampled to this", minimum=1000, when=_SPEECH)
-    audio_feature_size: int = option(80, "mel bins; 1 is the raw waveform", minimum=1, when=_SPEECH)
-    audio_preprocess: tuple[str, ...] = option(
-        _AUDIO_STEPS, "the last turns on the others", choices=_AUDIO_STEPS, when=_SPEECH
-    )
-    max_audio_frames: int = option(
-        6000, "longest recording, in frames of 10 ms", minimum=1, when=_SPEECH, free_to_change=True
-    )
-    conv_layers_num: int = option(2, "convolutions that each halve the length", minimum=1, when=_SPEECH)
-    conv_channels: tuple[int, ...] = option(
-        (1024,), "their outputs; gated if the last is twice emb_size", minimum=1, when=_SPEECH
-    )
-    conv_kernel_sizes: tuple[int, ...] = option((5, 5), "their taps", minimum=1, when=_SPEECH)
-    exact_speech_length: bool = option(
-        False, "keep the last frames, and convolve no padding, as transformers does", when=_SPEECH
-    )
-    specaugment: dict[str, Any] | None = option(
-        None, "masks and time warp for training", when=_SPEECH, free_to_change=True
-    )
+    sampling_rate: int = _speech(16000, "recordings are resampled to this", minimum=1000)
+    audio_feature_size: int = _speech(80, "mel bins; 1 is the raw waveform", minimum=1)
+    audio_preprocess: tuple[str, ...] = _speech(_AUDIO_STEPS, "the last turns on the others", choices=_AUDIO_STEPS)
+    max_audio_frames: int = _speech(6000, "longest recording, in frames of 10 ms", minimum=1, free_to_change=True)
+    conv_layers_num: int = _speech(2, "convolutions that each halve the length", minimum=1)
+    conv_channels: tuple[int, ...] = _speech((1024,), "their outputs; gated if the last is twice emb_size", minimum=1)
+    conv_kernel_sizes: tuple[int, ...] = _speech((5, 5), "their taps", minimum=1)
+    exact_speech_length: bool = _speech(False, "keep the last frames, and convolve no padding, as transformers does")
+    specaugment: dict[str, Any] | None = _speech(None, "masks and time warp for training", free_to_change=True)
 
     # Transformer layers.
-    mask: str = option(
+    mask: str = _transformer(
         "fully_visible",
         "which tokens a token attends to",
         choices=("fully_visible", "causal", "causal_with_prefix"),
         aliases={"prefix": "causal_with_prefix"},
-        when=_TRANSFORMER,
     )
     hidden_act: str | None = option(None, "activation: gelu, gelu_fast, quick_gelu, relu, relu_squared, silu or linear")
-    feed_forward: str = option("dense", "feed-forward block: dense or gated", when=_ATTENTION)
-    layernorm: str = option("normal", "norm: normal, standard, standard_no_bias, t5 or rms", when=_ATTENTION)
-    layernorm_eps: float = option(1e-6, "epsilon of that norm", minimum=0, when=_ATTENTION)
-    layernorm_positioning: str = option("post", "where that norm stands", choices=("pre", "post"), when=_ATTENTION)
-    relative_position_embedding: bool = option(False, "T5's bucketed attention bias", when=_ATTENTION)
+    feed_forward: str = _attention("dense", "feed-forward block: dense or gated")
+    layernorm: str = _attention("normal", "norm: normal, standard, standard_no_bias, t5 or rms")
+    layernorm_eps: float = _attention(1e-6, "epsilon of that norm", minimum=0)
+    layernorm_positioning: str = _attention("post", "where that norm stands", choices=("pre", "post"))
+    relative_position_embedding: bool = _attention(False, "T5's bucketed attention bias")
     relative_attention_buckets_num: int = option(
         32, "buckets of that bias", minimum=4, when={"relative_position_embedding": True}
     )
-    rotary_position_embedding: bool = option(False, "rotate queries and keys by position", when=_TRANSFORMER)
-    rotary_base: float = option(10000.0, "base of the rotary frequencies", minimum=1, when=_ROTARY)
-    rotary_scaling: dict[str, Any] | None = option(
-        None, "transformers' rope_parameters: linear, llama3, yarn", when=_ROTARY
-    )
-    local_attention_window: int | None = option(
-        None, "farthest key that a local layer sees", minimum=0, when=_TRANSFORMER
-    )
+    rotary_position_embedding: bool = _transformer(False, "rotate queries and keys by position")
+    rotary_base: float = _rotary(10000.0, "base of the rotary frequencies", minimum=1)
+    rotary_scaling: dict[str, Any] | None = _rotary(None, "transformers' rope_parameters: linear, llama3, yarn")
+    local_attention_window: int | None = _transformer(None, "farthest key that a local layer sees", minimum=0)
     global_attention_every: int = option(3, "with that window, layers 0, N, 2N... stay global", minimum=1)
-    local_rotary_base: float | None = option(None, "rotary_base of the local layers", minimum=1, when=_ROTARY)
-    alibi_position_embedding: bool = option(False, "ALiBi's linear attention bias", when=_TRANSFORMER)
-    has_residual_attention: bool = option(False, "attention scores accumulate over depth", when=_TRANSFORMER)
-    remove_attention_scale: bool = option(False, "do not divide scores by sqrt(head size)", when=_ATTENTION)
-    qk_norm: bool = option(False, "scale each query and key to a root mean square of 1", when=_ATTENTION)
-    remove_transformer_bias: bool = option(False, "no biases in attention and feed-forward", when=_ATTENTION)
+    local_rotary_base: float | None = _rotary(None, "rotary_base of the local layers", minimum=1)
+    alibi_position_embedding: bool = _transformer(False, "ALiBi's linear attention bias")
+    has_residual_attention: bool = _transformer(False, "attention scores accumulate over depth")
+    remove_attention_scale: bool = _attention(False, "do not divide scores by sqrt(head size)")
+    qk_norm: bool = _attention(False, "scale each query and key to a root mean square of 1")
+    remove_transformer_bias: bool = _attention(False, "no biases in attention and feed-forward")
     has_qkv_bias: bool = option(
         False, "keep the biases of queries, keys and values", when={"remove_transformer_bias": True}
     )
     remove_first_layernorm: bool = option(
         False, "no norm before the first attention", when={"layernorm_positioning": "pre"}
     )
-    parameter_sharing: bool = option(False, "apply one layer layers_num times", when=_TRANSFORMER)
+    parameter_sharing: bool = _transformer(False, "apply one layer layers_num times")
 
     # Other encoders.
     bidirectional: bool = option(False, "read both ways", when={"encoder": ("rnn", "lstm", "gru", "dual")})
-    kernel_size: int | None = option(None, "taps of the gated convolutions", minimum=1, when=_GATED_CNN)
-    block_size: int | None = option(None, "layers per residual block", minimum=1, when=_GATED_CNN)
-    stream_0: dict[str, Any] | None = option(None, "settings of a dual model's first side", when=_DUAL)
-    stream_1: dict[str, Any] | None = option(None, "settings of its second side", when=_DUAL)
-    remove_dual_layernorm: bool = option(False, "no second norm and dropout after each side's embedding", when=_DUAL)
+    kernel_size: int | None = _gated_cnn(None, "taps of the gated convolutions", minimum=1)
+    block_size: int | None = _gated_cnn(None, "layers per residual block", minimum=1)
+    stream_0: dict[str, Any] | None = _dual(None, "settings of a dual model's first side")
+    stream_1: dict[str, Any] | None = _dual(None, "settings of its second side")
+    remove_dual_layernorm: bool = _dual(False, "no second norm and dropout after each side's embedding")
 
     # Targets.
     pooling: str = option(
@@ -175,17 +151,17 @@ class ModelConfig(Config):
         choices=("tanh", "norm", "linear", "affine"),
         free_to_change=True,
     )
-    scale_output: bool = option(False, "divide states by sqrt(hidden_size) before the output layer", when=_LM)
+    scale_output: bool = _lm(False, "divide states by sqrt(hidden_size) before the output layer")
     logit_softcap: float | None = option(
         None, "squash logits to within this by tanh", minimum=1e-3, when={"target": ("mlm", "lm", "bilm")}
     )
-    has_lmtarget_bias: bool = option(False, "a bias in the language model's output layer", when=_LM)
-    prefix_lm_loss: bool = option(False, "learn to predict the second segment only", when=_LM, free_to_change=True)
-    label_smoothing: float | None = option(
-        None, "share spread over other tokens", minimum=0, maximum=1, when=_LM, free_to_change=True
+    has_lmtarget_bias: bool = _lm(False, "a bias in the language model's output layer")
+    prefix_lm_loss: bool = _lm(False, "learn to predict the second segment only", free_to_change=True)
+    label_smoothing: float | None = _lm(
+        None, "share spread over other tokens", minimum=0, maximum=1, free_to_change=True
     )
-    ignore_index: bool = option(False, "with label_smoothing, PAD targets cost nothing", when=_LM, free_to_change=True)
-    projection: bool = option(False, "project both sides before comparing them", when=_CLR)
+    ignore_index: bool = _lm(False, "with label_smoothing, PAD targets cost nothing", free_to_change=True)
+    projection: bool = option(False, "project both sides before comparing them", when={"target": "clr"})
     feature_size: int | None = option(None, "width of that projection", minimum=1, when={"projection": True})
 
     labels_num_list: tuple[int, ...] = option(
@@ -196,34 +172,22 @@ class ModelConfig(Config):
     )
 
     # Retrievers.
-    biencoder_shared_query_context_model: bool = option(False, "one tower for queries and passages", when=_DUAL)
-    biencoder_projection_dim: int = option(
-        0, "width of a linear layer after each tower; 0 is none", minimum=0, when=_ICT
-    )
-    retriever_score_scaling: bool = option(False, "divide scores by sqrt(hidden_size)", when=_ICT, free_to_change=True)
-    retriever_temperature: float | None = option(
-        None, "score by the cosine divided by this; 0 is off", minimum=0, when=_ICT
-    )
-    retriever_report_topk_accuracies: tuple[int, ...] = option(
-        (), "report top<k>_acc for each k", minimum=1, when=_ICT, free_to_change=True
+    biencoder_shared_query_context_model: bool = _dual(False, "one tower for queries and passages")
+    biencoder_projection_dim: int = _ict(0, "width of a linear layer after each tower; 0 is none", minimum=0)
+    retriever_score_scaling: bool = _ict(False, "divide scores by sqrt(hidden_size)", free_to_change=True)
+    retriever_temperature: float | None = _ict(None, "score by the cosine divided by this; 0 is off", minimum=0)
+    retriever_report_topk_accuracies: tuple[int, ...] = _ict(
+        (), "report top<k>_acc for each k", minimum=1, free_to_change=True
     )
 
     # LoRA.
     use_lora: bool = option(False, "train only low-rank adapters, and a task's head", free_to_change=True)
-    lora_targets: tuple[str, ...] = option(
-        ("query", "value"),
-        "projections to adapt",
-        choices=("query", "key", "value", "output", "gate", "up", "down"),
-        when=_LORA,
-        free_to_change=True,
+    lora_targets: tuple[str, ...] = _lora(
+        ("query", "value"), "projections to adapt", choices=("query", "key", "value", "output", "gate", "up", "down")
     )
-    lora_r: int = option(8, "rank of the adapters", minimum=1, when=_LORA, free_to_change=True)
-    lora_alpha: int = option(
-        16, "adapters are scaled by lora_alpha / lora_r", minimum=1, when=_LORA, free_to_change=True
-    )
-    lora_dropout: float = option(
-        0.0, "dropout on the adapters' input", minimum=0, maximum=0.99, when=_LORA, free_to_change=True
-    )
+    lora_r: int = _lora(8, "rank of the adapters", minimum=1)
+    lora_alpha: int = _lora(16, "adapters are scaled by lora_alpha / lora_r", minimum=1)
+    lora_dropout: float = _lora(0.0, "dropout on the adapters' input", minimum=0, maximum=0.99)
 
     huggingface_type: str | None = option(None, "the model_type to export as, where several fit")
     plugin_options: dict[str, Any] | None = option(None, "free-form settings for parts from --plugins")

@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 from tencentpretrain.config.options import REQUIRED, Config, option
 from tencentpretrain.errors import InputError
@@ -9,6 +10,7 @@ from tencentpretrain.errors import InputError
 DEFAULT_CONFIG = "models/bert/base_config.json"
 _ADAM, _MUON = {"optimizer": ("adamw", "muon")}, {"optimizer": "muon"}
 _LOG_LEVELS = ("ERROR", "INFO", "DEBUG", "NOTSET")
+_momentary = partial(option, on_resume="forget")  # It says what to do now, so a resumed run does not inherit it.
 
 
 class OptimConfig(Config):
@@ -45,9 +47,7 @@ class RunConfig(ModelRunConfig):
     """What pre-training and fine-tuning share."""
 
     pretrained_model_path: str | None = option(None, "checkpoint to start from", also=("bert_load", "ict_load"))
-    output_model_path: str = option(
-        REQUIRED, "path from which the names of all output files derive", on_resume="forget"
-    )
+    output_model_path: str = _momentary(REQUIRED, "path from which the names of all output files derive")
     batch_size: int = option(32, "examples per step and process", minimum=1)
     accumulation_steps: int = option(1, "steps per update", minimum=1)
     report_steps: int = option(100, "steps between log lines", minimum=1, counts_steps=True)
@@ -56,12 +56,10 @@ class RunConfig(ModelRunConfig):
     eval_steps: int | None = option(None, "steps between validations", minimum=1, counts_steps=True)
     patience: int | None = option(None, "stop after this many validations without a better score", minimum=1)
     seed: int = option(7, "seed of initialisation, data order, masking and dropout", minimum=0, maximum=2**63 - 1)
-    resume: bool = option(False, "continue this output path's run, or start it if there is none", on_resume="forget")
-    resume_from_checkpoint: str | None = option(None, "continue the run in another .state folder", on_resume="forget")
-    stop_at_step: int | None = option(
-        None, "save and exit there, leaving the schedule as it is", minimum=1, on_resume="forget"
-    )
-    overwrite: bool = option(False, "start afresh over an unfinished run", on_resume="forget")
+    resume: bool = _momentary(False, "continue this output path's run, or start it if there is none")
+    resume_from_checkpoint: str | None = _momentary(None, "continue the run in another .state folder")
+    stop_at_step: int | None = _momentary(None, "save and exit there, leaving the schedule as it is", minimum=1)
+    overwrite: bool = _momentary(False, "start afresh over an unfinished run")
     checkpoint_activations: bool = option(False, "recompute transformer layers in the backward pass, to save memory")
     contrastive_chunk_size: int | None = option(
         None,
@@ -71,18 +69,14 @@ class RunConfig(ModelRunConfig):
     deterministic: bool = option(
         True, "on a GPU, use only kernels that repeat bit for bit; --no_deterministic is faster"
     )
-    peak_tflops: float | None = option(
-        None,
-        "a device's peak rate, for the metric mfu; known for A100, H100 and H200",
-        minimum=1e-6,
-        on_resume="forget",
+    peak_tflops: float | None = _momentary(
+        None, "a device's peak rate, for the metric mfu; known for A100, H100 and H200", minimum=1e-6
     )
-    loader_workers: int | None = option(
+    loader_workers: int | None = _momentary(
         None,
         "processes that prepare batches ahead (default: some for media or a GPU, if cores are spare)",
         minimum=0,
         also=("num_workers",),
-        on_resume="forget",
     )
     compile: bool = option(False, "torch.compile each transformer layer, the token loss and Muon's iteration")
     fast_paths: tuple[str, ...] = option(
@@ -114,7 +108,7 @@ class PretrainConfig(RunConfig):
     )
     keep_checkpoints: int = option(0, "keep only this many numbered checkpoints; 0 keeps all", minimum=0)
     deep_init: bool = option(False, "scale the initial output projections down by depth")
-    dry_run: bool = option(False, "check everything and print the plan, without allocating weights", on_resume="forget")
+    dry_run: bool = _momentary(False, "check everything and print the plan, without allocating weights")
     instances_buffer_size: int = option(25600, needless="the dataset is memory-mapped and shuffled whole")
 
     def __post_init__(self) -> None:

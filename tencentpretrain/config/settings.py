@@ -73,9 +73,8 @@ class Settings:
         `decided` holds what the command itself has worked out, which beats every source.
         """
         kind = next((own for own in self.kinds if issubclass(own, kind)), kind)
-        return kind(
-            **{name: self[name] for name in options_of(kind) if name in self and name not in decided}, **decided
-        )
+        values = {name: self[name] for name in options_of(kind) if name in self and name not in decided}
+        return kind(**values, **decided)
 
     def replace(self, **typed: Any) -> "Settings":
         """Make fresh settings of the same command line, with these flags typed last."""

@@ -1,6 +1,5 @@
 """Where a model's config, tokenizer and weights come from: nowhere, a checkpoint, or a saved run."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,8 +15,6 @@ from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.loading.tokenizer import Stored
-
-logger = logging.getLogger(__name__)
 
 _DRAW_WEIGHTS = ("deep_init", "init_method_std", "init_method_xavier_uniform", "zero_init_outputs")
 _GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", *_DRAW_WEIGHTS)
@@ -82,9 +79,8 @@ class ModelSource:
             settings.mark_used(["lora_alpha"])
         if adapter:
             checkpoint = with_adapter(checkpoint, adapter, None if settings["use_lora"] else settings["lora_alpha"])
-        settings.add(
-            Source.STORED, checkpoint.about.get("config", {}) | checkpoint.about.get("settings", {}) | adapting, path
-        )
+        own = checkpoint.about.get("config", {}) | checkpoint.about.get("settings", {})
+        settings.add(Source.STORED, own | adapting, path)
         return checkpoint
 
     @property

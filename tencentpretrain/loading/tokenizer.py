@@ -37,9 +37,8 @@ def choose_tokenizer(
     if flags or not candidates:
         encoding = settings["encoding"] if settings.is_typed("encoding") else None
         assumed = {"tokenizer": kind} if not candidates and kind != "bert" else {}
-        candidates.append(
-            tokenizer_from_flags(assumed | flags, candidates[0] if candidates else None, prefix, encoding)
-        )
+        first = candidates[0] if candidates else None
+        candidates.append(tokenizer_from_flags(assumed | flags, first, prefix, encoding))
     chosen = candidates[0]
     for other in candidates[1:]:
         if not _agree(chosen, other):
@@ -83,13 +82,11 @@ def choose_image_tokenizer(settings: Settings, about: Mapping[str, Any]) -> Imag
     elif stored:
         chosen = ImageTokenizer(stored["model_path"], stored["config_path"])
     else:
-        raise InputError(
-            "this needs an image tokenizer in --vqgan_model_path; scripts/train_image_tokenizer.py makes one"
-        )
+        advice = "scripts/train_image_tokenizer.py makes one"
+        raise InputError(f"this needs an image tokenizer in --vqgan_model_path; {advice}")
     if stored and stored["fingerprint"] != chosen.fingerprint:
-        raise InputError(
-            f"{chosen.path}: is not the image tokenizer that the model learned, {stored['model_path']} as it was"
-        )
+        learned = stored["model_path"]
+        raise InputError(f"{chosen.path}: is not the image tokenizer that the model learned, {learned} as it was")
     settings.mark_used(options_of(ImageTokenizerConfig))
     return chosen
 

@@ -32,9 +32,8 @@ def choose_towers(source: ModelSource, share: bool = False) -> dict[str, Any]:
 
 def _is_shared(source: ModelSource, otherwise: bool) -> bool:
     settings, stored = source.settings, source.stored_config
-    if settings.is_given(_MEGATRON_SHARING) and settings.source_of(_MEGATRON_SHARING) >= settings.source_of(
-        "tie_weights"
-    ):
+    outranks_tying = settings.source_of(_MEGATRON_SHARING) >= settings.source_of("tie_weights")
+    if settings.is_given(_MEGATRON_SHARING) and outranks_tying:
         return settings[_MEGATRON_SHARING]
     # In the config of a model with one tower, tie_weights is about the output layer.
     if settings.is_typed("tie_weights") or (settings["encoder"] == "dual" and settings.is_given("tie_weights")):

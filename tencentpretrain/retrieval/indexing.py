@@ -17,15 +17,12 @@ from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.retrieval.approximate import build_faiss, new_faiss
 from tencentpretrain.retrieval.index import IndexWriter, Passage
 from tencentpretrain.retrieval.towers import PASSAGE, Towers
-from tencentpretrain.runtime.place import is_spare_rank
 
 logger = logging.getLogger(__name__)
 
 
 def build_index(settings: Settings) -> None:
     """Encode a table of passages, and write them with their vectors as an index."""
-    if is_spare_rank():
-        return
     config, reading = settings.build(IndexConfig), settings.build(ReadingConfig)
     path, tally = Path(config.index_path), Tally(reading.skip_bad_rows)
     check_output(path, settings.inputs_besides("index_path"))

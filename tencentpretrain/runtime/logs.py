@@ -10,8 +10,6 @@ from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.errors import Failure
 from tencentpretrain.files.atomic import check_output
 
-logger = logging.getLogger(__name__)
-
 
 class _ConsoleHandler(logging.Handler):
     """Writes above a progress bar instead of through it."""

@@ -23,11 +23,6 @@ def launcher_place() -> Place | None:
         return None
 
 
-def is_spare_rank() -> bool:
-    """Whether a launcher started this process beside the one that does a single-process command's work."""
-    return bool((place := launcher_place()) and place.rank)
-
-
 def exit_with_parent() -> None:
     """Make a child of multiprocessing end when its parent is killed."""
 

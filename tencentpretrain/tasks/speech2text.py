@@ -68,9 +68,8 @@ class SpeechToTextTask(TextToTextTask):
 
     def score(self, results: Sequence[Result]) -> Metrics:
         """Return the word error rate, in which each Chinese character counts as a word."""
-        predictions, references = (
-            [re.sub(f"[{IDEOGRAPHS}]", r" \g<0> ", text) for text in own] for own in self.pairs(results)
-        )
+        ideograph = re.compile(f"[{IDEOGRAPHS}]")
+        predictions, references = ([ideograph.sub(r" \g<0> ", text) for text in own] for own in self.pairs(results))
         rate = float(self.library.wer(references, predictions))
         logger.info("WER: %.4f", rate)
         return {"wer": rate}

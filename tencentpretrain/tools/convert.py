@@ -152,9 +152,8 @@ def merge_lora(settings: Settings) -> None:
     check_output(config.output_model_path, [base.path, adapter.path])
     settings.add(Source.STORED, adapter.about.get("config", {}), adapter.path)
     settings.log_needless()
-    merged = with_adapter(
-        base, adapter, settings.build(MergeConfig).lora_alpha
-    )  # Now the adapter's own, if it has one.
+    alpha = settings.build(MergeConfig).lora_alpha  # Now the adapter's own, if it has one.
+    merged = with_adapter(base, adapter, alpha)
     write_checkpoint(config.output_model_path, merged.tensors, merged.about)
     logger.info("Wrote %s", config.output_model_path)
 

@@ -10,7 +10,6 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.inference.stored_model import StoredModel, read_lines
 from tencentpretrain.inference.text_generator import TextGenerator
-from tencentpretrain.runtime.place import is_spare_rank
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +28,6 @@ def generate_seq2seq(settings: Settings) -> None:
 
 def _generate(settings: Settings, needs_decoder: bool) -> None:
     """Write each prompt, then its text. With several prompts each takes one line, so line ends are escaped."""
-    if is_spare_rank():
-        return
     stored, files = StoredModel(settings), settings.build(LinesConfig)
     check_output(files.prediction_path, settings.inputs_besides("prediction_path"))
     config = sampling_config(settings, "tgt_seq_length" if needs_decoder else "seq_length")

@@ -9,7 +9,6 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.inference.predictor import Predictor
 from tencentpretrain.loading.source import ModelSource
-from tencentpretrain.runtime.place import is_spare_rank
 from tencentpretrain.tasks import str2task
 
 logger = logging.getLogger(__name__)
@@ -17,8 +16,6 @@ logger = logging.getLogger(__name__)
 
 def predict(task_name: str, settings: Settings) -> None:
     """Run a fine-tuned model over --test_path, and write its predictions in the task's format."""
-    if is_spare_rank():
-        return
     source = ModelSource.trained(settings, "load_model_path")
     config, tally = settings.build(PredictConfig), Tally(settings.build(ReadingConfig).skip_bad_rows)
     check_output(config.prediction_path, settings.inputs_besides("prediction_path"))

@@ -10,15 +10,8 @@ from torch import Tensor
 
 from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
 from tencentpretrain.checkpoint.weights import write_checkpoint
-from tencentpretrain.config import ModelConfig, TokenizerConfig
+from tencentpretrain.config import ModelConfig, TokenizerConfig, tools
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.config.tools import (
-    AdaptVocabConfig,
-    DiffVocabConfig,
-    EmbeddingsConfig,
-    NeighboursConfig,
-    WordTableConfig,
-)
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.files.hub import is_huggingface
@@ -36,7 +29,7 @@ _OF_THE_TARGET_SIDE = ("tgt_embedding.word.", "target.lm.output_layer.", "target
 
 def diff_vocab(settings: Settings) -> None:
     """Print how many tokens two vocabularies have, alone and in common."""
-    config = settings.build(DiffVocabConfig)
+    config = settings.build(tools.DiffVocabConfig)
     first, second = set(read_tokens(config.vocab_1)), set(read_tokens(config.vocab_2))
     sets = {"vocab_1": first, "vocab_2": second, "vocab_1 - vocab_2": first - second}
     for name, tokens in (sets | {"vocab_2 - vocab_1": second - first, "vocab_1 & vocab_2": first & second}).items():
@@ -45,7 +38,7 @@ def diff_vocab(settings: Settings) -> None:
 
 def extract_embeddings(settings: Settings) -> None:
     """Write a checkpoint's word table in word2vec's text format."""
-    path = settings.build(EmbeddingsConfig).word_embedding_path
+    path = settings.build(tools.EmbeddingsConfig).word_embedding_path
     check_output(path, settings.inputs_besides("word_embedding_path"))
     tokenizer, table = _word_table(settings)
     with write_atomically(path) as file:
@@ -59,7 +52,7 @@ def extract_embeddings(settings: Settings) -> None:
 def topn_words_indep(settings: Settings) -> None:
     """Print the nearest rows of the word table for the first word of each line."""
     tokenizer, table = _word_table(settings)
-    config = settings.build(NeighboursConfig)
+    config = settings.build(tools.NeighboursConfig)
     for place, line in read_lines(config.test_path, settings):
         word = line.split()[0]
         if (own := tokenizer.find_word(word)) is None:
@@ -80,7 +73,7 @@ def print_neighbours(word: str, vector: Tensor, others: Tensor, names: Sequence[
 
 def dynamic_vocab_adapter(settings: Settings) -> None:
     """Move each token's rows to its id in a new vocabulary."""
-    config = settings.build(AdaptVocabConfig)
+    config = settings.build(tools.AdaptVocabConfig)
     check_output(config.new_model_path, settings.inputs_besides("new_model_path"))
     checkpoint = read_checkpoint(config.old_model_path)
     about = checkpoint.about.copy()
@@ -124,7 +117,7 @@ def _tokenizer_like(old: Tokenizer | None, path: str) -> Tokenizer:
 
 
 def _word_table(settings: Settings) -> tuple[Tokenizer, Tensor]:
-    checkpoint = read_checkpoint(settings.build(WordTableConfig).load_model_path)
+    checkpoint = read_checkpoint(settings.build(tools.WordTableConfig).load_model_path)
     tokenizer = choose_tokenizer(settings, [(checkpoint.path, checkpoint.about)])
     settings.log_needless()
     return tokenizer, _table_of(checkpoint, len(tokenizer))

@@ -22,9 +22,7 @@ class FlopCounter:
         sides = model.encoder.children() if model.config.encoder == "dual" else ()
         stacks = {"src": model.encoder, "tgt": model.decoder, **{f"src_{at}": one for at, one in enumerate(sides)}}
         stacks.setdefault("src_1", stacks.get("src_0"))  # A shared tower is listed once.
-        self._stacks = {
-            name: _Stack(stack, is_causal=name == "tgt") for name, stack in stacks.items() if stack is not None
-        }
+        self._stacks = {name: _Stack(one, is_causal=name == "tgt") for name, one in stacks.items() if one is not None}
         self._heads = {term: _weights(head) for head in model.targets.values() for term in head.terms}
         self._is_pooled = model.config.pooling in ("mean", "max") and not {"mlm", "lm"} & model.targets.keys()
 
@@ -35,19 +33,14 @@ class FlopCounter:
         read_rows = sum(len(batch.labels.get(term, ())) for term in self._heads)
         for name, stream in batch.streams.items():
             stack, lengths, tokens = self._stacks[name], stream.layout.lengths, stream.layout.tokens
-            skipped = (
-                max(0, tokens - read_rows)
-                if read_rows and not self._is_pooled and (name != "src" or "tgt" not in batch.streams)
-                else 0
-            )
-            total += 6 * (stack.weights * tokens - stack.last_weights * skipped) + stack.per_pair * int(
-                lengths @ lengths
-            )
+            skips_rows = read_rows > 0 and not self._is_pooled and (name != "src" or "tgt" not in batch.streams)
+            skipped = max(0, tokens - read_rows) if skips_rows else 0
+            total += 6 * (stack.weights * tokens - stack.last_weights * skipped)
+            total += stack.per_pair * int(lengths @ lengths)
             if name == "tgt":  # Cross-attention; its keys and values are made of the source's rows.
                 source = batch.streams["src"].layout
-                total += 2 * stack.per_pair * int(lengths @ source.lengths) + 6 * stack.memory_weights * (
-                    source.tokens - tokens
-                )
+                total += 2 * stack.per_pair * int(lengths @ source.lengths)
+                total += 6 * stack.memory_weights * (source.tokens - tokens)
         return total
 
 
@@ -57,15 +50,11 @@ class _Stack:
         if isinstance(stack, TransformerEncoder):
             layers, is_causal = list(stack.layers), stack.sight == "causal"  # A shared layer counts at each use.
         self.weights = sum(map(_weights, layers)) if layers else _weights(stack)
-        self.last_weights = sum(
-            _weights(layer.feed_forward) + _weights(layer.self_attn.final_linear) for layer in layers[-1:]
-        )
-        self.per_pair = sum(12 * layer.self_attn.heads_num * layer.self_attn.head_size for layer in layers) // (
-            1 + is_causal
-        )
-        self.memory_weights = sum(
-            _weights(layer.context_attn.linear_layers[1:]) for layer in layers if layer.context_attn
-        )
+        last = layers[-1:]
+        self.last_weights = sum(_weights(one.feed_forward) + _weights(one.self_attn.final_linear) for one in last)
+        per_pair = sum(12 * layer.self_attn.heads_num * layer.self_attn.head_size for layer in layers)
+        self.per_pair = per_pair // 2 if is_causal else per_pair
+        self.memory_weights = sum(_weights(one.context_attn.linear_layers[1:]) for one in layers if one.context_attn)
 
 
 def _weights(module: nn.Module) -> int:

@@ -75,11 +75,10 @@ class ResumeCheck:
         for name, now in identity.items():
             if (before := self.state.identity.get(name, now)) != now:
                 raise InputError(f"{self.state.path}: cannot be resumed with another {name}: was {before}, is {now}")
+        inherited = self.state.settings
         for name in (*_SHAPE_THE_RUN, *_SET_THE_LENGTH):
-            if name in self.state.settings and self.state.settings[name] != self.settings[name]:
-                logger.warning(
-                    "%s replaces the saved run's %s", self.settings.describe(name), self.state.settings[name]
-                )
+            if name in inherited and inherited[name] != self.settings[name]:
+                logger.warning("%s replaces the saved run's %s", self.settings.describe(name), inherited[name])
 
 
 def inheritable(*configs: Config) -> dict[str, Any]:

@@ -67,9 +67,8 @@ def launch(work: Work, settings: Settings, prefers_gpu: bool = False, only_check
 def open_run(settings: Settings, device: torch.device, trains_adapters: bool = False) -> Run:
     """Add to the settings what the run's files say. Each step depends on those before it."""
     # These four are read by name, because a resumed run's required flags are not known yet.
-    files = RunFiles(
-        *(settings[name] for name in ("output_model_path", "resume", "resume_from_checkpoint", "overwrite"))
-    )
+    output, resume_from = settings["output_model_path"], settings["resume_from_checkpoint"]
+    files = RunFiles(output, settings["resume"], resume_from, settings["overwrite"])
     if files.continues_itself and settings["resume"]:
         settings.mark_needless(["resume_from_checkpoint"], "this output path has its own state")
     source = ModelSource(settings, settings["pretrained_model_path"], files.state, trains_adapters)

@@ -24,7 +24,6 @@ from tencentpretrain.files.json_text import read_object
 from tencentpretrain.inference.predictor import Predictor
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.runtime import distributed
-from tencentpretrain.runtime.place import is_spare_rank
 from tencentpretrain.tasks.base import Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask
 from tencentpretrain.workflows.finetune import run_task
@@ -106,8 +105,6 @@ def _run_folds(device: torch.device, settings: Settings) -> None:
 
 def predict_with_folds(settings: Settings) -> None:
     """Run every fold's model over --test_path, and save the mean of their probabilities."""
-    if is_spare_rank():
-        return
     config = settings.build(PredictFoldsConfig)
     if config.load_model_path is None:
         raise InputError("--load_model_path is required")

@@ -64,12 +64,11 @@ def settle_data_config(settings: Settings, dataset: AnyDataset | MegatronFiles) 
             logger.warning("%s overrides the %s of %s", settings.describe("mask_prob"), share, dataset.path)
         fixed = {name: value for name, value in dataset.about["settings"].items() if name in _FIXED}
     for name, value in fixed.items():
-        if settings[name] != value and settings.is_typed(name):
-            raise InputError(
-                f"{dataset.path}: was made with {name} {value}, but the command has {settings.describe(name)}"
-            )
         if settings[name] != value:
-            settings.mark_needless([name], f"{dataset.path} was made with {name} {value}")
+            origin = f"was made with {name} {value}"
+            if settings.is_typed(name):
+                raise InputError(f"{dataset.path}: {origin}, but the command has {settings.describe(name)}")
+            settings.mark_needless([name], f"{dataset.path} {origin}")
     settings.note_decided(fixed)
     return settings.build(DataConfig, **fixed)
 
@@ -78,10 +77,8 @@ def _deduce_settings(settings: Settings, dataset: LegacyDataset) -> dict[str, ob
     loader = str2objective[settings["data_processor"]].dataloader
     if dataset.shape not in loader.record_shapes:
         fitting = [name for name, one in str2objective.items() if dataset.shape in one.dataloader.record_shapes]
-        raise InputError(
-            f"{dataset.path}: its records do not fit {settings.describe('data_processor')}"
-            + (f"; they fit {', '.join(fitting)}" if fitting else "")
-        )
+        hint = f"; they fit {', '.join(fitting)}" if fitting else ""
+        raise InputError(f"{dataset.path}: its records do not fit {settings.describe('data_processor')}{hint}")
     rows = [field for field, letter in zip(dataset.record(0), dataset.shape, strict=True) if letter == "X"]
     lengths = [len(ids) + padding for ids, padding in rows]
     fixed: dict[str, object] = {"seq_length": lengths[0] - loader.record_surplus} if lengths else {}
@@ -111,9 +108,8 @@ def build_loaders(
     """Build a loader per split. `datasets` has `train`, and `valid` if that is a file of its own."""
     dataset = datasets["train"]
     own_valid = dataset.about.get("held_out_documents", 0)  # A folder's val/.
-    ranges = split_documents(
-        dataset.documents_num - own_valid, config.shares if config.split or not own_valid else (1, 0, 0)
-    )
+    shares = config.shares if config.split or not own_valid else (1, 0, 0)
+    ranges = split_documents(dataset.documents_num - own_valid, shares)
     if own_valid and "valid" in ranges:
         raise InputError(f"{dataset.path}: has validation images of its own, so --split {config.split} must give none")
     if own_valid:
@@ -139,9 +135,8 @@ def build_loader(
     own = {name: value for name, value in source.about.get("settings", {}).items() if name in _FIXED}
     if split != "train":  # So that losses compare across runs.
         own["mask_prob"] = DataConfig.mask_prob
-    own_recipe = dataclasses.replace(
-        recipe, config=dataclasses.replace(recipe.config, **own), training=split == "train"
-    )
+    config = dataclasses.replace(recipe.config, **own)
+    own_recipe = dataclasses.replace(recipe, config=config, training=split == "train")
     loader = objective.dataloader(source, documents, own_recipe)
     if not len(loader):
         raise InputError(

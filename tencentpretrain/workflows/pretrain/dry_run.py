@@ -30,15 +30,14 @@ def describe_plan(plan: PretrainPlan) -> str:
     memory["activations"] = longest_batch * _bytes_per_token(plan)
     hardware = plan.run.engine_plan.hardware
     parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in memory.items())
-    return "\n".join(
-        [
-            json.dumps({name: value for name, value in plan.resolved.items() if value is not None}, indent=2),
-            f"parameters: {parameters:,} ({trained:,} trained)",
-            f"tokens per update: about {sample.tokens / len(draws) * global_batch:,.0f} in {global_batch} examples",
-            f"epochs: {config.total_steps / config.accumulation_steps * global_batch / len(loader):.2f}",
-            f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB per process on {hardware} ({parts})",
-        ]
-    )
+    lines = [
+        json.dumps({name: value for name, value in plan.resolved.items() if value is not None}, indent=2),
+        f"parameters: {parameters:,} ({trained:,} trained)",
+        f"tokens per update: about {sample.tokens / len(draws) * global_batch:,.0f} in {global_batch} examples",
+        f"epochs: {config.total_steps / config.accumulation_steps * global_batch / len(loader):.2f}",
+        f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB per process on {hardware} ({parts})",
+    ]
+    return "\n".join(lines)
 
 
 def _bytes_per_token(plan: PretrainPlan) -> int:

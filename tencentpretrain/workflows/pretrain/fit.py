@@ -18,9 +18,8 @@ def choose_targets(settings: Settings, trainer: type[PretrainTrainer], dataset: 
     supplied = {term for name in trainer.targets for term in str2target[name].terms}
     usable = tuple(name for name in settings["target"] if supplied >= set(str2target[name].terms))
     spare = [name for name in settings["target"] if name not in usable]
-    if sorted(term for name in usable for term in str2target[name].terms) != sorted(supplied) or (
-        spare and settings.is_typed("target")
-    ):
+    covers_labels = sorted(term for name in usable for term in str2target[name].terms) == sorted(supplied)
+    if not covers_labels or (spare and settings.is_typed("target")):
         theirs = f" and {settings.describe('data_processor')}" if settings.is_given("data_processor") else ""
         needed = " ".join(trainer.targets)
         raise InputError(f"{dataset} needs --target {needed}, but this run has {settings.describe('target')}{theirs}")

@@ -24,14 +24,7 @@ from tencentpretrain.objectives import str2objective
 from tencentpretrain.runtime import distributed
 from tencentpretrain.training import Job
 from tencentpretrain.workflows.preprocess import image_folder_dataset
-from tencentpretrain.workflows.pretrain.datasets import (
-    AnyDataset,
-    arranged,
-    build_loaders,
-    find_labels,
-    open_dataset,
-    settle_data_config,
-)
+from tencentpretrain.workflows.pretrain import datasets
 from tencentpretrain.workflows.pretrain.fit import check_fit, choose_targets
 from tencentpretrain.workflows.recipe import choose_recipe, describe_tokenizers, with_image_tokenizer
 from tencentpretrain.workflows.resume import inheritable
@@ -49,13 +42,13 @@ class PretrainPlan:
         self.config = settings.build(PretrainConfig)
         self.ranks = max(distributed.data_size(), self.run.engine_plan.parallel.world_size)  # A dry run spawns none.
         opened = self._open_datasets()
-        data = settle_data_config(settings, opened["train"])
+        data = datasets.settle_data_config(settings, opened["train"])
         self.objective = str2objective[data.data_processor]
         stored_files = [*((dataset.path, dataset.about) for dataset in opened.values()), self.source.stored]
         self.recipe = choose_recipe(settings, data, self.objective.dataset, stored_files)
-        self.datasets = {split: arranged(one, self.objective, self.recipe) for split, one in opened.items()}
+        self.datasets = {split: datasets.arranged(one, self.objective, self.recipe) for split, one in opened.items()}
         self.model_config = self._settle_model()
-        self.loaders = build_loaders(self.datasets, self.config, self.objective, self.recipe)
+        self.loaders = datasets.build_loaders(self.datasets, self.config, self.objective, self.recipe)
         global_batch = self.config.batch_size * self.config.accumulation_steps * self.ranks
         self.order = Order(len(self.loaders["train"]), global_batch, self.config.seed)
         self._check_lengths()
@@ -124,18 +117,19 @@ class PretrainPlan:
             batch_tokens=config.batch_tokens,
         )
 
-    def _open_datasets(self) -> dict[str, AnyDataset | MegatronFiles]:
-        def opened(path: str, titles: str | None = None) -> AnyDataset | MegatronFiles:
-            return image_folder_dataset(self.settings, path) if Path(path).is_dir() else open_dataset(path, titles)
-
-        if Path(self.config.dataset_path).is_dir():  # A folder does not say what it is for.
+    def _open_datasets(self) -> dict[str, datasets.AnyDataset | MegatronFiles]:
+        is_folder = Path(self.config.dataset_path).is_dir()
+        if is_folder:  # A folder does not say what it is for.
             self.settings.add(Source.DATASET, {"data_processor": self.source.about.get("data_processor", "vit")}, "")
-        datasets = {"train": opened(self.config.dataset_path, self.config.titles_data_path)}
+        opened = {"train": self._open(self.config.dataset_path, self.config.titles_data_path)}
         if self.config.valid_dataset_path:
-            datasets["valid"] = opened(self.config.valid_dataset_path)
-        if not Path(self.config.dataset_path).is_dir():
+            opened["valid"] = self._open(self.config.valid_dataset_path)
+        if not is_folder:
             self.settings.mark_needless(options_of(FolderConfig), "the dataset is no folder of images")
-        return datasets
+        return opened
+
+    def _open(self, path: str, titles: str | None = None) -> datasets.AnyDataset | MegatronFiles:
+        return image_folder_dataset(self.settings, path) if Path(path).is_dir() else datasets.open_dataset(path, titles)
 
     def _settle_model(self) -> ModelConfig:
         """Also tells the recipe what the loaders need to know of the model."""
@@ -164,7 +158,7 @@ class PretrainPlan:
         if self.settings.build(FolderConfig).classes_fraction < 1 and Path(self.config.dataset_path).is_dir():
             is_stated = False
             self.settings.mark_needless(["labels_num"], "the head has the classes that --classes_fraction keeps")
-        return find_labels(self.datasets["train"], self.settings["labels_num"] if is_stated else None)
+        return datasets.find_labels(self.datasets["train"], self.settings["labels_num"] if is_stated else None)
 
     def _check_lengths(self) -> None:
         if self.config.batch_tokens and self.objective.dataloader.compares_examples:
