@@ -37,7 +37,7 @@ def topn_words_dep(settings: Settings) -> None:
     features.topn_words_dep(settings)
 
 
-@command(tools.NeighboursConfig, data.EncodingConfig, *groups.TOKENIZER, is_minor=True)
+@command(tools.NeighboursConfig, tools.WordTableConfig, data.EncodingConfig, *groups.TOKENIZER, is_minor=True)
 def topn_words_indep(settings: Settings) -> None:
     """List the nearest words in the word table."""
     from tencentpretrain.tools import words
@@ -45,7 +45,7 @@ def topn_words_indep(settings: Settings) -> None:
     words.topn_words_indep(settings)
 
 
-@command(tools.EmbeddingsConfig, data.EncodingConfig, *groups.TOKENIZER, is_minor=True)
+@command(tools.EmbeddingsConfig, tools.WordTableConfig, data.EncodingConfig, *groups.TOKENIZER, is_minor=True)
 def extract_embeddings(settings: Settings) -> None:
     """Write the word table as word2vec text."""
     from tencentpretrain.tools import words
