@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -35,7 +35,7 @@ class Model(nn.Module):
         self.tgt_embedding = tgt_embedding
         self.decoder = decoder
         self.target = nn.ModuleDict(targets)
-        self.targets = dict(targets)
+        self.targets = cast(Mapping[str, Target], self.target._modules)  # A typed view, which sees a replaced head.
         self.chunk_size: int | None = None  # Set by the engine, for --contrastive_chunk_size.
 
     def forward(self, batch: Batch, predict: bool = False) -> dict[str, Any]:

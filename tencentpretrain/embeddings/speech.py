@@ -30,8 +30,8 @@ class SpeechEmbedding(nn.Module):
         self.is_gated = channels[-1] > size
         outputs = [count // 2 if self.is_gated else count for count in channels]
         shapes = zip([config.audio_feature_size, *outputs[:-1]], channels, kernels, strict=True)
-        self.layers = [nn.Conv1d(inputs, count, taps, stride=2, padding=taps // 2) for inputs, count, taps in shapes]
-        self.conv = nn.ModuleDict({"conv_layers": nn.ModuleList(map(nn.Sequential, self.layers))})
+        layers = [nn.Conv1d(inputs, count, taps, stride=2, padding=taps // 2) for inputs, count, taps in shapes]
+        self.conv = nn.ModuleDict({"conv_layers": nn.ModuleList(map(nn.Sequential, layers))})
         self.scale = math.sqrt(size) if config.scale_embedding or "sinusoidalpos" in config.embedding else 1.0
 
     def forward(self, stream: Stream) -> Tensor:
@@ -42,8 +42,8 @@ class SpeechEmbedding(nn.Module):
         # The original pads to max_audio_frames, and its last real outputs see some of that. This much gives the same.
         reach = sum(taps << depth for depth, taps in enumerate(config.conv_kernel_sizes))
         x = F.pad(x.mT, (0, max(0, min(reach, config.max_audio_frames - x.shape[1]))))
-        for layer in self.layers:
-            x = layer(x.to(layer.weight.dtype))
+        for layer in self.conv["conv_layers"].children():
+            x = layer(x.to(next(layer.parameters()).dtype))
             x = F.glu(x, dim=1) if self.is_gated else F.gelu(x)
             if config.exact_speech_length:
                 frames = (frames + 1) // 2

@@ -167,7 +167,7 @@ def test_a_short_batch_of_speech_equals_padding_to_max_audio_frames(space):
     soundfile.write("a.wav", media.sound(0, 1), 8000)
     part, text = build_model(config).embedding.speech, speech_text("a.wav", config, None)
     plainly = F.pad(torch.from_numpy(text.media).T, (0, 200 - len(text.media)))
-    for layer in part.layers:
+    for (layer,) in part.conv["conv_layers"]:
         plainly = F.glu(layer(plainly), dim=0)
     fast = part(collate([Example({"src": text}, {})]).streams["src"])
     torch.testing.assert_close(fast, plainly.T[: len(text.media) // 4] * 128**0.5)
