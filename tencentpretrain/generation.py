@@ -18,6 +18,7 @@ from tencentpretrain.model import Model
 from tencentpretrain.runtime.distributed import is_sharded
 
 Ids = list[int]
+StopIds = Collection[int]
 Ban = Callable[[int], Sequence[int | slice]]
 """The ids that may not come next, given how many have been written."""
 
@@ -108,11 +109,7 @@ class Continuation:
 
 
 def generate(
-    model: Model,
-    requests: Sequence[Request],
-    config: SamplingConfig,
-    stop_ids: Collection[int],
-    banned: Ban | None = None,
+    model: Model, requests: Sequence[Request], config: SamplingConfig, stop_ids: StopIds, banned: Ban | None = None
 ) -> list[Ids]:
     """Return the new ids of each request, with the end token if one came."""
     # Weights that ZeRO 3 gathered in inference mode could not be trained afterwards.
@@ -123,7 +120,7 @@ def generate(
 
 
 def _sample(
-    continuation: Continuation, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int]
+    continuation: Continuation, requests: Sequence[Request], config: SamplingConfig, stop_ids: StopIds
 ) -> list[Ids]:
     outputs: list[Ids] = [[] for _ in requests]
     generators = [np.random.default_rng((config.seed, request.number)) for request in requests]
@@ -164,7 +161,7 @@ class _Search:
     running: list[tuple[float, Ids]] = dataclasses.field(default_factory=lambda: [(0.0, [])])
     finished: list[tuple[float, Ids]] = dataclasses.field(default_factory=list)
 
-    def step(self, log_chances: Tensor, config: SamplingConfig, stop_ids: Collection[int]) -> list[tuple[int, int]]:
+    def step(self, log_chances: Tensor, config: SamplingConfig, stop_ids: StopIds) -> list[tuple[int, int]]:
         """Return the beams that go on, each as the beam that it extends and its new token."""
         width, length = config.beam_width, len(self.running[0][1]) + 1
         totals = log_chances + torch.tensor([score for score, _ in self.running], device=log_chances.device)[:, None]
@@ -188,7 +185,7 @@ class _Search:
 
 
 def _search_beams(
-    continuation: Continuation, requests: Sequence[Request], config: SamplingConfig, stop_ids: Collection[int]
+    continuation: Continuation, requests: Sequence[Request], config: SamplingConfig, stop_ids: StopIds
 ) -> list[Ids]:
     searches = [_Search(request.limit) for request in requests]
     while active := [search for search in searches if search.running]:

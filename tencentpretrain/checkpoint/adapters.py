@@ -33,9 +33,8 @@ def read_with_adapter(path: str, adapter_path: str | None, finds_base: bool) -> 
         raise InputError(f"{adapter.path}: is not a LoRA adapter")
     known = adapter.about.get("base")
     if known and known["fingerprint"] != describe_base(base)["fingerprint"]:
-        raise InputError(
-            f"{adapter.path}: adapts other weights than those of {base.path}; it was trained on {known['path']}"
-        )
+        origin = known["path"]
+        raise InputError(f"{adapter.path}: adapts other weights than those of {base.path}; it was trained on {origin}")
     return base, adapter
 
 

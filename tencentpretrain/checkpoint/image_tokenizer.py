@@ -31,9 +31,8 @@ class ImageTokenizer:
         arguments, tensors = read_taming(model_path, config_path) if config_path else _read(model_path)
         self.fingerprint = fingerprint_of(tensors)
         # A Gumbel VQGAN scores the codes with a layer, instead of by distance.
-        self._scorer = [
-            tensors.pop(name).float() for name in ("quantize.proj.weight", "quantize.proj.bias") if name in tensors
-        ]
+        scorer_names = ("quantize.proj.weight", "quantize.proj.bias")
+        self._scorer = [tensors.pop(name).float() for name in scorer_names if name in tensors]
         try:
             with torch.device("cpu"), torch.random.fork_rng(devices=[]):
                 self._model = new_vq_model(arguments).requires_grad_(False).eval()
@@ -101,9 +100,8 @@ def _read(path: str) -> tuple[dict[str, Any], dict[str, Tensor]]:
         return checkpoint.about["vq_arguments"], tensors
     # A pipeline keeps its VQModel in a subfolder.
     root = fetch(path, ["*config.json"])
-    configs = (
-        file for file in sorted(root.glob("**/config.json")) if read_object(file).get("_class_name") == "VQModel"
-    )
+    files = sorted(root.glob("**/config.json"))
+    configs = (file for file in files if read_object(file).get("_class_name") == "VQModel")
     if (config := next(configs, None)) is None:
         raise InputError(f"{path}: holds no VQModel of diffusers")
     for suffix in ("safetensors", "bin"):

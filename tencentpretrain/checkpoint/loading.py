@@ -36,9 +36,7 @@ def load_weights(
     _keep_stored_output_apart(model, checkpoint)
     own, stored = stored_tensors(model), {**checkpoint.tensors, **resized_positions(model.config, checkpoint)}
     if "patch" in model.config.embedding:  # BEiT's patches are the same, bar the mask vector.
-        stored = {
-            name.replace(".masked_patch.", ".patch."): one for name, one in stored.items() if "mask_emb" not in name
-        }
+        stored = {name.replace(".masked_patch.", ".patch."): stored[name] for name in stored if "mask_emb" not in name}
     # The original's ViT converter writes a bias that its model lacks.
     if (name := "embedding.patch.projection.bias") in stored and name not in own and not checkpoint.about:
         logger.warning("%s: %s is left out, as in the original; --has_patch_bias uses it", checkpoint.path, name)
@@ -49,16 +47,15 @@ def load_weights(
         if not any(name.startswith(second_norms) for name in stored):
             own = {name: tensor for name, tensor in own.items() if not name.startswith(second_norms)}
     new_heads = []
-    for head in model.targets:
-        names = {stored_name(model, f"target.{head}.{name}") for name in model.targets[head].state_dict()}
-        is_of_a_task = model.targets[head].belongs_to_a_task
+    for head, target in model.targets.items():
+        names = {stored_name(model, f"target.{head}.{name}") for name in target.state_dict()}
+        is_of_a_task = target.belongs_to_a_task
         fits = all(name in stored and stored[name].shape == full_shape(own[name]) for name in names)
         is_absent = names.isdisjoint(stored)
         if names and (head in fresh_heads or is_absent or (is_of_a_task and allow_new_heads and not fits)):
             if not allow_new_heads:
-                raise InputError(
-                    f"{checkpoint.path}: has no {head} head ({list_names(sorted(names))}), which this command needs"
-                )
+                missing = list_names(sorted(names))
+                raise InputError(f"{checkpoint.path}: has no {head} head ({missing}), which this command needs")
             if model.config.use_lora and not is_of_a_task:
                 raise InputError(f"{checkpoint.path}: has no {head} head, and use_lora would leave a new one untrained")
             new_heads.append(head)

@@ -35,9 +35,8 @@ def resized_positions(config: ModelConfig, checkpoint: Checkpoint) -> dict[str, 
             if len(table) == side.max_seq_length or len(table) != 1 + edge * edge:
                 continue
         if grid != side.patch_grid:
-            logger.info(
-                "%s: positions are resized from %d x %d patches to %d x %d", checkpoint.path, *grid, *side.patch_grid
-            )
+            message = "%s: positions are resized from %d x %d patches to %d x %d"
+            logger.info(message, checkpoint.path, *grid, *side.patch_grid)
             patches = table[1 : 1 + math.prod(grid)].float().T.unflatten(1, grid)[None]
             resized = F.interpolate(patches, side.patch_grid, mode="bilinear")[0].flatten(1).T
             spare_rows = side.max_seq_length - side.patches_num

@@ -19,7 +19,6 @@ from tencentpretrain.files.text import TextFile
 logger = logging.getLogger(__name__)
 
 _OPENS_A_RECORD = re.compile(r'\s*\{\s*"\w+"\s*:')
-
 _LINE_END = re.compile("\r\n?|\n")
 _HEADER_ALIASES = {"text": "text_a", "sentence": "text_a", "src": "source", "tgt": "target"}
 
@@ -140,9 +139,8 @@ class Corpus:
         except InputError:  # A broken first record must not turn the file into plain text.
             return bool(_OPENS_A_RECORD.match(first_line))
         if keys.isdisjoint([*self.format.columns, *self.format.optional]):
-            logger.warning(
-                "%s: begins with JSON, but is read as plain text; expected %s", path, self.format.description
-            )
+            expected = self.format.description
+            logger.warning("%s: begins with JSON, but is read as plain text; expected %s", path, expected)
             return False
         return True
 

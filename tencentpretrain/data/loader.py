@@ -37,8 +37,7 @@ class DataLoader(ABC):
 
     def batch(self, draws: Sequence[Draw], seed: int) -> Batch:
         """Make the drawn examples and join them into a batch."""
-        examples = [self._drawn(one, seed) for one in draws]
-        return collate(examples, self.seq_length)
+        return collate([self._drawn(one, seed) for one in draws], self.seq_length)
 
     def finish(self, batch: Batch) -> Batch:
         """Do whatever is better done once the batch is on its device."""

@@ -168,10 +168,9 @@ class _Tokens(Numbers):
         runs = range(self.offsets.searchsorted(start, "right") - 1, self.offsets.searchsorted(stop))
         parts = [self._run(self._plan.runs[at], start - self.offsets[at], stop - self.offsets[at]) for at in runs]
         ids = np.concatenate([np.zeros(0, np.int64), *parts])
-        if len(wrong := ids[(ids < 0) | (ids >= self._vocab_size)]):
-            raise InputError(
-                f"{self._files.path}: has the id {wrong[0]}, but the vocabulary has {self._vocab_size} tokens"
-            )
+        size = self._vocab_size
+        if len(wrong := ids[(ids < 0) | (ids >= size)]):
+            raise InputError(f"{self._files.path}: has the id {wrong[0]}, but the vocabulary has {size} tokens")
         return ids
 
     def _run(self, run: int, start: int, stop: int) -> Ints:

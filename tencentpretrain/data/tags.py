@@ -44,9 +44,8 @@ def read_conll(file: TextFile, tally: Tally, known_tags: Collection[str] | None)
         if width > _CONLLU_COLUMNS or is_prose:
             raise InputError(f"{place}: {_NEITHER}")
         if known_tags is None and (short := [number for number, columns in lines if len(columns) < width]):
-            tally.bad_row(
-                f"{file.path}:{short[0]}: expected a word and its tag in {width} columns, or a header text_a and label"
-            )
+            expected = f"a word and its tag in {width} columns, or a header text_a and label"
+            tally.bad_row(f"{file.path}:{short[0]}: expected {expected}")
             continue
         if word_column is None:  # The first column may count the words.
             counts = (list(map(str, range(first, first + len(rows)))) for first in (0, 1))

@@ -23,9 +23,8 @@ class WordFinder:
         self._surface = functools.cache(self._decode_after_a_word)
 
     def __call__(self, ids: Ints, is_maskable: np.ndarray) -> list[range]:
-        surfaces = [
-            self._surface(number) if usable else "" for number, usable in zip(ids.tolist(), is_maskable, strict=True)
-        ]
+        tokens = zip(ids.tolist(), is_maskable, strict=True)
+        surfaces = [self._surface(number) if usable else "" for number, usable in tokens]
         continues: list[bool] = []
         for is_chinese, group in groupby(surfaces, lambda surface: bool(_CHINESE.fullmatch(surface))):
             run = list(group)

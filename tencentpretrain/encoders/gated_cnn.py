@@ -26,10 +26,8 @@ class GatedCnnEncoder(Encoder):
 
         self.conv_b1, self.gate_b1 = second_bias(), second_bias()
         self.conv_1, self.gate_1 = (nn.Conv2d(1, hidden_size, (self.taps, emb_size)) for _ in range(2))
-        self.conv, self.gate = (
-            nn.ModuleList(nn.Conv2d(hidden_size, hidden_size, (self.taps, 1)) for _ in range(depth - 1))
-            for _ in range(2)
-        )
+        self.conv = nn.ModuleList(nn.Conv2d(hidden_size, hidden_size, (self.taps, 1)) for _ in range(depth - 1))
+        self.gate = nn.ModuleList(nn.Conv2d(hidden_size, hidden_size, (self.taps, 1)) for _ in range(depth - 1))
         self.conv_b, self.gate_b = (nn.ParameterList(second_bias() for _ in range(depth - 1)) for _ in range(2))
 
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:

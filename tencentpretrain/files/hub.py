@@ -31,12 +31,9 @@ def fetch(name: str | Path, patterns: Sequence[str] = SMALL_FILES) -> Path:
     if Path(bare).is_dir():
         return Path(bare)
     hub = import_extra("huggingface_hub", "transformers", str(name))
+    wanted = {"allow_patterns": list(patterns), "ignore_patterns": list(_NOT_TORCH)}
     try:
-        return Path(
-            hub.snapshot_download(
-                bare, allow_patterns=list(patterns), ignore_patterns=list(_NOT_TORCH), tqdm_class=_terminal_bar()
-            )
-        )
+        return Path(hub.snapshot_download(bare, **wanted, tqdm_class=_terminal_bar()))
     except Exception as error:  # It raises whatever the network, the name or the disk give it.
         cause = next(filter(None, str(error).splitlines()), type(error).__name__)[:200]
         raise InputError(f"{name}: is no folder, and could not be fetched from Hugging Face: {cause}") from error

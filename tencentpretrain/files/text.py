@@ -32,8 +32,6 @@ _NOT_TEXT = {
 _UNDECODABLE = "\udfff"
 codecs.register_error("tencentpretrain.mark", lambda error: (_UNDECODABLE, error.end))
 
-OnBadLine = Callable[[str], None]
-
 
 def refuse(message: str) -> None:
     """Stop at a bad line by raising its message as an InputError."""
@@ -64,7 +62,7 @@ class TextFile:
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
                 raise InputError(f"{self.path}: cannot be read: {error}") from error
 
-    def lines(self, on_bad_line: OnBadLine = refuse) -> Iterator[tuple[int, str]]:
+    def lines(self, on_bad_line: Callable[[str], None] = refuse) -> Iterator[tuple[int, str]]:
         """Yield each line with its number. One that cannot be decoded is reported to `on_bad_line` instead."""
         number = 0
         with (

@@ -121,23 +121,14 @@ class CorpusLoader(DataLoader):
     def __init__(self, dataset: Dataset | LegacyDataset, documents: range, recipe: Recipe) -> None:
         super().__init__(recipe.config.seq_length)
         self.dataset, self.documents, self.recipe, self.config = dataset, documents, recipe, recipe.config
-        self.indices = dataset.examples_of(documents)
+        self.indices, self.documents_num = dataset.examples_of(documents), len(documents)
+        self.fingerprint = dataset.fingerprint  # A resumed run must find it unchanged.
         if len(recipe.tokenizer):
             self.cls, self.sep = recipe.tokenizer.special("cls"), recipe.tokenizer.special("sep")
             self.opening, self.decoder_opening = recipe.tokenizer.opening, recipe.tgt_tokenizer.decoder_opening
 
     def __len__(self) -> int:
         return len(self.indices)
-
-    @property
-    def fingerprint(self) -> str:
-        """A digest of the data, which a resumed run must find unchanged."""
-        return self.dataset.fingerprint
-
-    @property
-    def documents_num(self) -> int:
-        """How many documents the examples come from."""
-        return len(self.documents)
 
     @property
     def longest(self) -> int:

@@ -36,11 +36,9 @@ class BeitDataLoader(MediaLoader):
     record_shapes = ("p",)
 
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
-        model, coder = self.model, self.image_tokenizer
+        model, coder, size = self.model, self.image_tokenizer, self.model.patch_size
         if coder.grid(model.image_height, model.image_width, model.channels_num) != model.patch_grid:
-            raise InputError(
-                f"{coder.path}: has a code per {coder.stride} pixels, but patch_size is {model.patch_size}"
-            )
+            raise InputError(f"{coder.path}: has a code per {coder.stride} pixels, but patch_size is {size}")
         image, count = image_text(path, model, self.augmenting(rng)), model.patches_num
         hidden = 1 + np.sort(rng.permutation(count - 1)[: max(1, int(self.config.mask_prob * count))])
         image.ids[hidden] = 1

@@ -33,9 +33,8 @@ class T5Dataset(MlmDataset):
         count = len(tokenizer.sentinels)
         most = round(max(recipe.config.mask_prob, DataConfig.mask_prob) * recipe.config.seq_length)
         if count <= most:
-            logger.warning(
-                "%s: has %d sentinels, so the last is repeated in rows of up to %d spans", tokenizer.source, count, most
-            )
+            message = "%s: has %d sentinels, so the last is repeated in rows of up to %d spans"
+            logger.warning(message, tokenizer.source, count, most)
 
 
 class T5DataLoader(MlmDataLoader):

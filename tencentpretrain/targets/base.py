@@ -1,7 +1,6 @@
 """What the model asks of a target."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -25,7 +24,7 @@ class Target(nn.Module, ABC):
 
     terms: ClassVar[tuple[str, ...]]
     """The names of its loss terms, which are also those of the labels that it needs."""
-    stored_as: ClassVar[Mapping[str, str]] = {}
+    stored_as: ClassVar[dict[str, str]] = {}
     """Top-level checkpoint names of the submodules, for heads that the original keeps outside `target.<name>`."""
 
     belongs_to_a_task: ClassVar[bool] = False

@@ -1,6 +1,5 @@
 """The heads of tasks that need one vector per text, other than the plain classifier."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
@@ -37,7 +36,7 @@ class SiameseTarget(PooledTarget):
     """Classifies a pair from its two vectors, their distance and their product."""
 
     terms = ("cls",)
-    stored_as: ClassVar[Mapping[str, str]] = {"classifier": "classifier"}
+    stored_as: ClassVar[dict[str, str]] = {"classifier": "classifier"}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -52,7 +51,7 @@ class MultitaskTarget(PooledTarget):
     """Sets the logits of all tasks side by side. A label counts on through them, and so also tells its task."""
 
     terms = ("cls",)
-    stored_as: ClassVar[Mapping[str, str]] = {"hidden": "output_layers_1", "output": "output_layers_2"}
+    stored_as: ClassVar[dict[str, str]] = {"hidden": "output_layers_1", "output": "output_layers_2"}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -74,7 +73,7 @@ class ChoiceTarget(PooledTarget):
     """An example is a sequence per choice, and its label `choices` their number. Logits are -inf past the last."""
 
     terms = ("choice",)
-    stored_as: ClassVar[Mapping[str, str]] = {"output_layer": "output_layer"}
+    stored_as: ClassVar[dict[str, str]] = {"output_layer": "output_layer"}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)

@@ -1,7 +1,6 @@
 """Targets that classify a whole sequence."""
 
 import dataclasses
-from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
@@ -59,7 +58,7 @@ class ClassifierTarget(ClsTarget):
     """Serves fine-tuned classifiers, whose checkpoints have other names for the same layers."""
 
     belongs_to_a_task = True
-    stored_as: ClassVar[Mapping[str, str]] = {
+    stored_as: ClassVar[dict[str, str]] = {
         "linear_1": "output_layer_1",
         "layer_norm": "output_layer_norm",
         "linear_2": "output_layer_2",

@@ -1,6 +1,5 @@
 """Heads that label tokens: tags, and the two ends of an answer."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
@@ -17,7 +16,7 @@ class TagTarget(Target):
 
     terms = ("ner",)
     belongs_to_a_task = True
-    stored_as: ClassVar[Mapping[str, str]] = {"output_layer": "output_layer", "crf": "crf"}
+    stored_as: ClassVar[dict[str, str]] = {"output_layer": "output_layer", "crf": "crf"}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
@@ -54,7 +53,7 @@ class SpanTarget(Target):
 
     terms = ("start", "end")
     belongs_to_a_task = True
-    stored_as: ClassVar[Mapping[str, str]] = {"output_layer": "output_layer"}
+    stored_as: ClassVar[dict[str, str]] = {"output_layer": "output_layer"}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)

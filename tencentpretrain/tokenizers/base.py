@@ -64,9 +64,8 @@ class Tokenizer(ABC):
         self.source = source
         families = (BERT_SPECIALS, _ROBERTA_SPECIALS, _LLAMA_SPECIALS)
         family = max(families, key=lambda family: sum(token in self.ids for token in family.values()))
-        self.spec = dataclasses.replace(
-            spec, special_tokens=family | spec.special_tokens, lower_case=spec.lower_case and self.uses_lower_case
-        )
+        lower_case = spec.lower_case and self.uses_lower_case
+        self.spec = dataclasses.replace(spec, special_tokens=family | spec.special_tokens, lower_case=lower_case)
 
     def __len__(self) -> int:
         return len(self.tokens)

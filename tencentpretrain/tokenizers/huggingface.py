@@ -73,9 +73,8 @@ class HuggingFaceTokenizer(Tokenizer):
             probe = self._backend.encode("a", second)
             tokens = zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True)
             runs = groupby(tokens, lambda token: token[1:])
-            templates.append(
-                [([token[0] for token in run] if text is None else text, kind) for (text, kind), run in runs]
-            )
+            template = [([token[0] for token in run] if text is None else text, kind) for (text, kind), run in runs]
+            templates.append(template)
         return templates
 
 

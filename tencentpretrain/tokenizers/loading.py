@@ -38,7 +38,6 @@ str2tokenizer: Registry[Callable[[TokenizerSpec, str], Tokenizer]] = Registry(
     },
 )
 
-
 _FILES = {"vocabulary": None, "sentencepiece": None, "huggingface": None}
 
 

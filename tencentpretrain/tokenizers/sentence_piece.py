@@ -40,11 +40,8 @@ class SentencePieceTokenizer(Tokenizer):
     def encode_with_spans(self, text: str) -> list[Token]:
         encoded = self._model.encode(text, out_type="offset_mapping")
         pieces = zip(encoded["ids"], encoded["offsets"], strict=True)
-        return [
-            Token(self._own_ids[part], *span)
-            for number, span in pieces
-            for part in self._replacements.get(number, (number,))
-        ]
+        parts = ((part, span) for number, span in pieces for part in self._replacements.get(number, (number,)))
+        return [Token(self._own_ids[part], *span) for part, span in parts]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._model.decode_pieces([self.tokens[number] for number in ids])

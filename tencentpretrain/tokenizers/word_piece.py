@@ -73,9 +73,8 @@ class WordPieceTokenizer(Tokenizer):
         for chunk in CHUNK.finditer(text):
             words = split_chunk(chunk[0], lower_case)
             # Cleaning may drop a character or make several of one. This is where each cleaned one came from.
-            origins = [
-                at for at, char in enumerate(chunk[0], chunk.start()) for _ in "".join(split_chunk(char, lower_case))
-            ]
+            characters = enumerate(chunk[0], chunk.start())
+            origins = [at for at, char in characters for _ in "".join(split_chunk(char, lower_case))]
             origins += [chunk.end() - 1] * len(chunk[0])
             done = 0
             for word in words:

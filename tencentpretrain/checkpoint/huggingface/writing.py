@@ -29,15 +29,8 @@ from tencentpretrain.tokenizers.export import tokenizer_files
 from tencentpretrain.version import __version__
 
 _MARK = "tencentpretrain_version"
-_OUR_FILES = (
-    "config.json",
-    "model.safetensors",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    PREPROCESSOR_FILE,
-    DENSE_WEIGHTS,
-    *SENTENCE_FILES,
-)
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+_OUR_FILES = ("config.json", "model.safetensors", *_TOKENIZER_FILES, PREPROCESSOR_FILE, DENSE_WEIGHTS, *SENTENCE_FILES)
 _MODEL_FILES = (*_OUR_FILES, "*.index.json", "generation_config.json", "*_tokens*.json", "chat_template.jinja")
 
 # These do not change what the model computes for given ids, or are settled from the tensors.
@@ -118,10 +111,8 @@ def _choose_family(config: ModelConfig) -> Family:
         raise InputError(f"no Hugging Face family has the embedding {config.input_kind}")
     misfits = {name: _misfits(str2family[name], config) for name, kind in kinds.items() if kind == config.input_kind}
     nearest = min(misfits, key=lambda name: (len(misfits[name]), name != config.huggingface_type))
-    if misfits[nearest]:
-        raise InputError(
-            f"no Hugging Face family fits; the nearest, {nearest}, cannot have {', '.join(misfits[nearest])}"
-        )
+    if faults := ", ".join(misfits[nearest]):
+        raise InputError(f"no Hugging Face family fits; the nearest, {nearest}, cannot have {faults}")
     return str2family[nearest]
 
 
@@ -160,9 +151,7 @@ def _material(config: ModelConfig) -> Values:
         values["local_attention_window"] = None
         ignored |= {"global_attention_every", "local_rotary_base"}
     options = options_of(ModelConfig)
-    return {
-        name: value for name, value in values.items() if name not in ignored and options[name].applies(vars(config))
-    }
+    return {name: values[name] for name in values if name not in ignored and options[name].applies(vars(config))}
 
 
 def _pooler(family: Family, config: ModelConfig, checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ WORD_TABLES = [
     Rule("^decoder.embed_tokens", f"tgt_{WORDS}"),
     Rule("^shared", WORDS),
 ]
+_LM_HEAD = [Rule("lm_head.weight", f"{LM_OUTPUT}.weight"), Rule("final_logits_bias", f"{LM_OUTPUT}.bias", ONE_ROW)]
 
 
 def unused_word_tables(ours: ModelConfig) -> list[str]:
@@ -25,12 +26,8 @@ def unused_word_tables(ours: ModelConfig) -> list[str]:
 
 def _body(positions: Codec) -> list[Rule]:
     projections = "q_proj k_proj v_proj out_proj"
-    both = [
-        *attention("self_attn.", projections),
-        Rule("self_attn_layer_norm", "layer_norm_1"),
-        Rule("fc1", UP),
-        Rule("fc2", DOWN),
-    ]
+    feed_forward = [Rule("fc1", UP), Rule("fc2", DOWN)]
+    both = [*attention("self_attn.", projections), Rule("self_attn_layer_norm", "layer_norm_1"), *feed_forward]
     cross = [*attention("encoder_attn.", projections, "context_attn"), Rule("encoder_attn_layer_norm", "layer_norm_2")]
     return [
         *WORD_TABLES,
@@ -61,12 +58,7 @@ BART = Family(
     required={"is_encoder_decoder": True},
     body=_body(unused_rows(lambda ours: 2)),
     unused=unused_word_tables,
-    heads={
-        "lm": Head(
-            "ForConditionalGeneration",
-            [Rule("lm_head.weight", f"{LM_OUTPUT}.weight"), Rule("final_logits_bias", f"{LM_OUTPUT}.bias", ONE_ROW)],
-        )
-    },
+    heads={"lm": Head("ForConditionalGeneration", _LM_HEAD)},
 )
 
 # Its sinusoids become an ordinary position table, which training may then change.

@@ -20,22 +20,20 @@ _TOKEN_HEADS = {
 
 
 def _embeddings(positions: Codec = SAME) -> list[Rule]:
-    return within(
-        "^embeddings.",
-        "",
-        Rule("word_embeddings", WORDS),
-        Rule("position_embeddings", POSITIONS, positions),
-        Rule("token_type_embeddings", "embedding.seg.embedding", SEGMENTS),
-        Rule("LayerNorm", "embedding.layer_norm"),
-    )
+    return [
+        Rule("^embeddings.word_embeddings", WORDS),
+        Rule("^embeddings.position_embeddings", POSITIONS, positions),
+        Rule("^embeddings.token_type_embeddings", "embedding.seg.embedding", SEGMENTS),
+        Rule("^embeddings.LayerNorm", "embedding.layer_norm"),
+    ]
 
 
-def mlm_head(dense: str, norm: str, output: str, bias: str | None = None) -> Head:
-    """Build the masked-word head from their names for its parts. `bias` is a second name of the output's bias."""
+def mlm_head(prefix: str, dense: str, norm: str, output: str, bias: str | None = None) -> Head:
+    """Build the masked-word head from their names below `prefix`. `bias` is a second name of the output's bias."""
     rules = [Rule(dense, "linear_1"), Rule(norm, "layer_norm"), Rule(output, "linear_2")]
     if bias:
         rules.append(Rule(bias, "linear_2.bias"))
-    return Head("ForMaskedLM", within("", "target.mlm.", *rules))
+    return Head("ForMaskedLM", within(prefix, "target.mlm.", *rules))
 
 
 def classifier_head(dense: str, output: str, *more: Rule) -> Head:
@@ -68,9 +66,7 @@ BERT = Family(
     body=[*_embeddings(), *_BERT_LAYERS],
     heads={
         "sp": _pair_head("^pooler.dense", "cls.seq_relationship"),
-        "mlm": mlm_head(
-            *(f"cls.predictions.{name}" for name in ("transform.dense", "transform.LayerNorm", "decoder", "bias"))
-        ),
+        "mlm": mlm_head("cls.predictions.", "transform.dense", "transform.LayerNorm", "decoder", "bias"),
         "classifier": classifier_head("^pooler.dense", "classifier"),
         **_TOKEN_HEADS,
     },
@@ -85,7 +81,7 @@ ROBERTA = dataclasses.replace(
     prefix="roberta",
     body=[*_embeddings(unused_rows(lambda ours: ours.pad_id + 1)), *_BERT_LAYERS],
     heads={
-        "mlm": mlm_head(*(f"lm_head.{name}" for name in ("dense", "layer_norm", "decoder", "bias"))),
+        "mlm": mlm_head("lm_head.", "dense", "layer_norm", "decoder", "bias"),
         "classifier": classifier_head("classifier.dense", "classifier.out_proj"),
         **_TOKEN_HEADS,
     },
@@ -118,7 +114,7 @@ ALBERT = dataclasses.replace(
     ],
     heads={
         "sp": _pair_head("^pooler", "sop_classifier.classifier"),
-        "mlm": mlm_head(*(f"predictions.{name}" for name in ("dense", "LayerNorm", "decoder", "bias"))),
+        "mlm": mlm_head("predictions.", "dense", "LayerNorm", "decoder", "bias"),
         "classifier": classifier_head("^pooler", "classifier"),
         **_TOKEN_HEADS,
     },

@@ -14,13 +14,14 @@ CAUSAL_HEADS = {
     "lm": Head("ForCausalLM", [Rule("lm_head", LM_OUTPUT)]),
     "classifier": Head("ForSequenceClassification", [Rule("score", "output_layer_2")]),
 }
+_STACK = {"n_layer": "layers_num", "n_head": "heads_num"}
 
 GPT2 = Family(
     "gpt2",
     "GPT2",
     prefix="transformer",
     structure=CAUSAL | {"embedding": ("word", "pos"), "layernorm": "standard", "remove_embedding_layernorm": True},
-    settings={"n_embd": "hidden_size", "n_inner": "feedforward_size", "n_layer": "layers_num", "n_head": "heads_num"}
+    settings={"n_embd": "hidden_size", "n_inner": "feedforward_size", **_STACK}
     | {"n_positions": "max_seq_length", "activation_function": "hidden_act", "layer_norm_epsilon": "layernorm_eps"},
     dropouts=("resid_pdrop", "embd_pdrop", "attn_pdrop"),
     required={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "add_cross_attention": False},
@@ -58,12 +59,7 @@ BLOOM = Family(
     "Bloom",
     prefix="transformer",
     structure=CAUSAL | {"layernorm": "standard", "alibi_position_embedding": True, "hidden_act": "gelu_fast"},
-    settings={
-        "hidden_size": "hidden_size",
-        "n_layer": "layers_num",
-        "n_head": "heads_num",
-        "layer_norm_epsilon": "layernorm_eps",
-    },
+    settings={"hidden_size": "hidden_size", **_STACK, "layer_norm_epsilon": "layernorm_eps"},
     dropouts=("hidden_dropout", "attention_dropout"),
     required={"apply_residual_connection_post_layernorm": False},
     body=[

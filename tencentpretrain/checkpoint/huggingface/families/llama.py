@@ -38,12 +38,8 @@ LLAMA = Family(
     "Llama",
     prefix="model",
     structure=CAUSAL
-    | {
-        "layernorm": "rms",
-        "feed_forward": "gated",
-        "rotary_position_embedding": True,
-        "remove_embedding_layernorm": True,
-    },
+    | {"layernorm": "rms", "feed_forward": "gated"}
+    | {"rotary_position_embedding": True, "remove_embedding_layernorm": True},
     settings=LAYER_SIZES
     | {"num_key_value_heads": "local_kv_heads_num", "hidden_act": "hidden_act"}
     | {"max_position_embeddings": "max_seq_length", "rms_norm_eps": "layernorm_eps"},

@@ -72,7 +72,7 @@ MODERNBERT = Family(
         Rule("^final_norm", "encoder.layer_norm"),
     ],
     heads={
-        "mlm": mlm_head("head.dense", "head.norm", "decoder"),
+        "mlm": mlm_head("", "head.dense", "head.norm", "decoder"),
         "classifier": classifier_head("head.dense", "classifier", Rule("head.norm", "output_layer_norm")),
     },
     read_more=_read_modernbert,

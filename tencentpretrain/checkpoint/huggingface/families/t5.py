@@ -43,13 +43,8 @@ T5 = Family(
     structure=TWO_STACKS
     | {"layernorm": "t5", "layernorm_positioning": "pre", "relative_position_embedding": True}
     | {"remove_attention_scale": True, "remove_embedding_layernorm": True, "remove_transformer_bias": True},
-    settings={
-        "d_model": "hidden_size",
-        "d_ff": "feedforward_size",
-        "d_kv": "attention_head_size",
-        "num_heads": "heads_num",
-    }
-    | {"num_layers": "layers_num", "num_decoder_layers": "decoder_layers_num"}
+    settings={"d_model": "hidden_size", "d_ff": "feedforward_size", "d_kv": "attention_head_size"}
+    | {"num_heads": "heads_num", "num_layers": "layers_num", "num_decoder_layers": "decoder_layers_num"}
     | {"relative_attention_num_buckets": "relative_attention_buckets_num"},
     dropouts=("dropout_rate",),
     required={"relative_attention_max_distance": 128, "layer_norm_epsilon": 1e-6, "is_encoder_decoder": True},

@@ -12,6 +12,11 @@ from tencentpretrain.errors import InputError
 _SIZES = LAYER_SIZES | {"layer_norm_eps": "layernorm_eps"}
 _PRE_NORM = {"layernorm": "standard", "layernorm_positioning": "pre"}
 _CLASS_TOKEN = Codec(lambda vector, _: [vector[None, None]], lambda parts, _: parts[0][0, 0])
+_CLIP_HEAD = [
+    Rule("text_projection.weight", "target.clr.encoder_0_projection", transposed()),
+    Rule("visual_projection.weight", "target.clr.encoder_1_projection", transposed()),
+    Rule("logit_scale", "target.clr.logit_scale"),
+]
 
 
 def _read_grid(theirs: Any) -> Values:
@@ -68,13 +73,9 @@ def _clip_tower(theirs: str, side: int, final_norm: str, *embeddings: Rule) -> l
         Rule("mlp.fc1", UP),
         Rule("mlp.fc2", DOWN),
     ]
+    positions = Rule("embeddings.position_embedding", "pos.embedding")
     return [
-        *within(
-            theirs,
-            f"embedding.dual.embedding_{side}.",
-            Rule("embeddings.position_embedding", "pos.embedding"),
-            *embeddings,
-        ),
+        *within(theirs, f"embedding.dual.embedding_{side}.", positions, *embeddings),
         *within(f"{theirs}encoder.layers.#.", f"encoder.encoder_{side}.transformer.#.", *layers),
         Rule(theirs + final_norm, f"encoder.encoder_{side}.layer_norm"),
     ]
@@ -104,11 +105,8 @@ def _write_clip(ours: ModelConfig) -> Values:
 
     text, image = ours.side(0), ours.side(1)
     words = {"vocab_size": ours.vocab_size, "max_position_embeddings": text.max_seq_length}
-    return {
-        "text_config": tower(text) | words,
-        "vision_config": tower(image) | _write_grid(image),
-        "projection_dim": ours.feature_size,
-    }
+    towers = {"text_config": tower(text) | words, "vision_config": tower(image) | _write_grid(image)}
+    return towers | {"projection_dim": ours.feature_size}
 
 
 CLIP = Family(
@@ -131,16 +129,7 @@ CLIP = Family(
             Rule("pre_layrnorm", "layer_norm"),  # So spelled.
         ),
     ],
-    heads={
-        "clr": Head(
-            "Model",
-            [
-                Rule("text_projection.weight", "target.clr.encoder_0_projection", transposed()),
-                Rule("visual_projection.weight", "target.clr.encoder_1_projection", transposed()),
-                Rule("logit_scale", "target.clr.logit_scale"),
-            ],
-        )
-    },
+    heads={"clr": Head("Model", _CLIP_HEAD)},
     read_more=_read_clip,
     write_more=_write_clip,
 )
