@@ -22,7 +22,8 @@ def overview() -> str:
         if minor := [name for name, command in own.items() if command.is_minor]:
             lines.append(_entry("", f"Also: {', '.join(minor)}."))
     twins = [name for name, command in COMMANDS.items() if command.group == "Twins"]
-    return "\n".join([*lines, f"DeepSpeed twins: {_last_words(twins)}"])
+    tasks, others = [name for name in twins if " " in name], [name for name in twins if " " not in name]
+    return "\n".join([*lines, f"DeepSpeed twins: TASK {_last_words(tasks)}; {_last_words(others)}"])
 
 
 def _entry(name: str, text: str) -> str:

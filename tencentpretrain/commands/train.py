@@ -40,11 +40,11 @@ def demo(settings: Settings) -> None:
 
 
 @command(tasks.TrainImageTokenizerConfig, *groups.TUNING, is_minor=True)
-def train_image_tokenizer(settings: Settings) -> None:
+def train_image_tokenizer(settings: Settings) -> Path:
     """Train a small image tokenizer for beit and dalle."""
     from tencentpretrain.workflows.finetune import finetune
 
-    finetune("image_tokenizer", settings)
+    return finetune("image_tokenizer", settings)
 
 
 @command(tools.LibriSpeechConfig, is_minor=True)

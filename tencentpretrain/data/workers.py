@@ -14,14 +14,14 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import cycle
-from multiprocessing import get_context
+from multiprocessing import current_process, get_context
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
 from tencentpretrain.data.corpus import Corpus, Row
-from tencentpretrain.errors import Failure
+from tencentpretrain.errors import Failure, as_failure
 from tencentpretrain.runtime.place import exit_with_parent
 
 Input = TypeVar("Input")
@@ -85,14 +85,14 @@ def _serve(work: Callable[[Any], Any], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the whole group, and the parent answers it.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     exit_with_parent()
+    current_process().daemon = False  # The parent still ends it on exit, but a plugin may start processes here.
     with contextlib.suppress(EOFError, OSError):  # The parent is gone.
         while True:
             one = pipe.recv()
             try:
                 result = work(one)
             except Exception as error:
-                error.add_note(traceback.format_exc())  # A traceback does not pickle.
-                result = error
+                result = as_failure(error) or RuntimeError(traceback.format_exc())  # Not every exception pickles.
             # With pipe.send, tensors would go through /dev/shm, which containers keep small.
             pipe.send_bytes(pickle.dumps(result))
 

@@ -110,7 +110,7 @@ class DeepSpeedEngine(Engine):
         if stage and plan.optim.optimizer != "adamw":
             return (
                 f"ZeRO stage {stage} flattens the weights, which only adamw is known to bear; "
-                f"with --optimizer {plan.optim.optimizer} use stage 0, or leave out --deepspeed"
+                f"with the optimizer {plan.optim.optimizer} use stage 0, or leave out --deepspeed"
             )
         if plan.adversary.use_adv:
             return "--use_adv moves weights within an update, which DeepSpeed does not allow; DDP does"

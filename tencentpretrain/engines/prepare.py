@@ -85,7 +85,7 @@ class CompileClock:
 def _fast_paths(run: RunConfig, hardware: Hardware) -> set[str]:
     asked, precision = set(run.fast_paths), hardware.precision_name
     if "none" in asked and len(asked) > 1:
-        raise InputError(f"--fast_paths {' '.join(run.fast_paths)}: none must stand alone")
+        raise InputError(f"fast_paths {' '.join(run.fast_paths)}: none must stand alone")
     idle = {}
     if precision != "bf16":
         idle["bf16_residuals"] = f"the precision is {precision}"

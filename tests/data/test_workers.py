@@ -18,6 +18,28 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs forked wo
 TRAIN = "pretrain --config_path config.json --batch_size 4 --total_steps 100000 --loader_workers 2"
 
 
+def _with_a_child(number):
+    child = multiprocessing.get_context("fork").Process(target=int)
+    child.start()
+    child.join()
+    return number + child.exitcode
+
+
+class _Unpicklable(Exception):
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def _fail_oddly(_):
+    raise _Unpicklable("this", "that")
+
+
+def test_a_plugins_work_may_start_processes_and_raise_anything():
+    assert list(map_in_order(_with_a_child, [1], 1)) == [(1, 1)]
+    with pytest.raises(RuntimeError, match="_Unpicklable: this and that"):
+        list(map_in_order(_fail_oddly, [1], 1))
+
+
 def test_inputs_and_results_larger_than_a_pipe_keep_their_order():
     inputs = [bytes([number]) * 2_000_000 for number in range(12)]
     assert list(map_in_order(lambda one: one * 2, inputs, 2)) == [(one, one * 2) for one in inputs]
