@@ -13,7 +13,7 @@ def convert_from_huggingface(settings: Settings) -> None:
     convert.convert_from_huggingface(settings)
 
 
-@command(tools.ConvertConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
+@command(tools.ToFolderConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
 def convert_to_huggingface(settings: Settings) -> None:
     """Save a checkpoint as a Hugging Face folder."""
     from tencentpretrain.tools import convert
@@ -37,7 +37,7 @@ def average_models(settings: Settings) -> None:
     convert.average_models(settings)
 
 
-@command(tools.ConvertConfig, tools.BlocksConfig, is_minor=True)
+@command(tools.ToFolderConfig, tools.BlocksConfig, is_minor=True)
 def convert_model_into_blocks(settings: Settings) -> None:
     """Cut a checkpoint into shards."""
     from tencentpretrain.tools import convert

@@ -98,7 +98,7 @@ class FolderConfig(Config):
 class PreprocessConfig(Config):
     """Preprocessing"""
 
-    dataset_path: str = option("dataset.pt", "dataset to write")
+    dataset_path: str = option("dataset.pt", "dataset to write", writes="file")
     processes_num: int = option(1, "tokenizing processes; the dataset does not depend on it", minimum=1)
     seed: int = option(7, "seed of gsg's random selection; all else is drawn during training", minimum=0)
     dup_factor: int = option(5, "how many random selections gsg stores; all else is drawn in every epoch", minimum=1)
@@ -109,7 +109,7 @@ class PreprocessConfig(Config):
 class VocabularyConfig(Config):
     """Vocabulary"""
 
-    output_path: str = option(REQUIRED, "vocabulary or SentencePiece model to write")
+    output_path: str = option(REQUIRED, "vocabulary or SentencePiece model to write", writes="file")
     delimiter: str = option(
         REQUIRED,
         "count characters or words, or train subwords",

@@ -16,7 +16,13 @@ REQUIRED: Any = dataclasses.MISSING
 OPTION_NAMES: set[str] = set()
 """Of every declared group."""
 _TYPE_NAMES = {int: "a whole number", float: "a number", str: "a string", bool: "true or false", dict: "an object"}
-_LASTING_RULES = ("on_resume", "counts_steps", "free_to_change", "fixed_by_dataset")  # They survive a redeclaration.
+_LASTING_RULES = (
+    "on_resume",
+    "counts_steps",
+    "free_to_change",
+    "fixed_by_dataset",
+    "writes",
+)  # They survive a redeclaration.
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,8 @@ class Option:
     """Changing it does not make stored weights mean something else."""
     fixed_by_dataset: bool = False
     """It decided how the corpus was cut, so training cannot change it."""
+    writes: Literal["file", "result", "folder", "run", "log"] | None = None
+    """It names an output: a plain file, a costly result or a folder of them, the stem of a run, or the log."""
 
     def check(self, value: Any) -> Any:
         """Return `value` in its canonical type, or raise."""

@@ -1,7 +1,7 @@
 """Declare the settings of indexing and search."""
 
 from tencentpretrain.config.options import REQUIRED, Config, option
-from tencentpretrain.config.tools import LoadConfig
+from tencentpretrain.config.tools import LoadConfig, ResultConfig
 
 _FAISS = {"faiss": True}
 
@@ -15,15 +15,10 @@ class TowerConfig(LoadConfig):
     )
 
 
-class IndexFileConfig(Config):
-    """Every command that writes or reads an index has this."""
-
-    index_path: str = option(REQUIRED, "the index", also=("embedding_path",))
-
-
-class IndexConfig(IndexFileConfig):
+class IndexConfig(ResultConfig):
     """Indexing"""
 
+    index_path: str = option(REQUIRED, "index to write", also=("embedding_path",), writes="result")
     evidence_path: str = option(
         REQUIRED, "table of passages: text, and perhaps id and title", also=("evidence_data_path",)
     )
@@ -31,9 +26,10 @@ class IndexConfig(IndexFileConfig):
     faiss_factory: str | None = option(None, "its kind (default: IVF with 4 sqrt(N) lists, SQ8)", when=_FAISS)
 
 
-class LookupConfig(IndexFileConfig):
+class LookupConfig(Config):
     """Search"""
 
+    index_path: str = option(REQUIRED, "the index", also=("embedding_path",))
     top_k: int = option(10, "passages per query", minimum=1, also=("faiss_topk_retrievals",))
     faiss: bool = option(False, "search the index's FAISS part, which is faster and approximate")
     faiss_probes: int = option(32, "lists that it visits per query", minimum=1, when=_FAISS)
@@ -44,7 +40,7 @@ class QueryConfig(Config):
 
     query: str | None = option(None, "text to search for")
     queries_path: str | None = option(None, "file with a query per line, or a table of questions")
-    output_path: str | None = option(None, "JSON Lines file for the results (default: standard output)")
+    output_path: str | None = option(None, "JSON Lines file for the results (default: standard output)", writes="file")
 
 
 class QuestionsConfig(LookupConfig):

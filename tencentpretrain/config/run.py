@@ -47,7 +47,7 @@ class RunConfig(ModelRunConfig):
     """What pre-training and fine-tuning share."""
 
     pretrained_model_path: str | None = option(None, "checkpoint to start from", also=("bert_load", "ict_load"))
-    output_model_path: str = _momentary(REQUIRED, "path from which the names of all output files derive")
+    output_model_path: str = _momentary(REQUIRED, "path from which the names of all output files derive", writes="run")
     batch_size: int = option(32, "examples per step and process", minimum=1)
     accumulation_steps: int = option(1, "steps per update", minimum=1)
     report_steps: int = option(100, "steps between log lines", minimum=1, counts_steps=True)
@@ -59,7 +59,7 @@ class RunConfig(ModelRunConfig):
     resume: bool = _momentary(False, "continue this output path's run, or start it if there is none")
     resume_from_checkpoint: str | None = _momentary(None, "continue the run in another .state folder")
     stop_at_step: int | None = _momentary(None, "save and exit there, leaving the schedule as it is", minimum=1)
-    overwrite: bool = _momentary(False, "start afresh over an unfinished run")
+    overwrite: bool = _momentary(False, "delete the run at this output path, finished or not, instead of keeping it")
     checkpoint_activations: bool = option(False, "recompute transformer layers in the backward pass, to save memory")
     contrastive_chunk_size: int | None = option(
         None,
@@ -146,7 +146,7 @@ class PredictConfig(ModelRunConfig):
 
     load_model_path: str | None = option(None, "fine-tuned checkpoint (required)")
     test_path: str = option(REQUIRED, "table to predict")
-    prediction_path: str = option(REQUIRED, "table to write, a row for each row of --test_path")
+    prediction_path: str = option(REQUIRED, "table to write, a row for each row of --test_path", writes="file")
     batch_size: int = option(64, "examples per batch", minimum=1)
     seq_length: int = option(128, "most tokens in an example; checkpoints carry theirs", minimum=2)
 
@@ -162,7 +162,7 @@ class ProcessConfig(Config):
     """Logging and plugins"""
 
     plugins: tuple[str, ...] = option((), "Python modules or .py files to import; they register their own parts")
-    log_path: str | None = option(None, "also append the log to this file")
+    log_path: str | None = option(None, "also append the log to this file", writes="log")
     log_level: str = option("INFO", "level on standard error", choices=_LOG_LEVELS)
     log_file_level: str = option("INFO", "level in that file", choices=_LOG_LEVELS)
     debug: bool = option(False, "show the traceback of an error")

@@ -80,10 +80,17 @@ class Settings:
         """Make fresh settings of the same command line, with these flags typed last."""
         return Settings(self.kinds, self._values[Source.FLAG] | typed)
 
-    def inputs_besides(self, output: str) -> list[str]:
-        """List every path in the settings but that of `output`, which must not overwrite any of them."""
-        names = (name for name in self.options if name.endswith(("_path", "_map")) and name != output)
+    def named_inputs(self) -> list[str]:
+        """List the paths that the user gave to be read."""
+        names = (
+            name for name, option in self.options.items() if name.endswith(("_path", "_map")) and not option.writes
+        )
         return [path for name in names if self.is_given(name) for path in as_tuple(self[name]) if path]
+
+    def named_outputs(self) -> list[tuple[str, str]]:
+        """List the paths to be written, each with its Option.writes."""
+        known = [name for name, option in self.options.items() if option.default is not REQUIRED or self.is_given(name)]
+        return [(self[name], kind) for name in known if (kind := self.options[name].writes) and self[name]]
 
     def source_of(self, name: str) -> Source:
         """Return the strongest source that has a value for the setting."""

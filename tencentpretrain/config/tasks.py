@@ -93,7 +93,7 @@ class FoldsConfig(FinetuneConfig):
     dev_path: str | None = option(None, refused="each fold is a dev set")  # type: ignore[assignment]
     test_path: str | None = option(None, refused="run_classifier_cv_infer.py predicts with all folds")
     train_features_path: str = option(
-        REQUIRED, ".npy file for each row's probabilities, from the model that held it out"
+        REQUIRED, ".npy file for each row's probabilities, from the model that held it out", writes="file"
     )
     folds_num: int = option(5, "folds, of consecutive rows", minimum=2)
 
@@ -102,7 +102,9 @@ class PredictFoldsConfig(PredictConfig):
     """Prediction with every fold's model"""
 
     prediction_path: str | None = option(None, "also write a table of labels")  # type: ignore[assignment]
-    test_features_path: str = option(REQUIRED, ".npy file for the probabilities, averaged over the folds")
+    test_features_path: str = option(
+        REQUIRED, ".npy file for the probabilities, averaged over the folds", writes="file"
+    )
     folds_num: int = option(5, "folds; checkpoints carry it", minimum=1)
 
 

@@ -17,7 +17,7 @@ class LinesConfig(Config):
     """Input and output"""
 
     test_path: str = option(REQUIRED, "file with a text per line")
-    prediction_path: str = option(REQUIRED, "file to write")
+    prediction_path: str = option(REQUIRED, "file to write", writes="file")
 
 
 class SamplingConfig(Config):
@@ -91,14 +91,26 @@ class WordTableConfig(Config):
 class EmbeddingsConfig(Config):
     """Output"""
 
-    word_embedding_path: str = option(REQUIRED, "word2vec text file to write")
+    word_embedding_path: str = option(REQUIRED, "word2vec text file to write", writes="file")
 
 
-class ConvertConfig(Config):
+class ResultConfig(Config):
+    """Every command whose output is costly to make again has this."""
+
+    overwrite: bool = option(False, "delete an earlier result at the output path, instead of moving it aside")
+
+
+class ConvertConfig(ResultConfig):
     """Conversion"""
 
     input_model_path: str = option(REQUIRED, "checkpoint, Hugging Face folder or hf:NAME")
-    output_model_path: str = option(REQUIRED, "file or folder to write")
+    output_model_path: str = option(REQUIRED, "file to write", writes="result")
+
+
+class ToFolderConfig(ConvertConfig):
+    """Conversion"""
+
+    output_model_path: str = option(REQUIRED, "folder to write", writes="folder")
 
 
 class RenameConfig(ConvertConfig):
@@ -115,11 +127,11 @@ class BlocksConfig(Config):
     block_size: int = option(10, "a shard is closed once it has this many times 500 million weights", minimum=0)
 
 
-class AverageConfig(Config):
+class AverageConfig(ResultConfig):
     """Averaging"""
 
     model_list_path: tuple[str, ...] = option(REQUIRED, "checkpoints of one architecture")
-    output_model_path: str = option(REQUIRED, "file to write")
+    output_model_path: str = option(REQUIRED, "file to write", writes="result")
 
 
 class DiffVocabConfig(Config):
@@ -129,13 +141,13 @@ class DiffVocabConfig(Config):
     vocab_2: str = option(REQUIRED, "another")
 
 
-class AdaptVocabConfig(Config):
+class AdaptVocabConfig(ResultConfig):
     """Changing the vocabulary"""
 
     old_model_path: str = option(REQUIRED, "checkpoint, Hugging Face folder or hf:NAME")
     old_vocab_path: str | None = option(None, "its vocabulary, if it carries none")
     new_vocab_path: str = option(REQUIRED, "vocabulary file or hf:NAME")
-    new_model_path: str = option(REQUIRED, "file to write")
+    new_model_path: str = option(REQUIRED, "file to write", writes="result")
     seed: int = option(7, "seed of the new tokens' vectors", minimum=0)
 
 
@@ -163,21 +175,21 @@ class LibriSpeechConfig(Config):
     """LibriSpeech"""
 
     input_path: str = option(REQUIRED, "folder of the corpus, or of one of its parts")
-    output_file: str = option(REQUIRED, "table to write")
+    output_file: str = option(REQUIRED, "table to write", writes="file")
     add_column: bool = option(False, "add the lower-cased transcripts")
     sample_ratio: float = option(1.0, "share of the recordings to list", minimum=0, maximum=1)
     ext: str = option("flac", "suffix of the recordings")
     seed: int = option(7, "seed of that sample", minimum=0)
 
 
-class MergeConfig(Config):
+class MergeConfig(ResultConfig):
     """Merging"""
 
     load_model_path: str = option(
         REQUIRED, "the adapter, or else its base", also=("pretrained_model_path", "input_model_path")
     )
     lora_pretrained_model_path: str | None = option(None, "the adapter, if the former is its base")
-    output_model_path: str = option(REQUIRED, "file to write")
+    output_model_path: str = option(REQUIRED, "file to write", writes="result")
     lora_alpha: int = option(16, "what the original trained it with; our adapters carry theirs", minimum=1)
     lora_r: int = option(8, needless="an adapter's shapes show its rank")
 
@@ -194,4 +206,4 @@ class ReportConfig(Config):
     """Report"""
 
     run_paths: tuple[str, ...] = option(REQUIRED, "each run's --output_model_path", is_positional=True)
-    output_path: str = option("report.html", "page to write")
+    output_path: str = option("report.html", "page to write", writes="file")

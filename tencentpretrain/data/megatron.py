@@ -39,7 +39,7 @@ class IndexedFile:
     """One pair of files, mapped, with its index checked."""
 
     def __init__(self, index: Path) -> None:
-        self.path, data = index, check_file(index.with_suffix(".bin"))
+        self.path, data = check_file(index), check_file(index.with_suffix(".bin"))
         with index.open("rb") as file:
             header = file.read(_HEADER.size)
         if not header.startswith(MAGIC) or len(header) < _HEADER.size:

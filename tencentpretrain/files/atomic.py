@@ -6,11 +6,12 @@ import fcntl
 import os
 import re
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
 
 from tencentpretrain.errors import InputError
+from tencentpretrain.files import ledger
 
 
 @contextlib.contextmanager
@@ -31,6 +32,7 @@ def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+            ledger.make_room(path, partial)
             partial.replace(target)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -40,13 +42,12 @@ def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def check_output(path: str | Path, inputs: Iterable[str | Path | None] = (), create: bool = True) -> None:
+def check_output(path: str | Path, create: bool = True) -> None:
     """Create the folder of `path`, and fail before the long work if the file could not or should not be written."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path}: is a folder; name a file to write")
-    if path.is_file() and any(_is_part_of(path, Path(str(source).removeprefix("hf:"))) for source in inputs if source):
-        raise InputError(f"{path}: is also an input of this command; name another file to write")
+    ledger.note(path, "output")
     nearest = next(one for one in (path, *path.absolute().parents) if one.exists())
     if nearest != path and not nearest.is_dir():
         raise InputError(f"{path}: cannot be written: {nearest} is not a folder")
@@ -56,9 +57,10 @@ def check_output(path: str | Path, inputs: Iterable[str | Path | None] = (), cre
         path.parent.mkdir(parents=True, exist_ok=True)
 
 
-def _is_part_of(path: Path, source: Path) -> bool:
-    """A folder that is an input is a model, and any file in it belongs to it."""
-    return source.exists() and (path.parent if source.is_dir() else path).samefile(source)
+def discard(path: Path) -> None:
+    """Remove a file if it is there. An earlier result is moved aside instead."""
+    ledger.make_room(path)
+    path.unlink(missing_ok=True)
 
 
 def try_lock(file: IO[bytes]) -> bool:

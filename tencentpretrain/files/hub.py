@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.files import ledger
 from tencentpretrain.files.json_text import read_optional_object
 
 SMALL_FILES = ("*.json", "*.model", "vocab.txt", "merges.txt", "chat_template.jinja")
@@ -29,6 +30,8 @@ def fetch(name: str | Path, patterns: Sequence[str] = SMALL_FILES) -> Path:
     """Return the model's folder, with at least those of its files that match `patterns`."""
     bare = str(name).removeprefix("hf:")
     if Path(bare).is_dir():
+        for file in (file for pattern in patterns for file in Path(bare).glob(pattern)):
+            ledger.note(file, "input")  # transformers opens them itself.
         return Path(bare)
     hub = import_extra("huggingface_hub", "transformers", str(name))
     wanted = {"allow_patterns": list(patterns), "ignore_patterns": list(_NOT_TORCH)}

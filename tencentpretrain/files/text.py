@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from tencentpretrain.errors import InputError
+from tencentpretrain.files import ledger
 from tencentpretrain.files.encoding import detect_encoding
 
 MAX_LINE_CHARACTERS = 64_000_000
@@ -38,8 +39,8 @@ def refuse(message: str) -> None:
     raise InputError(message)
 
 
-def check_file(path: str | Path) -> Path:
-    """Return `path` if it is a regular file, and say what it is otherwise."""
+def check_file(path: str | Path, is_one_of_many: bool = False) -> Path:
+    """Return `path` if it is a regular file that the command may read, and say what it is otherwise."""
     path = Path(path)
     if path.is_dir():
         raise InputError(f"{path}: is a folder, not a file")
@@ -47,6 +48,7 @@ def check_file(path: str | Path) -> Path:
         raise InputError(f"{path}: no such file")
     if not path.is_file():
         raise InputError(f"{path}: is a pipe or device, which cannot be read twice; save it to a file")
+    ledger.note(path, "input", remember=not is_one_of_many)
     return path
 
 

@@ -13,7 +13,7 @@ from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.retrieval.approximate import build_faiss, new_faiss
 from tencentpretrain.retrieval.index import IndexWriter, Passage
 from tencentpretrain.retrieval.towers import PASSAGE, Towers
@@ -25,7 +25,6 @@ def build_index(settings: Settings) -> None:
     """Encode a table of passages, and write them with their vectors as an index."""
     config, reading = settings.build(IndexConfig), settings.build(ReadingConfig)
     path, tally = Path(config.index_path), Tally(reading.skip_bad_rows)
-    check_output(path, settings.inputs_besides("index_path"))
     towers = Towers(settings)
     with write_atomically(path) as file, IndexWriter(path.parent) as writer:
         # The whole table is read first, so that a bad row stops the command before the long work.

@@ -14,7 +14,7 @@ from tencentpretrain.data.example import in_groups
 from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.files.json_text import as_cell
 from tencentpretrain.retrieval.approximate import FaissSearch
 from tencentpretrain.retrieval.index import Index
@@ -58,8 +58,6 @@ def search_exactly(index: Index, queries: Tensor, count: int) -> list[Hits]:
 def search(settings: Settings) -> None:
     """Write the best passages for each query as JSON Lines, in which any passage stays text."""
     config, reading = settings.build(QueryConfig), settings.build(ReadingConfig)
-    if config.output_path:
-        check_output(config.output_path, settings.inputs_besides("output_path"))
     tally = Tally(reading.skip_bad_rows)
     queries = _queries(config, reading.encoding, tally)
     lines = _result_lines(Searcher(settings), queries, tally)

@@ -36,7 +36,6 @@ _CLASS_LAYERS = ("output_layer_2.weight", "target.cls.linear_2.weight", "output_
 def copy_checkpoint(settings: Settings) -> None:
     """Read a model and write it again, which converts one from Hugging Face or with UER-py's names."""
     config = settings.build(ConvertConfig)
-    check_output(config.output_model_path, [config.input_model_path])
     settings.log_needless()
     checkpoint = read_checkpoint(config.input_model_path)
     write_checkpoint(config.output_model_path, checkpoint.tensors, checkpoint.about)
@@ -53,7 +52,7 @@ def convert_from_huggingface(settings: Settings) -> None:
 def convert_to_huggingface(settings: Settings) -> None:
     """Save a checkpoint as a folder for transformers or, if it is a retriever, for sentence-transformers."""
     folder = Path(settings.build(ConvertConfig).output_model_path)
-    check_output(folder / "config.json", settings.inputs_besides("output_model_path"), create=False)
+    check_output(folder / "config.json", create=False)
     source = ModelSource.trained(settings, "input_model_path")
     is_retriever = source.described.encoder == "dual" and "clr" not in source.described.target
     model, tokenizer, checkpoint = _shared_tower(source) if is_retriever else _whole_model(source)
@@ -138,8 +137,6 @@ def convert_model_into_blocks(settings: Settings) -> None:
     config = settings.build(ConvertConfig)
     checkpoint = read_checkpoint(config.input_model_path)
     folder, limit = Path(config.output_model_path), settings.build(BlocksConfig).block_size * _WEIGHTS_PER_BLOCK
-    if folder.resolve() == checkpoint.path.resolve():
-        raise InputError(f"{folder}: is also the input; name another folder to write")
     logger.info("Wrote %s: %d shards", folder, write_shards(folder, checkpoint, limit))
 
 
@@ -149,7 +146,6 @@ def merge_lora(settings: Settings) -> None:
     base, adapter = read_with_adapter(config.load_model_path, config.lora_pretrained_model_path, finds_base=True)
     if adapter is None:
         raise InputError(f"{base.path}: is no LoRA adapter; name one here, or as --lora_pretrained_model_path")
-    check_output(config.output_model_path, [base.path, adapter.path])
     settings.add(Source.STORED, adapter.about.get("config", {}), adapter.path)
     settings.log_needless()
     alpha = settings.build(MergeConfig).lora_alpha  # Now the adapter's own, if it has one.
@@ -161,7 +157,6 @@ def merge_lora(settings: Settings) -> None:
 def average_models(settings: Settings) -> None:
     """Write the mean of checkpoints that have one architecture and tokenizer."""
     config = settings.build(AverageConfig)
-    check_output(config.output_model_path, config.model_list_path)
     first = read_checkpoint(config.model_list_path[0])
     sums = {name: tensor.double() for name, tensor in first.tensors.items()}
     for path in config.model_list_path[1:]:

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 from tencentpretrain.config import groups
 from tencentpretrain.config.run import DemoConfig
 from tencentpretrain.config.settings import Settings
+from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.inference.encoding import fill_mask
 from tencentpretrain.inference.stored_model import StoredModel
@@ -25,9 +26,14 @@ _PROMPTS = (
 
 def run_demo(settings: Settings) -> None:
     """Build a vocabulary and a dataset, pre-train a tiny BERT, and let it fill in a few masks."""
-    config = settings.build(DemoConfig)
+    with ledger.own_files():  # Each step reads what the one before wrote.
+        _run_steps(settings.build(DemoConfig))
+
+
+def _run_steps(config: DemoConfig) -> None:
     folder = Path(config.output_dir)
     corpus, vocabulary, dataset, model = (folder / name for name in ("corpus.txt", "vocab.txt", "dataset.pt", "model"))
+    ledger.guard([corpus, vocabulary, dataset], ledger.Aside(model))
     with write_atomically(corpus) as file:
         file.write(_python_reference().encode())
     flags = {"corpus_path": corpus, "output_path": vocabulary, "delimiter": "wordpiece", "vocab_size": 2000}

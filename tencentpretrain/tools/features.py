@@ -13,7 +13,7 @@ from tencentpretrain.config.tools import CandidatesConfig, ClozeConfig, Features
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.inference.encoding import embed, encode_with_mask, frame_text, load_embedder
 from tencentpretrain.inference.stored_model import StoredModel, read_lines
 from tencentpretrain.tools.words import print_neighbours, read_tokens
@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 def extract_features(settings: Settings) -> None:
     """Write a tensor with a vector for each line of --test_path."""
     stored, files, tally = StoredModel(settings), settings.build(LinesConfig), Tally()
-    check_output(files.prediction_path, settings.inputs_besides("prediction_path"))
     load_embedder(stored)
     config = settings.build(FeaturesConfig)  # Only now, since a sentence model says whether to normalise.
     features = embed(stored, (line for _, line in read_lines(files.test_path, settings)), tally)
@@ -40,7 +39,6 @@ def extract_features(settings: Settings) -> None:
 def cloze_test(settings: Settings) -> None:
     """Write the likeliest tokens for the mask token that each line spells, or else for a random token of it."""
     stored, files, config = StoredModel(settings), settings.build(LinesConfig), settings.build(ClozeConfig)
-    check_output(files.prediction_path, settings.inputs_besides("prediction_path"))
     model, tokenizer, tally = stored.load(["mlm"]), stored.tokenizer, Tally()
     mask, rng = tokenizer.special("mask"), np.random.default_rng(config.seed)
     examples, questions = [], []

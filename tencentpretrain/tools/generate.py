@@ -7,7 +7,7 @@ from tqdm import tqdm
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import LinesConfig, SamplingConfig
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.inference.stored_model import StoredModel, read_lines
 from tencentpretrain.inference.text_generator import TextGenerator
 
@@ -29,7 +29,6 @@ def generate_seq2seq(settings: Settings) -> None:
 def _generate(settings: Settings, needs_decoder: bool) -> None:
     """Write each prompt, then its text. With several prompts each takes one line, so line ends are escaped."""
     stored, files = StoredModel(settings), settings.build(LinesConfig)
-    check_output(files.prediction_path, settings.inputs_besides("prediction_path"))
     config = sampling_config(settings, "tgt_seq_length" if needs_decoder else "seq_length")
     if (stored.source.described.decoder is not None) != needs_decoder:
         advice = "has no decoder; use generate_lm.py" if needs_decoder else "has a decoder; use generate_seq2seq.py"

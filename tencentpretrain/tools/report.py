@@ -16,7 +16,7 @@ from tencentpretrain.checkpoint.state import STATE_FILE, read_state
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import ReportConfig
 from tencentpretrain.errors import InputError, import_extra
-from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.files.json_text import parse_object
 from tencentpretrain.files.text import TextFile
 
@@ -59,7 +59,6 @@ def write_report(settings: Settings) -> None:
     names = [path.rstrip("/").removesuffix(_METRICS).removesuffix(".state") for path in config.run_paths]
     if not config.output_path.lower().endswith((".html", ".htm")):  # So that it replaces none of a run's files.
         raise InputError(f"{config.output_path}: --output_path must end in .html")
-    check_output(config.output_path, names)
     runs = [_read_run(name, colour) for name, colour in zip(names, cycle(_COLOURS))]
     page = [_HEAD, "<h2>Last scores</h2>", _scores(runs), *_curves(runs), *_differences(runs), *_confusions(runs)]
     with write_atomically(config.output_path) as file:

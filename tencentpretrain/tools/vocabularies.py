@@ -16,7 +16,7 @@ from tencentpretrain.data.corpus import LINES, Corpus, Row
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.data.workers import map_corpus
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.tokenizers.base import BERT_SPECIALS
 from tencentpretrain.tokenizers.simple import CharTokenizer, SpaceTokenizer
 from tencentpretrain.tokenizers.word_piece import CHUNK, split_chunk
@@ -39,7 +39,6 @@ def build_vocabulary(settings: Settings) -> None:
     config, reading = settings.build(VocabularyConfig), settings.build(ReadingConfig)
     tally = Tally(reading.skip_bad_rows)
     corpus = Corpus(settings.build(CorpusConfig), reading, _ANY_TEXT, tally)
-    check_output(config.output_path, [file.path for file in corpus.files])
     settings.log_needless()
     sentinels = [f"<extra_id_{number}>" for number in range(config.sentinels_num)]
     if config.delimiter == "sentencepiece":

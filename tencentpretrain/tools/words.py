@@ -13,7 +13,7 @@ from tencentpretrain.checkpoint.weights import write_checkpoint
 from tencentpretrain.config import ModelConfig, TokenizerConfig, tools
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.inference.stored_model import read_lines
 from tencentpretrain.loading.tokenizer import choose_tokenizer
@@ -39,7 +39,6 @@ def diff_vocab(settings: Settings) -> None:
 def extract_embeddings(settings: Settings) -> None:
     """Write a checkpoint's word table in word2vec's text format."""
     path = settings.build(tools.EmbeddingsConfig).word_embedding_path
-    check_output(path, settings.inputs_besides("word_embedding_path"))
     tokenizer, table = _word_table(settings)
     with write_atomically(path) as file:
         file.write(f"{len(table)} {table.shape[1]}\n".encode())
@@ -74,7 +73,6 @@ def print_neighbours(word: str, vector: Tensor, others: Tensor, names: Sequence[
 def dynamic_vocab_adapter(settings: Settings) -> None:
     """Move each token's rows to its id in a new vocabulary."""
     config = settings.build(tools.AdaptVocabConfig)
-    check_output(config.new_model_path, settings.inputs_besides("new_model_path"))
     checkpoint = read_checkpoint(config.old_model_path)
     about = checkpoint.about.copy()
     old = restore_tokenizer(about["tokenizer"], checkpoint.path) if "tokenizer" in about else None

@@ -25,6 +25,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.engines.base import Outcome
 from tencentpretrain.engines.prepare import CompileClock
 from tencentpretrain.errors import Diverged, Interrupted
+from tencentpretrain.files import ledger
 from tencentpretrain.optim import Schedule
 from tencentpretrain.runtime import distributed
 from tencentpretrain.runtime.signals import StopRequest
@@ -32,6 +33,7 @@ from tencentpretrain.training.feed import Deal, deal_examples, deal_tokens
 from tencentpretrain.training.flops import FlopCounter
 from tencentpretrain.training.job import Job
 from tencentpretrain.training.prefetch import prefetch, workers_for
+from tencentpretrain.training.run_files import Saves
 from tencentpretrain.training.saver import Saver
 
 logger = logging.getLogger(__name__)
@@ -77,9 +79,10 @@ class Trainer:
 
     def train(self) -> None:
         """Run the remaining updates, reporting, validating and saving on the way."""
-        self.files.begin(self.progress, self.config.tensorboard_dir)
+        self._begin()
         stop_at = self.config.stop_at_step or math.inf
         if self.progress.updates >= self.total_updates or self.step >= stop_at or self._is_out_of_patience:
+            self._replace_lost_checkpoints()
             logger.info("Nothing to do: the run is already at step %d of %d", self.step, self.job.total_steps)
             return
         self.progress.finished = False
@@ -115,7 +118,7 @@ class Trainer:
 
     def score_untrained(self) -> None:
         """Validate and save in place of `train`, for a run of no steps."""
-        self.files.begin(self.progress, self.config.tensorboard_dir)
+        self._begin()
         self._validate()
         self._save_if_due(is_last=True, stopping=False)
 
@@ -173,7 +176,38 @@ class Trainer:
         """List where else the weights go when the state is saved."""
         return []
 
+    def planned_paths(self) -> list[Path]:
+        """List the checkpoints that the run is going to write, or at least those of them that exist."""
+        config, last = self.config, self.job.total_steps
+        coming = {step: path for step, path in self.files.numbered().items() if self.step < step <= last}
+        paths = [
+            path
+            for step, path in coming.items()
+            if step % config.save_checkpoint_steps == 0 or step in (last, config.stop_at_step)
+        ]
+        if self.validation_split in self.job.loaders and (best := self.best_path()):
+            paths.append(best)
+        return paths
+
     # The parts of the loop.
+
+    def _begin(self) -> None:
+        saves = Saves(self.planned_paths(), are_numbered=self.numbered_path(self.step) is not None)
+        self.files.begin(self.progress, self.config.tensorboard_dir, saves)
+        best = self.best_path()
+        if best and self.progress.best_score is not None and not _exists(best):
+            logger.warning(
+                "%s is gone, so the weights of step %d take its place; they may score lower", best, self.step
+            )
+            self.progress.best_score = self.score(self.evaluate(self.validation_split))
+            self._saver.save_checkpoint(best, self.engine.weights())
+
+    def _replace_lost_checkpoints(self) -> None:
+        """A run with nothing left to do must still end with its model, whose weights the state has."""
+        for path in (self.numbered_path(self.step), *self.other_paths(self.progress.finished)):
+            if path and not _exists(path):
+                logger.warning("%s is gone, so it is saved again from the state", path)
+                self._saver.save_checkpoint(path, self.engine.weights())
 
     def _deals(self) -> Iterator[Deal]:
         job, budget = self.job, self.job.batch_tokens
@@ -266,7 +300,9 @@ class Trainer:
         self._settle()
         weights = self.engine.weights()
         for step in sorted(steps):
-            if path := self.numbered_path(step):
+            if (path := self.numbered_path(step)) and distributed.collect(ledger.is_input(path))[0]:
+                logger.warning("%s is an input of this run, so only the state holds the weights of this step", path)
+            elif path:
                 self._saver.save_checkpoint(path, weights)
                 self.progress.checkpoints.append(step)
                 logger.info("Saved %s", path)
@@ -302,3 +338,8 @@ class Trainer:
     def _fields(self, metrics: Metrics) -> str:
         fields = [*self.log_fields, *((name, f"{name}:") for name in metrics if name.startswith("top"))]
         return "".join(f"| {caption} {metrics[name]:.3f}" for name, caption in fields)
+
+
+def _exists(path: Path) -> bool:
+    """All ranks must act alike, so the leader's answer counts."""
+    return distributed.collect(path.exists())[0]

@@ -4,17 +4,25 @@ import contextlib
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tencentpretrain.checkpoint.state import STATE_FILE, Progress, State, read_state
 from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output, remove_abandoned, try_lock, write_atomically
 from tencentpretrain.runtime import distributed
 
 logger = logging.getLogger(__name__)
+
+
+class Saves(NamedTuple):
+    """Where a run will save its weights."""
+
+    planned: Sequence[Path]
+    are_numbered: bool
 
 
 class RunFiles(contextlib.ExitStack):
@@ -27,6 +35,8 @@ class RunFiles(contextlib.ExitStack):
             raise InputError(f"{output}: --output_model_path must name a file, not a folder")
         self.folder, self.metrics_path = self.sibling(".state"), metrics_path(output)
         check_output(self.folder / STATE_FILE, create=False)
+        self._overwrite, self._replaceable = overwrite, set[Path]()
+        self._earlier_steps: list[int] = []  # Of the checkpoints of a finished run at this path.
         self.state = self._find_state(resume, resume_from, overwrite)
         self._board: Any = None
 
@@ -39,23 +49,41 @@ class RunFiles(contextlib.ExitStack):
         """Return the output path with a suffix added."""
         return self.output.with_name(self.output.name + suffix)
 
-    def begin(self, progress: Progress, tensorboard_dir: str | None) -> None:
+    def numbered(self) -> dict[int, Path]:
+        """Return the files named OUT-<step> that exist, whoever wrote them."""
+        pattern = re.compile(rf"{re.escape(self.output.name)}-(0|[1-9][0-9]*)")
+        matches = (pattern.fullmatch(path.name) for path in self.output.parent.glob("*") if path.is_file())
+        return {int(match[1]): self.output.with_name(match[0]) for match in matches if match}
+
+    def may_replace(self, *inputs: str | None) -> None:
+        """Allow the run to save over these inputs."""
+        self._replaceable.update(Path(name).resolve() for name in inputs if name)
+
+    def begin(self, progress: Progress, tensorboard_dir: str | None, saves: Saves) -> None:
         """Claim the output path, and bring its files to the moment that `progress` describes."""
         if not self.continues_itself:  # A branch has none of its parent's files.
             progress.checkpoints, progress.best_score, progress.stale_validations = [], None, 0
-        distributed.on_leader(lambda: self._claim(progress, tensorboard_dir))
+        distributed.on_leader(lambda: self._claim(progress, tensorboard_dir, saves))
         self.state = None  # Unmaps the file.
 
-    def _claim(self, progress: Progress, tensorboard_dir: str | None) -> None:
-        check_output(self.folder / STATE_FILE)
+    def _claim(self, progress: Progress, tensorboard_dir: str | None, saves: Saves) -> None:
+        written = [*saves.planned, self.metrics_path, self.folder / STATE_FILE]
+        for path in written:
+            if path.resolve() not in self._replaceable:
+                check_output(path, create=False)
+        self.folder.mkdir(parents=True, exist_ok=True)
         if not try_lock(self.enter_context((self.folder / "lock").open("ab"))):
             raise InputError(f"{self.output}: another process is training to this output path")
-        pattern = re.compile(rf"{re.escape(self.output.name)}-(\d+|best)")
-        remove_abandoned(self.output.parent, pattern.pattern)  # This run may never write those names again.
+        # This run may never write those names again.
+        remove_abandoned(self.output.parent, rf"{re.escape(self.output.name)}-(\d+|best)")
+        if not self._overwrite:
+            self._keep_earlier_run(progress, written, saves.are_numbered)
+        for path in self._replaceable & {path.resolve() for path in written}:
+            ledger.release(path)
         if not self.continues_itself:
             (self.folder / STATE_FILE).unlink(missing_ok=True)
-            if older := sorted(path.name for path in self.output.parent.iterdir() if pattern.fullmatch(path.name)):
-                logger.warning("An earlier run's checkpoints stay until this one overwrites them: %s", ", ".join(older))
+        if self._overwrite and saves.are_numbered and (older := sorted(path.name for path in self.numbered().values())):
+            logger.warning("An earlier run's checkpoints stay until this one overwrites them: %s", ", ".join(older))
         with write_atomically(self.metrics_path) as file:
             file.write("".join(progress.rows).encode())
         if tensorboard_dir:
@@ -63,6 +91,18 @@ class RunFiles(contextlib.ExitStack):
             self._board = self.enter_context(summary_writer()(tensorboard_dir, purge_step=0))
             for line in progress.rows:
                 self._chart(line)
+
+    def _keep_earlier_run(self, progress: Progress, written: Sequence[Path], has_numbered: bool) -> None:
+        aside, numbered = ledger.Aside(self.output), self.numbered() if has_numbered else {}
+        if not self.continues_itself:
+            earlier = [path for step, path in numbered.items() if step in self._earlier_steps]
+            if has_numbered and (self.folder / STATE_FILE).exists():
+                earlier.append(self.sibling("-best"))
+            for path in dict.fromkeys([*earlier, *written]):  # The state goes last, so a kill forgets nothing.
+                if path.is_file():
+                    aside.take(path)
+        # A signal or an early stop saves at a step that nobody planned.
+        ledger.guard((path for step, path in numbered.items() if step not in progress.checkpoints), aside)
 
     def record(self, progress: Progress, row: Mapping[str, Any]) -> None:
         """Add a row to the metrics."""
@@ -86,10 +126,17 @@ class RunFiles(contextlib.ExitStack):
 
     def _find_state(self, resume: bool, other: str | None, overwrite: bool) -> State | None:
         has_own = (self.folder / STATE_FILE).exists()
-        if has_own and (resume or (other and Path(other).resolve() == self.folder.resolve())):
-            return read_state(self.folder)
-        if has_own and not overwrite and not read_state(self.folder).progress.finished:
-            raise InputError(f"{self.folder}: holds an unfinished run; --resume continues it, --overwrite discards it")
+        continues = has_own and (resume or (other and Path(other).resolve() == self.folder.resolve()))
+        if continues or (has_own and not overwrite):
+            with ledger.own_files():
+                own = read_state(self.folder)
+            if continues:
+                return own
+            if not own.progress.finished:
+                raise InputError(
+                    f"{self.folder}: holds an unfinished run; --resume continues it, --overwrite discards it"
+                )
+            self._earlier_steps = own.progress.checkpoints
         if resume and not other:
             logger.info("%s: no saved state, so the run starts from the beginning", self.folder)
         if not other:

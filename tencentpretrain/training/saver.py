@@ -9,6 +9,7 @@ from tencentpretrain.batch import Terms
 from tencentpretrain.checkpoint import save_checkpoint
 from tencentpretrain.checkpoint.state import Progress, State, write_state
 from tencentpretrain.checkpoint.weights import host_tensors
+from tencentpretrain.files import ledger
 from tencentpretrain.runtime import distributed
 from tencentpretrain.training.job import Job
 
@@ -39,6 +40,6 @@ class Saver:
     def _remove_old_checkpoints(self, progress: Progress) -> None:
         kept = progress.checkpoints[-self._job.keep_checkpoints :]
         for step in set(progress.checkpoints) - set(kept):
-            if path := self._numbered_path(step):
+            if (path := self._numbered_path(step)) and not ledger.is_input(path):
                 path.unlink(missing_ok=True)
         progress.checkpoints = kept

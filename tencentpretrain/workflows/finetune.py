@@ -22,6 +22,7 @@ from tencentpretrain.data.example import Example
 from tencentpretrain.data.loader import ListLoader
 from tencentpretrain.data.order import Order
 from tencentpretrain.errors import InputError
+from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.inference.predictor import run_examples, with_outputs
 from tencentpretrain.loading.source import ModelSource
@@ -71,7 +72,8 @@ class TaskTrainer(Trainer):
 
     def load_saved_model(self) -> None:
         """Put the weights at the output path back into the model."""
-        reload_weights(self.engine.model, read_checkpoint(self.files.output))
+        with ledger.own_files():
+            reload_weights(self.engine.model, read_checkpoint(self.files.output))
 
     def results(self, split: str) -> list[Result]:
         """Run the model on a split, with the ranks sharing the work."""
@@ -98,6 +100,11 @@ class TaskTrainer(Trainer):
 
     def numbered_path(self, step: int) -> None:
         return None
+
+    def planned_paths(self) -> list[Path]:
+        epochs = self.total_updates // self.job.order.updates_per_epoch if self.task.saves_epochs else 0
+        of_epochs = (self.files.sibling(f"-ep{epoch}") for epoch in range(1, epochs + 1))
+        return [self.files.output, *of_epochs]
 
     def other_paths(self, is_last: bool) -> list[Path]:
         epochs, rest = divmod(self.progress.updates, self.job.order.updates_per_epoch)
@@ -130,8 +137,9 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
                 settings.describe("learning_rate"),
             )
         # Tuning a checkpoint in place is common with the original. An adapter would replace its own base, though.
-        in_place = {config.lora_pretrained_model_path if uses_lora else config.pretrained_model_path}
-        check_output(files.output, set(settings.inputs_besides("output_model_path")) - in_place)
+        files.may_replace(config.lora_pretrained_model_path if uses_lora else config.pretrained_model_path)
+        with ledger.own_files():
+            check_output(files.output, create=False)
         items = _encode_tables(task)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
         model_config, about = task.config, task.about() | source.base

@@ -25,7 +25,7 @@ from tencentpretrain.data.store import Dataset, DatasetAbout, DatasetWriter
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.data.workers import map_corpus
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import check_output, write_atomically
+from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.loading.tokenizer import Stored
 from tencentpretrain.objectives import DatasetBuilder, str2objective
 from tencentpretrain.objectives.base import Line
@@ -47,8 +47,6 @@ def preprocess(settings: Settings) -> None:
     config, data = settings.build(PreprocessConfig), settings.build(DataConfig)
     corpus_config = settings.build(CorpusConfig)
     builder, corpus = open_corpus(settings, corpus_config, data, config)
-    others = set(settings.inputs_besides("dataset_path")) - set(corpus_config.corpus_path)
-    check_output(config.dataset_path, [*(file.path for file in corpus.files), *others])
     if not builder.draws_at_random:
         settings.mark_needless(["seed", "dup_factor"], "masks and pairs are drawn anew in every epoch of training")
     if not builder.format.has_titles:

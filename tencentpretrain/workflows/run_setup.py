@@ -19,6 +19,7 @@ from tencentpretrain.engines import choose_engine
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.prepare import EnginePlan, choose_tuning
 from tencentpretrain.errors import InputError
+from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.optim import str2optimizer, str2scheduler
@@ -45,7 +46,7 @@ class Run(NamedTuple):
 
 def launch(work: Work, settings: Settings, prefers_gpu: bool = False, only_checks: bool = False) -> None:
     """Run `work` on every rank of this machine. With `only_checks`, no process is spawned."""
-    config, on_rank = settings.build(ParallelConfig), functools.partial(_on_rank, work, settings)
+    config, on_rank = settings.build(ParallelConfig), functools.partial(_on_rank, work, settings, ledger.current())
     if place := launcher_place():
         if settings.is_given("world_size") and config.world_size != place.size:
             raise InputError(f"the launcher started {place.size} processes, not {settings.describe('world_size')}")
@@ -71,6 +72,8 @@ def open_run(settings: Settings, device: torch.device, trains_adapters: bool = F
     files = RunFiles(output, settings["resume"], resume_from, settings["overwrite"])
     if files.continues_itself and settings["resume"]:
         settings.mark_needless(["resume_from_checkpoint"], "this output path has its own state")
+    if files.continues_itself:  # The start is not read again, and may be one of the run's own files.
+        files.may_replace(settings["pretrained_model_path"], settings["lora_pretrained_model_path"])
     source = ModelSource(settings, settings["pretrained_model_path"], files.state, trains_adapters)
     parallel = settings.build(ParallelConfig)
     deepspeed_file = _read_deepspeed_file(settings, parallel) if parallel.uses_deepspeed else None
@@ -90,10 +93,11 @@ def open_run(settings: Settings, device: torch.device, trains_adapters: bool = F
     return Run(files, source, resume_check, engine_class, plan)
 
 
-def _on_rank(work: Work, settings: Settings, device: torch.device) -> None:
+def _on_rank(work: Work, settings: Settings, files: ledger.Ledger, device: torch.device) -> None:
     if device.type == "cpu" and settings.build(ParallelConfig).backend != "gloo":
         settings.mark_needless(["backend"], "torch sees no GPU, and CPUs use gloo")
-    work(device, settings)
+    with ledger.keeping(files):
+        work(device, settings)
 
 
 def _read_deepspeed_file(settings: Settings, parallel: ParallelConfig) -> DeepSpeedFile:

@@ -19,6 +19,7 @@ from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.inference.predictor import Predictor
@@ -81,7 +82,6 @@ def cross_validate(settings: Settings) -> None:
 
 def _run_folds(device: torch.device, settings: Settings) -> None:
     config = settings.build(FoldsConfig)
-    check_output(config.train_features_path, settings.inputs_besides("train_features_path"))
     _refuse_flags_of_one_run(settings)
     chances: dict[int, torch.Tensor] = {}
     scores = []
@@ -108,9 +108,6 @@ def predict_with_folds(settings: Settings) -> None:
     config = settings.build(PredictFoldsConfig)
     if config.load_model_path is None:
         raise InputError("--load_model_path is required")
-    check_output(config.test_features_path, settings.inputs_besides("test_features_path"))
-    if config.prediction_path:
-        check_output(config.prediction_path, settings.inputs_besides("prediction_path"))
     folds: list[list[Result | None]] = []
     folds_num = config.folds_num
     while len(folds) < folds_num:
@@ -149,7 +146,11 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     scratch, record = Path(f"{output}.grid"), Path(f"{output}.grid.json")
     if given := [settings.describe(name) for name in _SEARCHED if settings.is_given(name)]:
         logger.info("%s is needless: the lists decide that", ", ".join(given))
-    scores = read_object(record) if settings["resume"] and record.exists() else {}
+    check_output(record, create=False)
+    with ledger.own_files():
+        scores = read_object(record) if settings["resume"] and record.exists() else {}
+    if not settings["resume"] and not settings["overwrite"]:
+        ledger.guard([record], ledger.Aside(output))
     trials = {}
     for values in itertools.product(grid.batch_size_list, grid.learning_rate_list, grid.epochs_num_list):
         flags = dict(zip(_SEARCHED, values, strict=True))
@@ -158,6 +159,8 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     def keep_scores() -> None:
         with write_atomically(record) as file:
             file.write(json.dumps(scores, indent=2).encode())
+        for path in scratch.rglob("*"):
+            ledger.note(path, "output")
         shutil.rmtree(scratch)
 
     for trial, flags in trials.items():

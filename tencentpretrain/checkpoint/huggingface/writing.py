@@ -20,7 +20,8 @@ from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.files import ledger
+from tencentpretrain.files.atomic import discard, write_atomically
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.layers.attention import head_size_of
 from tencentpretrain.model import Model
@@ -93,13 +94,16 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
 
 def _clear_earlier_export(folder: Path) -> None:
     """Delete an earlier export, and refuse another model's files, which would be read together with ours."""
+    for name in _OUR_FILES:
+        ledger.note(folder / name, "output")
     present = {str(path.relative_to(folder)) for pattern in _MODEL_FILES for path in folder.glob(pattern)}
     config = folder / "config.json"
-    is_ours = present <= set(_OUR_FILES) and (not config.exists() or _MARK in read_object(config))
+    with ledger.own_files():
+        is_ours = present <= set(_OUR_FILES) and (not config.exists() or _MARK in read_object(config))
     if not is_ours or any((folder / name).is_symlink() for name in present):
         raise InputError(f"{folder} holds files of another model ({list_names(sorted(present))}); name a new folder")
     for name in _OUR_FILES:
-        (folder / name).unlink(missing_ok=True)
+        discard(folder / name)
 
 
 def _choose_family(config: ModelConfig) -> Family:

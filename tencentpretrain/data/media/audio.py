@@ -60,7 +60,7 @@ def open_audio(path: str | Path) -> tuple[np.ndarray, int]:
     """Return the mean of a recording's channels, and its rate."""
     soundfile = import_extra("soundfile", "speech", "reading recordings")
     try:
-        with check_file(path).open("rb") as raw, soundfile.SoundFile(raw) as file:
+        with check_file(path, is_one_of_many=True).open("rb") as raw, soundfile.SoundFile(raw) as file:
             if file.frames > _LONGEST_SECONDS * file.samplerate:
                 raise InputError(f"{path}: is over the limit of {_LONGEST_SECONDS} seconds")
             samples, rate = file.read(dtype="float32", always_2d=True).mean(1), file.samplerate

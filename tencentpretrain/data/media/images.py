@@ -23,7 +23,7 @@ _CROP_TRIES = 10
 def open_image(path: str | Path, mode: str = "RGB") -> Any:
     """Decode an image whole, and turn it upright."""
     images, operations = (import_extra(f"PIL.{name}", "vision", "reading images") for name in ("Image", "ImageOps"))
-    check_file(path)
+    check_file(path, is_one_of_many=True)
     try:
         with warnings.catch_warnings(action="ignore"), images.open(path, formats=_FORMATS) as image:
             operations.exif_transpose(image, in_place=True)

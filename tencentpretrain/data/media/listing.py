@@ -11,6 +11,7 @@ from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.files import ledger
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,9 @@ def media_rows(
 def locate(name: str, folders: Sequence[Path]) -> str:
     """Return the file in the first of `folders` that has it. A table made on Windows has backslashes."""
     candidates = [folder / spelled for spelled in dict.fromkeys([name, name.replace("\\", "/")]) for folder in folders]
-    return next((str(path) for path in candidates if os.path.isfile(path)), name)  # noqa: PTH113 (it never raises)
+    found = next((str(path) for path in candidates if os.path.isfile(path)), name)  # noqa: PTH113 (it never raises)
+    ledger.note(found, "input", remember=False)  # Here, where --skip_bad_rows cannot pass over the refusal.
+    return found
 
 
 def split_folders(root: Path) -> dict[str, Path]:
@@ -66,6 +69,7 @@ def folder_rows(folder: Path, columns: Sequence[str], config: FolderConfig) -> l
         logger.info("%s: %d files that are no images are passed over", folder, len(files) - len(images))
     classes: dict[str, list[Path]] = {}
     for path in images:
+        ledger.note(path, "input", remember=False)
         label, *rest = path.relative_to(folder).parts
         if "label" in columns and not rest:
             raise InputError(f"{path}: lies in no class's folder; expected {folder}/<class>/<image>")
