@@ -1,5 +1,6 @@
 """The one reader and the one writer of tensor files: torch's, and safetensors."""
 
+import json
 import pickle
 import re
 import warnings
@@ -12,10 +13,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from tencentpretrain.checkpoint.checksums import ZIP_MAGIC, check_archive, checksum_of_tensors
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
-from tencentpretrain.files.json_text import read_object
+from tencentpretrain.files.json_text import is_unicode, read_object
 from tencentpretrain.files.text import check_file
+
+_CHECKSUM_KEY = "tencentpretrain_crc32"  # In the metadata of the safetensors that we write.
 
 
 def write_torch_file(path: str | Path, content: Mapping[str, Any] | Tensor) -> None:
@@ -30,12 +34,16 @@ def write_torch_file(path: str | Path, content: Mapping[str, Any] | Tensor) -> N
 
 def read_torch_file(path: str | Path, kind: str) -> Mapping[str, Any]:
     """Read tensors and plain data only, so that the file can run no code. `kind` is what the file should be."""
-    is_archive = zipfile.is_zipfile(check_file(path))
+    with check_file(path).open("rb") as file:
+        is_archive = file.read(len(ZIP_MAGIC)) == ZIP_MAGIC
     try:
+        can_map = is_archive and check_archive(Path(path)) and is_unicode(str(path))  # Its old format has no checksums.
         with warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=can_map)
     except Exception as error:  # Damaged files raise almost anything.
         cause = "truncated, damaged or foreign"
+        if isinstance(error, zipfile.BadZipFile):
+            cause += f" ({error})"
         if isinstance(error, pickle.UnpicklingError) and (code := re.search(r"GLOBAL (\S+)", str(error))):
             cause = f"it refers to {code[1]}, and a {kind} may hold no code"
         raise InputError(f"{path}: cannot be read as a {kind}: {cause}") from error
@@ -52,21 +60,38 @@ def write_safetensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         memory = tensor.untyped_storage().data_ptr()
         own[name] = tensor.clone(memory_format=torch.contiguous_format) if memory in seen else tensor.contiguous()
         seen.add(memory)
+    content = safetensors.torch.save(own, {"format": "pt", _CHECKSUM_KEY: checksum_of_tensors(own)})
+    # The library orders the metadata at random, but the same model should give the same bytes.
+    length = int.from_bytes(content[:8], "little")
+    header = json.loads(content[8 : 8 + length])
+    header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
     with write_atomically(path) as file:
-        file.write(safetensors.torch.save(own, {"format": "pt"}))
+        file.write(content[:8] + json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode().ljust(length))
+        file.write(memoryview(content)[8 + length :])
 
 
 def read_tensors(path: Path) -> Mapping[str, Tensor]:
     """Read a file of either format that maps names to tensors, and refuse any other."""
     if path.suffix == ".safetensors":
-        try:
-            return safetensors.torch.load_file(check_file(path))
-        except safetensors.SafetensorError as error:
-            raise InputError(f"{path}: cannot be read as a checkpoint: truncated, damaged or foreign") from error
+        return _read_safetensors(check_file(path))
     content = read_torch_file(path, "checkpoint")
     if not content or not all(isinstance(key, str) and isinstance(one, Tensor) for key, one in content.items()):
         raise InputError(f"{path}: is not a checkpoint, which maps names to tensors and holds nothing else")
     return content
+
+
+def _read_safetensors(path: Path) -> dict[str, Tensor]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            checksum = (file.metadata() or {}).get(_CHECKSUM_KEY)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"{path}: cannot be read as a checkpoint: truncated, damaged or foreign") from error
+    if checksum is not None and checksum != checksum_of_tensors(tensors):
+        raise InputError(
+            f"{path}: is damaged (a checksum fails); if you edited it, drop {_CHECKSUM_KEY} from its metadata"
+        )
+    return tensors
 
 
 def shard_paths(index: Path) -> list[Path]:

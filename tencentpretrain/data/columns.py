@@ -7,22 +7,25 @@ import contextlib
 import hashlib
 import json
 import mmap
+import os
 import struct
 import tempfile
-import zlib
 from array import array
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.batch import Ints
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.held import HeldFile
 
 _PREFIX = struct.Struct("<8sIII")  # Magic, version, length of the header, its CRC-32.
 _BLOCK = 1 << 16  # Values per checksum.
+_CHECKSUM_BYTES = 4
 
 
 class Format(NamedTuple):
@@ -80,7 +83,7 @@ class ColumnWriter:
         spooled, checksums = np.dtype(self._dtype or "<u8"), []
         while block := self._spool.read(spooled.itemsize * _BLOCK):
             narrow = np.frombuffer(block, spooled).astype(dtype).tobytes()
-            checksums.append(zlib.crc32(narrow))
+            checksums.append(crc32(narrow))
             file.write(narrow)
         file.write(np.array(checksums, "<u4").tobytes())
 
@@ -105,8 +108,9 @@ class ColumnsWriter(contextlib.ExitStack):
     def write_columns(self, file: BinaryIO, columns: Mapping[str, ColumnWriter], about: Mapping[str, Any]) -> None:
         """Write the whole file, with `about` in its header."""
         layout = {name: column.describe() for name, column in columns.items()}
-        header = json.dumps({**about, "columns": layout}, ensure_ascii=False, separators=(",", ":")).encode()
-        file.write(_PREFIX.pack(self._format.magic, self._format.version, len(header), zlib.crc32(header)) + header)
+        text = json.dumps({**about, "columns": layout}, ensure_ascii=False, separators=(",", ":"))
+        header = text.encode(errors="surrogatepass")  # A path in it need not be UTF-8.
+        file.write(_PREFIX.pack(self._format.magic, self._format.version, len(header), crc32(header)) + header)
         for name, column in columns.items():
             if dtype := layout[name]["dtype"]:
                 file.write(bytes(-file.tell() % 8))
@@ -126,16 +130,18 @@ class Numbers(Protocol):
 
 
 class Column(Numbers):
-    """Reads values, checking each block's checksum when it is first touched."""
+    """Reads values, checking each block's checksum when it is first needed."""
 
-    def __init__(self, damage: str, buffer: mmap.mmap, start: int, count: int, dtype: str | None) -> None:
-        self._damage, self._count, self._values, self.end = damage, count, None, start
-        if dtype:
-            start = ceil_div(start, 8) * 8
-            self._values = np.frombuffer(buffer, dtype, count, start)
-            self._checksums = np.frombuffer(buffer, "<u4", ceil_div(count, _BLOCK), start + self._values.nbytes)
-            self._is_checked = bytearray(len(self._checksums))
-            self.end = start + self._values.nbytes + self._checksums.nbytes
+    def __init__(self, file: HeldFile, damage: str, start: int, count: int, dtype: str | None) -> None:
+        self._file, self._damage, self._count, self.end = file, damage, count, start
+        self._dtype = np.dtype(dtype) if dtype else None
+        if self._dtype is not None:
+            self._start = ceil_div(start, 8) * 8
+            self._checksums_start = self._start + count * self._dtype.itemsize
+            self.end = self._checksums_start + _CHECKSUM_BYTES * ceil_div(count, _BLOCK)
+            if count < 0 or self.end > file.size:
+                raise ValueError("the column does not fit the file")
+            self._is_checked, self._touches = bytearray(ceil_div(count, _BLOCK)), file.touches
 
     def __len__(self) -> int:
         return self._count
@@ -145,14 +151,24 @@ class Column(Numbers):
 
     def view(self, start: int, stop: int) -> np.ndarray:
         """Return a read-only run of values in the stored type."""
-        if self._values is None:
+        if self._dtype is None:
             return np.arange(start, stop)
-        for block in range(start // _BLOCK, ceil_div(min(stop, self._count), _BLOCK)):
+        stop, width = min(stop, self._count), self._dtype.itemsize
+        data = self._file.read(self._start + start * width, (stop - start) * width)
+        if self._touches != self._file.touches:  # Its header is the same, but any block may have been written to.
+            self._is_checked, self._touches = bytearray(len(self._is_checked)), self._file.touches
+        for block in range(start // _BLOCK, ceil_div(stop, _BLOCK)):
             if not self._is_checked[block]:
-                if zlib.crc32(self._values[block * _BLOCK : (block + 1) * _BLOCK].data) != self._checksums[block]:
-                    raise InputError(self._damage)
-                self._is_checked[block] = True
-        return self._values[start:stop]
+                self._check_block(block, width)
+        return np.frombuffer(data, self._dtype)
+
+    def _check_block(self, block: int, width: int) -> None:
+        first = block * _BLOCK
+        data = self._file.read(self._start + first * width, min(_BLOCK, self._count - first) * width)
+        checksum = self._file.read(self._checksums_start + block * _CHECKSUM_BYTES, _CHECKSUM_BYTES)
+        if crc32(data) != int.from_bytes(checksum, "little"):
+            raise self._file.changed() if self._file.touches else InputError(self._damage)
+        self._is_checked[block] = True
 
 
 class ColumnsFile(NamedTuple):
@@ -164,27 +180,30 @@ class ColumnsFile(NamedTuple):
 
 
 def open_columns(path: Path, format: Format, needed: Iterable[str]) -> ColumnsFile:
-    """Map a file of this format, and check its header and that it has the `needed` columns."""
-    with path.open("rb") as file:
-        if file.read(len(format.magic)) != format.magic:
-            raise InputError(f"{path}: is no {format.name} of this project")
-        buffer = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    """Open a file of this format, and check its header and that it has the `needed` columns."""
+    file = HeldFile(path)
+    prefix = file.read(0, _PREFIX.size)
+    if not prefix.startswith(format.magic):
+        raise InputError(f"{path}: is no {format.name} of this project")
     try:
-        _, version, length, checksum = _PREFIX.unpack_from(buffer)
+        _, version, length, checksum = _PREFIX.unpack(prefix)
         if version > format.version:
             raise InputError(
                 f"{path}: has {format.name} format version {version}, newer than this release's {format.version}"
             )
-        header = buffer[_PREFIX.size : _PREFIX.size + length]
-        if zlib.crc32(header) != checksum:
+        header = file.read(_PREFIX.size, length)
+        if crc32(header) != checksum:
             raise ValueError("bad header")
         about, columns, start = json.loads(header), {}, _PREFIX.size + length
         damage = f"{path}: is damaged (a checksum fails); {format.remedy}"
         for name, layout in about["columns"].items():
-            columns[name] = Column(damage, buffer, start, layout["count"], layout["dtype"])
+            columns[name] = Column(file, damage, start, layout["count"], layout["dtype"])
             start = columns[name].end
         if not columns.keys() >= set(needed):
             raise ValueError("a column is missing")
-    except (struct.error, ValueError, KeyError, TypeError, OverflowError, AttributeError) as error:
+    except (struct.error, ValueError, KeyError, TypeError, OverflowError, AttributeError, RecursionError) as error:
         raise InputError(f"{path}: the {format.name} is truncated or damaged; {format.remedy}") from error
+    # The prefix has the checksum of the header, and that has a hash of each column.
+    descriptor = file.descriptor
+    file.has_same_content = lambda: os.pread(descriptor, _PREFIX.size, 0) == prefix
     return ColumnsFile(about, columns, hashlib.sha256(header).hexdigest())

@@ -7,12 +7,10 @@ id), L is a list of numbers, n is a number and p is a path. A bare path is a rec
 import contextlib
 import hashlib
 import io
-import mmap
 import os
 import pickle
 import pickletools
 import re
-import weakref
 from array import array
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,8 +20,12 @@ from tqdm import tqdm
 
 from tencentpretrain.data.store import DatasetAbout
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.held import HeldFile
 
 Record = tuple[Any, ...]
+
+_USUAL_RECORD_BYTES = 1 << 16  # A longer one is found in a slower way.
+_BUFFER_BYTES = 1 << 22
 
 # A pickle of only small numbers, lists and tuples: the usual record, which can ask for no large allocation.
 _ONLY_NUMBERS = re.compile(rb"\x80[\x02-\x05](?:M..|K.|[\]()\x94aet\x85-\x87]|J....|[qh].|\x95.{8})*+\.", re.DOTALL)
@@ -45,18 +47,13 @@ class LegacyDataset:
         self.largest_ids = [-1, -1]  # Of the first and the second X.
         self.numbers: set[int] = set()  # The values of the n field.
         self._offsets = array("Q", [0])
-        size = path.stat().st_size
-        bar = tqdm(total=size, unit="B", unit_scale=True, disable=None, leave=False)
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, bar:
-            while (start := self._offsets[-1]) < size:
-                with self._naming(self.documents_num):
-                    stop = _end_of_pickle(data, start)
-                self._take_note(self._load(data[start:stop], self.documents_num))
-                bar.update(stop - start)
-                self._offsets.append(stop)
-            self.fingerprint = hashlib.file_digest(file, "sha256").hexdigest()
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        self._file = HeldFile(path)
+        try:
+            self._scan()
+            self.fingerprint = fingerprint = _hash_of(descriptor := self._file.descriptor)
+        finally:
+            self._file.check()  # If it changed, that is the cause of whatever went wrong.
+        self._file.has_same_content = lambda: _hash_of(descriptor) == fingerprint
 
     @property
     def documents_num(self) -> int:
@@ -70,7 +67,17 @@ class LegacyDataset:
     def record(self, index: int) -> Record:
         """Read one record from the file."""
         start, stop = self._offsets[index : index + 2]
-        return self._load(os.pread(self._descriptor, stop - start, start), index)
+        return self._load(self._file.read(start, stop - start), index)
+
+    def _scan(self) -> None:
+        bar = tqdm(total=self._file.size, unit="B", unit_scale=True, disable=None, leave=False)
+        with open(self._file.descriptor, "rb", _BUFFER_BYTES, closefd=False) as file, bar:
+            while (start := self._offsets[-1]) < self._file.size:
+                with self._naming(self.documents_num):
+                    pickled = _pickle_at(file, start)
+                self._take_note(self._load(pickled, self.documents_num))
+                bar.update(len(pickled))
+                self._offsets.append(start + len(pickled))
 
     def _load(self, pickled: bytes, index: int) -> Record:
         with self._naming(index):
@@ -100,15 +107,27 @@ class LegacyDataset:
                 self.largest_ids[side] = max(self.largest_ids[side], max(ids, default=0))
 
 
-def _end_of_pickle(data: mmap.mmap, start: int) -> int:
-    """Find the end without unpickling, because the unpickler allocates whatever a damaged memo index asks for."""
-    if found := _ONLY_NUMBERS.match(data, start):
-        return found.end()
-    data.seek(start)
-    for opcode, argument, _ in pickletools.genops(cast(IO[bytes], data)):
-        if opcode.name.endswith("PUT") and cast(int, argument) > data.tell() - start:
+def _pickle_at(file: IO[bytes], start: int) -> bytes:
+    """Find its end without unpickling, because the unpickler allocates whatever a damaged memo index asks for."""
+    file.seek(start)
+    if found := _ONLY_NUMBERS.match(file.read(_USUAL_RECORD_BYTES)):
+        return found[0]
+    file.seek(start)
+    for opcode, argument, _ in pickletools.genops(file):
+        if opcode.name.endswith("PUT") and cast(int, argument) > file.tell() - start:
             raise ValueError("its memo index is impossible")
-    return data.tell()
+    size = file.tell() - start
+    file.seek(start)
+    return file.read(size)
+
+
+def _hash_of(descriptor: int) -> str:
+    """Forked workers share the file's position, so this leaves it alone."""
+    digest, start = hashlib.sha256(), 0
+    while data := os.pread(descriptor, _BUFFER_BYTES, start):
+        digest.update(data)
+        start += len(data)
+    return digest.hexdigest()
 
 
 def _shape_of(field: Any) -> str:

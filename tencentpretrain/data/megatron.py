@@ -18,6 +18,7 @@ from tencentpretrain.batch import Ints
 from tencentpretrain.data.columns import Numbers
 from tencentpretrain.data.store import Dataset, DatasetAbout
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.held import HeldFile
 from tencentpretrain.files.text import check_file
 
 logger = logging.getLogger(__name__)
@@ -36,38 +37,42 @@ def find_pair(name: str) -> Path | None:
 
 
 class IndexedFile:
-    """One pair of files, mapped, with its index checked."""
+    """One pair of files, whose index is checked and held in memory."""
 
     def __init__(self, index: Path) -> None:
         self.path, data = check_file(index), check_file(index.with_suffix(".bin"))
-        with index.open("rb") as file:
-            header = file.read(_HEADER.size)
+        index_file, self._data = HeldFile(index), HeldFile(data)
+        header = index_file.read(0, _HEADER.size)
         if not header.startswith(MAGIC) or len(header) < _HEADER.size:
             raise InputError(f"{index}: is not a Megatron index of the mmap kind; write it with --dataset-impl mmap")
         _, version, code, items, bounds = _HEADER.unpack(header)
         if version != 1 or code not in _ID_TYPES:
             raise InputError(f"{index}: has version {version} and type {code}; only version 1 with whole ids is known")
-        if index.stat().st_size != _HEADER.size + 12 * items + 8 * bounds:
+        if index_file.size != _HEADER.size + 12 * items + 8 * bounds:
             raise InputError(f"{index}: is truncated or damaged: its size is at odds with its header")
-        if not items or not data.stat().st_size:
+        if not items or not self._data.size:
             raise InputError(f"{data}: is empty")
-        raw = np.memmap(index, mode="r").view(np.ndarray)
+        raw = index_file.read(0, index_file.size)
         self.sizes = np.frombuffer(raw, "<i4", items, _HEADER.size).astype(np.int64)
-        self.pointers = np.frombuffer(raw, "<i8", items, _HEADER.size + 4 * items)
+        self.pointers = np.frombuffer(raw, "<i8", items, _HEADER.size + 4 * items).copy()
         self.bounds = np.frombuffer(raw, "<i8", bounds, _HEADER.size + 12 * items).copy()
-        self.dtype, self._data = np.dtype(_ID_TYPES[code]), np.memmap(data, mode="r").view(np.ndarray)
+        self.dtype = np.dtype(_ID_TYPES[code])
         covers_items = bounds > 0 and (self.bounds[0], self.bounds[-1]) == (0, items)
         is_ordered = covers_items and (self.bounds[1:] >= self.bounds[:-1]).all()
         if not is_ordered or self.sizes.min() < 0 or self.pointers.min() < 0:
             raise InputError(f"{index}: is damaged: its lengths or document boundaries are impossible")
-        if (self.pointers > len(self._data) - self.sizes * self.dtype.itemsize).any():
+        if (self.pointers > self._data.size - self.sizes * self.dtype.itemsize).any():
             raise InputError(f"{data}: is truncated, or does not belong to {index.name}")
-        parts = raw, self._data[:_HASHED_BYTES], self._data[-_HASHED_BYTES:]
-        self.fingerprint = hashlib.sha256(b"".join(hashlib.sha256(part.data).digest() for part in parts)).hexdigest()
+        tail = max(0, self._data.size - _HASHED_BYTES)
+        parts = raw, self._data.read(0, _HASHED_BYTES), self._data.read(tail, _HASHED_BYTES)
+        self.fingerprint = hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
     def read(self, item: int, start: int = 0, stop: int | None = None) -> Ints:
         """Return the ids of an item, or a slice of them."""
-        return np.frombuffer(self._data, self.dtype, self.sizes[item], self.pointers[item])[start:stop].astype(np.int64)
+        start, stop, _ = slice(start, stop).indices(self.sizes[item])
+        width = self.dtype.itemsize
+        data = self._data.read(int(self.pointers[item]) + start * width, (stop - start) * width)
+        return np.frombuffer(data, self.dtype).astype(np.int64)
 
     def document(self, number: int) -> list[Ints]:
         """Return the items of a document."""

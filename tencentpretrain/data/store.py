@@ -1,4 +1,4 @@
-"""The dataset file: documents of examples of items of tokens, memory-mapped. docs/formats.md has the layout."""
+"""The dataset file: documents of examples of items of tokens, read as needed. docs/formats.md has the layout."""
 
 import bisect
 from collections.abc import Iterable, Sequence

@@ -8,7 +8,10 @@ from typing import Any
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import TextFile
 
+MAX_DEPTH = 100  # Copying, comparing and saving a value all recurse, and take several frames for each level.
+
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def parse_object(text: str, path: str | Path, line: int = 1) -> dict[str, Any]:
@@ -22,13 +25,37 @@ def parse_object(text: str, path: str | Path, line: int = 1) -> dict[str, Any]:
 def parse_json(text: str, path: str | Path, line: int = 1) -> Any:
     """Parse `text`, which starts at `line` of `path`."""
     try:
-        return json.loads(text, object_pairs_hook=_without_conflicts, strict=False)
+        value = json.loads(text, object_pairs_hook=_without_conflicts, strict=False)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{line + error.lineno - 1}: not valid JSON: {error.msg}") from error
     except RecursionError:
-        raise InputError(f"{path}:{line}: JSON is nested too deeply") from None
+        raise _too_deep(path, line) from None
     except ValueError as error:
         raise InputError(f"{path}:{line}: {error}") from error
+    if text.count("[") + text.count("{") > MAX_DEPTH and is_too_deep(value):
+        raise _too_deep(path, line)
+    return _with_whole_characters(value) if _SURROGATE_ESCAPE.search(text) else value
+
+
+def is_too_deep(value: Any) -> bool:
+    """Say whether lists and objects nest more than MAX_DEPTH levels deep, as they do if one holds itself."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = {id(one): one for one in level if isinstance(one, (dict, list, tuple))}
+        if not containers:
+            return False
+        level = [part for one in containers.values() for part in (one.values() if isinstance(one, dict) else one)]
+    return True
+
+
+def is_unicode(text: str) -> bool:
+    """Say whether the text is free of lone surrogates, which no encoding can write and no tokenizer accepts."""
+    return not _SURROGATE.search(text)
+
+
+def as_unicode(text: str) -> str:
+    """Return the text with U+FFFD for each lone surrogate."""
+    return _SURROGATE.sub("\ufffd", text)
 
 
 def read_object(path: str | Path) -> dict[str, Any]:
@@ -44,9 +71,21 @@ def read_optional_object(path: Path) -> dict[str, Any]:
 def as_cell(value: Any) -> str | None:
     """Return a JSON scalar as the text that a table would hold, or None for null, lists and objects."""
     if isinstance(value, str):
-        # An escape can spell half of a surrogate pair, which no tokenizer accepts.
-        return _SURROGATE.sub("\ufffd", value)
+        return as_unicode(value)
     return json.dumps(value) if isinstance(value, int | float) else None
+
+
+def _too_deep(path: str | Path, line: int) -> InputError:
+    return InputError(f"{path}:{line}: JSON is nested too deeply; the limit is {MAX_DEPTH} levels")
+
+
+def _with_whole_characters(value: Any) -> Any:
+    """An escape can spell half of a surrogate pair."""
+    if isinstance(value, dict):
+        return {as_unicode(key): _with_whole_characters(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_with_whole_characters(part) for part in value]
+    return as_unicode(value) if isinstance(value, str) else value
 
 
 def _without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

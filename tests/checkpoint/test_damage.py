@@ -1,0 +1,140 @@
+"""A flipped bit in any binary file that we wrote is refused in one line, or changes nothing."""
+
+import os
+import random
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tencentpretrain.checkpoint import read_checkpoint
+from tencentpretrain.checkpoint.state import read_state
+from tencentpretrain.checkpoint.torch_file import read_tensors, write_safetensors, write_torch_file
+from tencentpretrain.data.store import Dataset
+from tencentpretrain.errors import InputError
+from tencentpretrain.retrieval.approximate import build_faiss
+from tencentpretrain.retrieval.index import Index, IndexWriter, Passage
+from tests.support import Workspace
+
+TENSORS = {"ones": torch.ones(2, 3), "zeros": torch.zeros(4), "none": torch.ones(0), "half": torch.ones(()).bfloat16()}
+
+
+def comparable(value):
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.float().numpy().tobytes()
+    if isinstance(value, dict):
+        return {key: comparable(part) for key, part in value.items()}
+    return [comparable(part) for part in value] if isinstance(value, list | tuple) else value
+
+
+def count_refusals(path, read, flips):
+    """Flips each (byte, bit) in turn. What is not refused must read as the whole file does."""
+    whole, expected, refusals = Path(path).read_bytes(), comparable(read()), 0
+    with Path(path).open("r+b") as file:
+        for at, bit in flips:
+            os.pwrite(file.fileno(), bytes([whole[at] ^ 1 << bit]), at)
+            try:
+                assert comparable(read()) == expected, (at, bit)
+            except InputError as error:
+                assert Path(path).name in str(error) and "\n" not in str(error)
+                refusals += 1
+            os.pwrite(file.fileno(), whole[at : at + 1], at)
+    return refusals
+
+
+def some_flips(path, count=45):
+    """Anywhere, and as many again in the headers at either end."""
+    rng, size = random.Random(0), Path(path).stat().st_size
+    spans = [range(size), range(size), range(200), range(max(0, size - 2000), size)]
+    return [(rng.choice(spans[number % 4]), rng.randrange(8)) for number in range(count)]
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    space = Workspace(tmp_path_factory.mktemp("damage"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(space.folder)
+        space.dataset("mlm")
+        space.config_for("mlm", layers_num=1)
+        pretrain = "pretrain --config_path config.json --total_steps 1 --batch_size 2"
+        space.run(f"{pretrain} --output_model_path out")
+        space.run(f"{pretrain} --output_model_path adapter --pretrained_model_path out-1 --use_lora")
+        space.run("convert_model_into_blocks --input_model_path out-1 --output_model_path shards --block_size 0")
+        yield space
+
+
+@pytest.mark.parametrize(("name", "write"), [("a.bin", write_torch_file), ("a.safetensors", write_safetensors)])
+def test_a_flip_in_any_byte_of_a_small_file(tmp_path, name, write):
+    write(path := tmp_path / name, TENSORS)
+    rng = random.Random(0)
+    flips = [(at, rng.randrange(8)) for at in range(path.stat().st_size)]
+    assert count_refusals(path, lambda: dict(read_tensors(path)), flips) > len(flips) / 3
+
+
+@pytest.mark.parametrize("name", ["out-1", "adapter-1", "shards/tencentpretrain_model-0.bin"])
+def test_a_flip_in_a_checkpoint(run, name):
+    path = run.folder / name
+    assert count_refusals(path, lambda: vars(read_checkpoint(run.folder / name.split("/")[0])), some_flips(path, 24))
+
+
+def test_a_flip_in_a_state(run):
+    path = run.folder / "out.state/state.pt"
+    assert count_refusals(path, lambda: vars(read_state(path.parent)), some_flips(path, 24))
+
+
+def test_a_flip_in_a_dataset(run):
+    def read():
+        dataset = Dataset(path)
+        columns = dataset.tokens, dataset.items, dataset.examples, dataset.documents
+        return dataset.about, [column.read(0, len(column)).tolist() for column in columns]
+
+    path = run.folder / "dataset.pt"
+    assert count_refusals(path, read, some_flips(path, 400)) > 350
+
+
+def test_a_flip_in_an_index(tmp_path):
+    def read():
+        index = Index(str(path))
+        return index.about, index.vectors(0, 70), [index.passage(row) for row in range(70)], index.faiss_bytes.tobytes()
+
+    path, vectors = tmp_path / "index", np.random.default_rng(0).random((70, 8))
+    with IndexWriter(tmp_path) as writer, path.open("wb") as file:
+        for row in range(70):
+            writer.add_passage(Passage(str(row), "title", "text"))
+        writer.vectors.write(vectors)
+        writer.faiss.write(build_faiss(vectors, None))
+        writer.write(file, {"seq_length": 8})
+    assert count_refusals(path, read, some_flips(path, 300)) > 250
+
+
+def test_a_command_refuses_a_damaged_checkpoint(run):
+    damaged = bytearray((run.folder / "out-1").read_bytes())
+    damaged[len(damaged) // 2] ^= 1
+    run.write("damaged", bytes(damaged))
+    line = "pretrain --pretrained_model_path damaged --output_model_path next --total_steps 1"
+    assert "damaged: cannot be read as a checkpoint" in (error := run.error(line)) and "checksum" in error
+
+
+def test_files_without_checksums_and_repacked_ones_load(tmp_path):
+    torch.save(TENSORS, tmp_path / "old", _use_new_zipfile_serialization=False)
+    torch.serialization.set_crc32_options(False)
+    try:
+        torch.save(TENSORS, tmp_path / "unsummed")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    save_file(TENSORS, tmp_path / "theirs.safetensors")
+    write_torch_file(tmp_path / "ours", TENSORS)
+    with zipfile.ZipFile(tmp_path / "ours") as ours, zipfile.ZipFile(tmp_path / "packed", "w") as packed:
+        for name in ours.namelist():
+            packed.writestr(name, ours.read(name), zipfile.ZIP_DEFLATED)
+    for name in ("old", "unsummed", "theirs.safetensors", "packed"):
+        assert comparable(read_tensors(tmp_path / name)) == comparable(TENSORS)
+
+
+def test_the_same_tensors_give_the_same_safetensors(tmp_path):
+    for number in range(12):
+        write_safetensors(tmp_path / str(number), TENSORS)
+    assert len({path.read_bytes() for path in tmp_path.iterdir()}) == 1
