@@ -64,6 +64,7 @@ class DataConfig(Config):
     tgt_seq_length: int = _fixed(128, "most tokens on the decoder's side", minimum=3)
     full_sentences: bool = _fixed(False, "join lines, so that every row is full")
     sentence_selection_strategy: str = _fixed("lead", "which sentences gsg hides", choices=("lead", "random"))
+    unescape_newlines: bool = _fixed(False, "llm_sft reads a backslash and an n as a line end, as the original does")
     short_seq_prob: float = option(0.1, "share of sentence pairs that aim at a shorter length", minimum=0, maximum=1)
     isolate_documents: bool = option(
         False, "in a full row, no token sees another document", when={"full_sentences": True}

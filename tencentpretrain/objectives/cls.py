@@ -12,6 +12,7 @@ from tencentpretrain.data.legacy import Record
 from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.errors import InputError
 from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer
+from tencentpretrain.tokenizers.base import first_share
 
 
 class ClsDataset(DatasetBuilder):
@@ -22,11 +23,15 @@ class ClsDataset(DatasetBuilder):
 
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         for line in lines:
-            second = [*line.ids["text_b"], self.sep] if "text_b" in line.ids else []
-            first = [self.cls, *line.ids["text_a"]]
+            text, second = line.ids["text_a"], []
+            if "text_b" in line.ids:
+                second = [*line.ids["text_b"], self.sep]
+                text = text[: first_share(len(text), len(second), self.config.seq_length - 2)]
+            first = [self.cls, *text]
             if second or self.closes_single_text:
                 first.append(self.sep)
-            ids = self.cut(first + second, self.config.seq_length)
+            ids = (first + second)[: self.config.seq_length]
+            self.tally.truncated += len(text) < len(line.ids["text_a"]) or len(ids) < len(first) + len(second)
             label = self.labels.setdefault(line.texts["label"].strip(), len(self.labels))
             yield [ids[: len(first)], ids[len(first) :], [label]]
 

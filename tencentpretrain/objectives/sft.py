@@ -15,21 +15,27 @@ _KEYS = ("instruction", "input", "output")
 
 
 class SftDataset(DatasetBuilder):
-    """Stores a prompt and as much of its output as fits, and drops prompts that are too long."""
+    """Stores a prompt and as much of its output as fits, and drops a row that keeps no token of its output."""
 
     format = CorpusFormat(
         "JSON Lines with instruction, input and output keys", _KEYS, _KEYS, json_only=True, expected=("output",)
     )
+    settings = ("unescape_newlines",)
 
     def encode(self, texts: dict[str, str]) -> dict[str, list[int]]:
-        instruction, given, output = (texts.get(key, "").replace("\\n", "\n") for key in _KEYS)
-        encode = self.recipe.tokenizer.encode
-        return {"prompt": encode(instruction + given), "output": encode(output)}
+        if self.config.unescape_newlines:
+            texts = {key: text.replace("\\n", "\n") for key, text in texts.items()}
+        instruction, given, output = (texts.get(key, "") for key in _KEYS)
+        if instruction[-1:].strip() and given[:1].strip():
+            instruction += " "  # Their words would run together.
+        prompt, tokenizer = instruction + given, self.recipe.tokenizer
+        answer = tokenizer.encode_continuation(prompt, output) if output.strip() else []
+        return {"prompt": tokenizer.encode(prompt), "output": answer}
 
     def examples(self, lines: Iterable[Line]) -> Iterator[Items]:
         for line in lines:
             prompt = [*self.opening, *line.ids["prompt"]] or [self.cls]
-            if len(prompt) > self.config.seq_length:
+            if len(prompt) >= self.config.seq_length or not line.ids["output"]:
                 self.tally.dropped += 1
             else:
                 yield [prompt, self.cut([*line.ids["output"], self.sep], self.config.seq_length - len(prompt))]

@@ -23,6 +23,7 @@ from tencentpretrain.layers.cross_entropy import cross_entropy
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.tasks.base import Cells, Item, Table
 from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.tokenizers.base import first_share
 
 _SLOTS = {"[TEXT_A]": "text_a", "[TEXT_B]": "text_b"}
 
@@ -69,7 +70,10 @@ class PromptTask(ClassifierTask):
         if (room := self.seq_length - frame) < 1:
             raise InputError(f"the template leaves no room within seq_length {self.seq_length}")
         tally.truncated += sum(map(len, texts.values())) > room
-        for slot in sorted(texts):  # The last text gives way first.
+        if len(texts) > 1:
+            first, second = texts["[TEXT_A]"], texts["[TEXT_B]"]
+            texts["[TEXT_A]"] = first[: first_share(len(first), len(second), room)]
+        for slot in sorted(texts):
             texts[slot] = texts[slot][:room]
             room -= len(texts[slot])
         if len(texts) > 1:

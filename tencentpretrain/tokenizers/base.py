@@ -8,8 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import six
-
 from tencentpretrain.errors import InputError
 
 ROLES = ("pad", "unk", "cls", "sep", "mask", "sentinel")
@@ -18,6 +16,16 @@ _ROBERTA_SPECIALS = dict(zip(ROLES, ("<pad>", "<unk>", "<s>", "</s>", "<mask>", 
 _LLAMA_SPECIALS = _ROBERTA_SPECIALS | {"pad": "<0x00>"}
 PROBE = "The Café's 2 naïve owners sold 1,024 books (中文)."
 """Tokenizers that differ are likely to show it on this text."""
+_ANCHOR = "\ue000"  # A private-use character, which no token joins with the text after it.
+_SPACE_MARKS = ("▁", "Ġ")
+_ONE_CHARACTER = re.compile(r".|<0x[0-9A-F]{2}>", re.DOTALL)
+
+
+def first_share(first: int, second: int, room: int) -> int:
+    """Return how many tokens the first text of a pair keeps, when the longer one is cut until both fit in `room`."""
+    room = max(0, room)
+    half = room - room // 2 if first > second else room // 2
+    return min(first, max(half, room - second))
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,10 @@ class Tokenizer(ABC):
 
     def encode(self, text: str | bytes) -> list[int]:
         """Return the ids of a text. Bytes are read as UTF-8."""
-        return self._encode(six.ensure_text(text))
+        ids = self._encode(text.decode() if isinstance(text, bytes) else text)
+        if self._reserved.isdisjoint(ids):
+            return ids
+        return [part for number in ids for part in self._as_text(number)]
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...
@@ -85,12 +96,58 @@ class Tokenizer(ABC):
         """Return the text that the ids spell, special tokens included."""
 
     def encode_with_spans(self, text: str) -> list[Token]:
-        """Return each id with the characters that it came from: its whole word, unless a subclass knows better."""
-        return [Token(number, *word.span()) for word in re.finditer(r"\S+", text) for number in self.encode(word[0])]
+        """Return each id with the characters that it came from."""
+        tokens = self._encode_with_spans(text)
+        return [Token(part, start, stop) for number, start, stop in tokens for part in self._as_text(number)]
+
+    def _encode_with_spans(self, text: str) -> list[Token]:
+        """Give each id the span of its whole word. A subclass may know better."""
+        return [Token(number, *word.span()) for word in re.finditer(r"\S+", text) for number in self._encode(word[0])]
 
     def encode_prompt(self, text: str) -> list[int]:
-        """Encode a prompt, the one place where a Hugging Face model's special tokens may be spelled out."""
-        return self.encode(text)
+        """Encode a prompt, the one place where special tokens may be spelled out."""
+        return self._encode(text)
+
+    def encode_continuation(self, before: str, text: str) -> list[int]:
+        """Encode what follows `before`, without the space that SentencePiece and its kin put before every text."""
+        anchor = self.encode(_ANCHOR)
+        adds_a_space = bool(anchor) and self.tokens[anchor[0]].startswith(_SPACE_MARKS)
+        if not before or not adds_a_space:
+            return self.encode(text)
+        if before[-1].isspace() and self.encode(before) == self.encode(before.rstrip()):
+            text = f" {text}"  # The tokenizer drops the space that ends `before`.
+        ids = self.encode(_ANCHOR + text)
+        return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode(text)
+
+    def _special_ids(self) -> set[int]:
+        """Return the ids of the tokens that have a role, and of all sentinels."""
+        spellings = self.spec.special_tokens
+        numbered = re.compile(re.sub(r"\d+", r"\\d+", re.escape(spellings["sentinel"])))
+        tokens = list(spellings.values())
+        if spellings["sentinel"] in self.ids:
+            tokens += filter(numbered.fullmatch, self.ids)
+        return {self.ids[token] for token in tokens if token in self.ids}
+
+    @functools.cached_property
+    def _reserved(self) -> frozenset[int]:
+        """Return the ids that no text may yield. A single character or byte has no other spelling, so it stays."""
+        special = self._special_ids() - {self.find_special("unk")}
+        return frozenset(number for number in special if not _ONE_CHARACTER.fullmatch(self.tokens[number]))
+
+    def _as_text(self, number: int) -> list[int]:
+        return self._spell(self.tokens[number]) if number in self._reserved else [number]
+
+    def _spell(self, special: str) -> list[int]:
+        """Spell a special token in the longest ordinary ones."""
+        ids, rest = [], special
+        while rest:
+            starts = (rest[:length] for length in range(min(len(rest), len(special) - 1), 1, -1))
+            piece = next((one for one in starts if one in self.ids and self.ids[one] not in self._reserved), rest[0])
+            byte = f"<0x{ord(piece[0]):02X}>" if piece.isascii() else None
+            found = [self.ids[token] for token in (piece, byte) if token in self.ids]
+            ids.append(found[0] if found else self.special("unk"))
+            rest = rest[len(piece) :]
+        return ids
 
     @functools.cached_property
     def opening(self) -> list[int]:
@@ -103,9 +160,14 @@ class Tokenizer(ABC):
         return list(dict.fromkeys([*self.spec.decoder_start[:1], *self.opening])) or [self.special("cls")]
 
     def frame(self, texts: Sequence[list[int]], limit: int) -> Framed:
-        """Frame the texts as the original does: CLS A SEP B SEP, cut from the right to `limit` ids."""
-        ids = [*self.opening, *(number for text in texts for number in (*text[:limit], self.special("sep")))]
-        return Framed(ids[:limit], len(texts[0]) + 2, len(ids) > limit)
+        """Frame the texts as CLS A SEP B SEP, and cut from the right to `limit` ids once B has its share."""
+        first, *others = texts
+        if others:
+            room = limit - len(self.opening) - 1  # B's SEP counts as part of B, since a cut takes it first.
+            first = first[: first_share(len(first), len(others[0]) + 1, room)]
+        sep = self.special("sep")
+        ids = [*self.opening, *(number for text in (first, *others) for number in (*text[:limit], sep))]
+        return Framed(ids[:limit], len(first) + 2, len(ids) > limit or len(first) < len(texts[0]))
 
     def readable(self, ids: Iterable[int]) -> str:
         """Return the text without the tokens that only frame it."""

@@ -28,7 +28,7 @@ class BpeTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         return list(map(self._own_ids.__getitem__, self._backend.encode(text).ids))
 
-    def encode_with_spans(self, text: str) -> list[Token]:
+    def _encode_with_spans(self, text: str) -> list[Token]:
         encoded = self._backend.encode(text)
         return [Token(self._own_ids[number], *span) for number, span in zip(encoded.ids, encoded.offsets, strict=True)]
 

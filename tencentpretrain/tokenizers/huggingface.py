@@ -9,7 +9,7 @@ from pathlib import Path
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.hub import fetch
 from tencentpretrain.files.json_text import read_optional_object
-from tencentpretrain.tokenizers.base import Framed, Token, Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.base import Framed, Token, Tokenizer, TokenizerSpec, first_share
 
 _FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 _NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -30,18 +30,33 @@ class HuggingFaceTokenizer(Tokenizer):
         super().__init__(spec, [by_id.get(number, f"<unused {number}>") for number in range(max(by_id) + 1)], source)
 
     def _encode(self, text: str) -> list[int]:
+        if self.spec.special_tokens["unk"] in text:
+            return [token.id for token in self._encode_with_spans(text)]
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def encode_with_spans(self, text: str) -> list[Token]:
-        encoded = self._backend.encode(text, add_special_tokens=False)
-        return [Token(number, *span) for number, span in zip(encoded.ids, encoded.offsets, strict=True)]
+    def _encode_with_spans(self, text: str) -> list[Token]:
+        encoded, unknown = self._backend.encode(text, add_special_tokens=False), self.spec.special_tokens["unk"]
+        tokens = []
+        for number, (start, stop) in zip(encoded.ids, encoded.offsets, strict=True):
+            # Only its span tells UNK's spelling from a character that is unknown.
+            is_spelled = self.tokens[number] == unknown and unknown in text[start:stop]
+            tokens += [Token(part, start, stop) for part in (self._spell(unknown) if is_spelled else [number])]
+        return tokens
 
     def encode_prompt(self, text: str) -> list[int]:
         self._backend.encode_special_tokens = False
         try:
-            return self._encode(text)
+            return self._backend.encode(text, add_special_tokens=False).ids
         finally:
             self._backend.encode_special_tokens = True
+
+    def _special_ids(self) -> set[int]:
+        added = self._backend.get_added_tokens_decoder()
+        return super()._special_ids() | {number for number, token in added.items() if token.special}
+
+    def _spell(self, special: str) -> list[int]:
+        has_pieces = type(self._backend.model).__name__ != "WordLevel"
+        return super()._spell(special) if has_pieces else [self.special("unk")]
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode(list(ids), skip_special_tokens=False)
@@ -56,10 +71,9 @@ class HuggingFaceTokenizer(Tokenizer):
         template = self._templates[len(texts) - 1]
         room = max(0, limit - sum(len(part) for part, _ in template if isinstance(part, list)))
         lengths = [min(len(text), room) for text in texts]
-        if sum(lengths) > room:
-            shorter = 1 if len(texts[0]) > len(texts[1]) else 0
-            lengths[shorter] = min(lengths[shorter], room // 2)
-            lengths[1 - shorter] = room - lengths[shorter]
+        if len(texts) == 2:
+            lengths[0] = first_share(len(texts[0]), len(texts[1]), room)
+            lengths[1] = min(lengths[1], room - lengths[0])
         parts = [(texts[part][: lengths[part]] if isinstance(part, int) else part, kind) for part, kind in template]
         ids = [number for part, _ in parts for number in part][:limit] or [self.special("sep")]
         first_segment = len(ids) - sum(len(part) for part, kind in parts if kind)

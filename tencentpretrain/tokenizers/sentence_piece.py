@@ -37,7 +37,7 @@ class SentencePieceTokenizer(Tokenizer):
             ids = [part for number in ids for part in self._replacements.get(number, (number,))]
         return list(map(self._own_ids.__getitem__, ids))
 
-    def encode_with_spans(self, text: str) -> list[Token]:
+    def _encode_with_spans(self, text: str) -> list[Token]:
         encoded = self._model.encode(text, out_type="offset_mapping")
         pieces = zip(encoded["ids"], encoded["offsets"], strict=True)
         parts = ((part, span) for number, span in pieces for part in self._replacements.get(number, (number,)))

@@ -25,9 +25,9 @@ class CharTokenizer(Tokenizer):
         find, unknown = self.ids.get, self._unknown
         return [find(token, unknown) for token in self.split(text)]
 
-    def encode_with_spans(self, text: str) -> list[Token]:
+    def _encode_with_spans(self, text: str) -> list[Token]:
         if self.separator:
-            return super().encode_with_spans(text)
+            return super()._encode_with_spans(text)
         return [Token(self.ids.get(char, self._unknown), at, at + 1) for at, char in enumerate(text)]
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -38,6 +38,9 @@ class SpaceTokenizer(CharTokenizer):
     """This tokenizer looks up each word between spaces."""
 
     separator = " "
+
+    def _spell(self, special: str) -> list[int]:
+        return [self._unknown]  # A word has no pieces.
 
 
 class NoTextTokenizer(Tokenizer):

@@ -26,6 +26,12 @@ def read_vocabulary(path: str, encoding: str | None = None) -> list[str]:
         raise InputError(f"{path}: the vocabulary is empty")
     if lines[0].startswith('{"') or (lines[0] == "{" and lines[-1] == "}"):
         raise InputError(f"{path}: is JSON, but a vocabulary has one token per line, in the order of their ids")
+    if blank := [number for number, line in enumerate(lines, 1) if line != " " and not line.strip(" \t")]:
+        logger.warning(
+            "%s:%d: is blank, yet takes an id and so moves every later token (%d blank lines in all); "
+            "remove it, unless a model was trained with it",
+            *(path, blank[0], len(blank)),
+        )
     tokens = [line.split(maxsplit=1)[0] if line.strip() else line for line in lines]
     last_line = {token: number for number, token in enumerate(tokens)}
     size = len(last_line)

@@ -68,7 +68,7 @@ class WordPieceTokenizer(Tokenizer):
         words = split_chunk(chunk, self.spec.lower_case)
         return tuple(piece.id for word in words for piece in self._pieces.tokenize(word))
 
-    def encode_with_spans(self, text: str) -> list[Token]:
+    def _encode_with_spans(self, text: str) -> list[Token]:
         tokens, lower_case = [], self.spec.lower_case
         for chunk in CHUNK.finditer(text):
             words = split_chunk(chunk[0], lower_case)

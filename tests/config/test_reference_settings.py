@@ -104,7 +104,11 @@ def test_tokenizer(name):
     tokenizer = load_tokenizer(TokenizerConfig(**case["flags"] | files))
     assert len(tokenizer) == case["vocab_size"]
     assert {token: tokenizer.ids[token] for token in case["special_ids"]} == case["special_ids"]
-    assert [tokenizer.encode(text) for text in vectors["strings"]] == case["ids"]
+    assert [tokenizer.encode_prompt(text) for text in vectors["strings"]] == case["ids"]
+    # The original takes a spelled special token for the token wherever it can, and we do so only in a prompt.
+    special = set(case["special_ids"].values()) - {tokenizer.find_special("unk")}
+    for text, ids in zip(vectors["strings"], case["ids"], strict=True):
+        assert (tokenizer.encode(text) == ids) == special.isdisjoint(ids)
 
 
 @needs_shared

@@ -51,9 +51,13 @@ def test_training_on_it_lowers_the_loss(space, case):
 def test_our_preprocessor_yields_the_same_examples(space, case, monkeypatch):
     with monkeypatch.context() as patch:
         patch.chdir(FOLDER)
-        space.run(f"preprocess {COMMANDS[case]} --dataset_path {shlex.quote(str(space.folder / 'ours.pt'))}")
+        flags = COMMANDS[case] + (" --unescape_newlines" if case == "llm_sft" else "")
+        space.run(f"preprocess {flags} --dataset_path {shlex.quote(str(space.folder / 'ours.pt'))}")
     ours, theirs = examples(space, case, "ours.pt"), examples(space, case, FOLDER / case / "dataset.pt")
     assert len(theirs) == len(json.loads((FOLDER / case / "expected.json").read_text())["records"])
+    if PROCESSORS[case] in ("cls", "cls_mlm"):  # The original cuts all of the last row's second text.
+        assert theirs.pop().streams["src"].segments.tolist() == [1] * 18
+        assert ours.pop().streams["src"].segments.tolist() == [1] * 13 + [2] * 5
     assert list(map(plain, ours)) == list(map(plain, theirs))
 
 
