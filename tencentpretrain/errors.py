@@ -2,7 +2,9 @@
 
 import difflib
 import importlib
+import math
 import re
+import reprlib
 import signal
 from collections.abc import Iterable
 from types import ModuleType
@@ -48,11 +50,27 @@ def as_failure(error: BaseException) -> Failure | None:
         return error
     if isinstance(error, OSError):
         return InputError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    if isinstance(error, UnicodeEncodeError):  # Only a string from outside can hold what an encoding lacks.
+        return InputError(f"{shown(error.object[max(0, error.start - 20) : error.end])} is not valid {error.encoding}")
+    if isinstance(error, RuntimeError) and re.search("cannot be converted to type .* without overflow", str(error)):
+        return InputError(f"a setting, or a product of settings, is too large: {error}")
     if isinstance(error, KeyboardInterrupt):
         return Interrupted("interrupted", signal.SIGINT)
     if isinstance(error, MemoryError) or re.search("can't allocate memory|CUDA out of memory", str(error)):
         return Failure("out of memory; try a smaller model or --batch_size, or --checkpoint_activations")
     return None
+
+
+def shown(value: object) -> str:
+    """Spell a value for a message, briefly, however long or deeply nested it is."""
+    if isinstance(value, int) and abs(value) >= 10**30:  # Python refuses to print thousands of digits.
+        return f"a number of {int(math.log10(abs(value))) + 1} digits"
+    brief = reprlib.Repr()
+    brief.maxstring = brief.maxother = 80
+    try:
+        return brief.repr(value)
+    except ValueError:
+        return f"a {type(value).__name__}"
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

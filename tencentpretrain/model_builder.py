@@ -15,12 +15,14 @@ from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.layers.norms import RMSNorm, StandardNorm
 from tencentpretrain.model import Model
 from tencentpretrain.runtime.distributed import full_shape, whole
+from tencentpretrain.runtime.memory import check_model_fits
 from tencentpretrain.targets import str2target
 from tencentpretrain.targets.language_model import TokenTarget
 
 
 def build_model(config: ModelConfig, initialize: bool = True, deep_init: bool = False) -> Model:
     """Assemble a model. Without `initialize`, weights keep torch's defaults, as a new head beside a checkpoint does."""
+    check_model_fits(config)
     embedding: nn.Module
     encoder: nn.Module
     if config.encoder == "dual":

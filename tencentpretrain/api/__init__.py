@@ -5,35 +5,43 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tencentpretrain.api.guard import plain_failures
 from tencentpretrain.commands import COMMANDS, execute
-from tencentpretrain.errors import InputError, suggest
+from tencentpretrain.errors import InputError, shown, suggest
 
 if TYPE_CHECKING:
     from tencentpretrain.api.loaded_model import LoadedModel
 
 
+@plain_failures()
 def load(path: str | os.PathLike[str], task: str | None = None, **flags: Any) -> "LoadedModel":
     """Open any checkpoint, adapter, Hugging Face folder or hf:NAME. Only the original's files need `task` or flags."""
     from tencentpretrain.api.loaded_model import LoadedModel  # It imports torch, which `--help` must not wait for.
 
-    return LoadedModel(os.fspath(path), task, flags)
+    if task is not None and not isinstance(task, str):
+        raise InputError(f"task must be a string, not {shown(task)}")
+    return LoadedModel(path, task, flags)
 
 
+@plain_failures()
 def preprocess(**flags: Any) -> None:
     """Turn a corpus into a dataset."""
     execute(COMMANDS["preprocess"], flags)
 
 
+@plain_failures()
 def pretrain(**flags: Any) -> list[dict[str, Any]]:
     """Pre-train a model, and return the rows of its metrics file."""
     return _metrics(execute(COMMANDS["pretrain"], flags))
 
 
+@plain_failures()
 def finetune(task: str = "classifier", **flags: Any) -> list[dict[str, Any]]:
     """Fine-tune a model, and return the rows of its metrics file; none if the task makes several runs."""
     tasks = [name.split()[1] for name in COMMANDS if name.startswith("finetune ")]
-    if task not in tasks:
-        raise InputError(f"no task {task!r}{suggest(task, tasks)} (there are: {', '.join(tasks)})")
+    if not isinstance(task, str) or task not in tasks:
+        nearest = suggest(task, tasks) if isinstance(task, str) else ""
+        raise InputError(f"no task {shown(task)}{nearest} (there are: {', '.join(tasks)})")
     return _metrics(execute(COMMANDS[f"finetune {task}"], flags))
 
 

@@ -2,21 +2,26 @@
 
 import functools
 import logging
+import operator
+import os
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tencentpretrain.api.guard import plain_failures
 from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config import groups
-from tencentpretrain.config.options import merged_options
+from tencentpretrain.config.options import merged_options, options_of
 from tencentpretrain.config.retrieval import TowerConfig
+from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.config.tools import FeaturesConfig, SamplingConfig, TargetSideConfig
+from tencentpretrain.config.tools import ClozeConfig, FeaturesConfig, LoadConfig, SamplingConfig, TargetSideConfig
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.errors import InputError, suggest
+from tencentpretrain.errors import InputError, shown, suggest
 from tencentpretrain.inference import encoding
 from tencentpretrain.inference.predictor import Predictor
 from tencentpretrain.inference.stored_model import StoredModel
@@ -43,17 +48,19 @@ _BY_INPUT = {"patch": "image_classifier", "masked_patch": "image_classifier", "s
 class LoadedModel:
     """A stored model predicts, embeds, generates or fills in masks here, as far as its weights allow."""
 
-    def __init__(self, path: str, task: str | None, flags: Mapping[str, Any]) -> None:
-        self.path, self._flags = path, {**flags, "load_model_path": path}
+    def __init__(self, path: str | os.PathLike[str], task: str | None, flags: Mapping[str, Any]) -> None:
+        self.path: str = options_of(LoadConfig)["load_model_path"].check(path)
+        self._flags = {**flags, "load_model_path": self.path}
         known = merged_options(sum(_PREDICTING.values(), start=_GENERATING + _EMBEDDING))
         if unknown := [name for name in flags if name not in known and name != "plugins"]:
             raise InputError(f"unknown keyword {unknown[0]!r}{suggest(unknown[0], known)}")
-        import_plugins(flags.get("plugins", ()))
+        import_plugins(ProcessConfig(plugins=flags.get("plugins", ())).plugins)
         source = ModelSource.trained(self._settings(groups.RUN_MODEL), "load_model_path")
         self._is_dual = source.described.encoder == "dual"
         self.task: str | None = task or _task_of(source)
         """What `predict` does, if anything."""
 
+    @plain_failures()
     def predict(self, inputs: Iterable[Any]) -> list[Any]:
         """Return a prediction per input: a text or a path, a tuple of the task's columns, or a dict of them."""
         task, tally = self._predictor.task, Tally()
@@ -62,6 +69,7 @@ class LoadedModel:
         _warn_of_cuts(tally)
         return predictions
 
+    @plain_failures()
     def embed(self, texts: Iterable[str | tuple[str, str]], passages: bool = False) -> Tensor:
         """Return vectors [texts, width]. A retriever embeds queries, or `passages`: texts or (title, text) pairs."""
         texts, tally = _several(texts), Tally()
@@ -78,15 +86,18 @@ class LoadedModel:
         _warn_of_cuts(tally)
         return vectors
 
+    @plain_failures()
     def generate(self, prompts: Iterable[str], **sampling: Any) -> list[str]:
         """Write a text per prompt; a language model's begins with it. Keywords are generate_lm.py's sampling flags."""
         config = Settings((SamplingConfig,), self._own_flags((SamplingConfig,)) | sampling).build(SamplingConfig)
         placed = ((f"prompt {at}", checked_text(text, at)) for at, text in enumerate(_several(prompts)))
         return list(self._generator.write(placed, config))
 
+    @plain_failures()
     def fill_mask(self, text: str, topn: int = 5) -> list[tuple[str, float]]:
         """Return the likeliest tokens for the mask token that `text` spells, with their probabilities."""
-        return encoding.fill_mask(self._masked_model, checked_text(text, 0), topn)
+        count = ClozeConfig(topn=operator.index(topn) if isinstance(topn, Integral) else topn).topn
+        return encoding.fill_mask(self._masked_model, checked_text(text, 0), count)
 
     @functools.cached_property
     def _predictor(self) -> Predictor:
@@ -139,7 +150,11 @@ def _task_of(source: ModelSource) -> str | None:
 def _several(inputs: Iterable[Any]) -> list[Any]:
     if isinstance(inputs, str | Mapping):
         raise InputError("expected a list of inputs; put a single one in a list")
-    return list(inputs)
+    try:
+        each = iter(inputs)
+    except TypeError:
+        raise InputError(f"expected a list of inputs, not {shown(inputs)}") from None
+    return list(each)
 
 
 def _warn_of_cuts(tally: Tally) -> None:

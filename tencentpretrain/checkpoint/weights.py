@@ -16,6 +16,7 @@ from tencentpretrain.checkpoint.torch_file import check_version, read_tensors, s
 from tencentpretrain.errors import Diverged, InputError
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.files.hub import is_huggingface
+from tencentpretrain.files.json_text import read_object
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.model import Model
 
@@ -119,4 +120,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
             about = metadata["tencentpretrain"]
             check_version(file, "checkpoint", about.get("version") if isinstance(about, Mapping) else None, VERSION)
         tensors |= {modern_name(name): tensor for name, tensor in content.items()}
+    listed = read_object(index)["weight_map"] if path.is_dir() else ()
+    if missing := [name for name in listed if modern_name(name) not in tensors]:
+        raise InputError(f"{index}: lists {missing[0]!r}, which none of its shards holds")
     return Checkpoint(path, tensors, about)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tencentpretrain.config.options import REQUIRED, Config, option
+from tencentpretrain.config.options import MAX_PROCESSES, MAX_SEED, REQUIRED, Config, option
 
 _NO_CODES = "only training beit and dalle, and generating with the latter, use an image tokenizer"
 _SPAN = {"span_masking": True}
@@ -100,9 +100,15 @@ class PreprocessConfig(Config):
     """Preprocessing"""
 
     dataset_path: str = option("dataset.pt", "dataset to write", writes="file")
-    processes_num: int = option(1, "tokenizing processes; the dataset does not depend on it", minimum=1)
-    seed: int = option(7, "seed of gsg's random selection; all else is drawn during training", minimum=0)
-    dup_factor: int = option(5, "how many random selections gsg stores; all else is drawn in every epoch", minimum=1)
+    processes_num: int = option(
+        1, "tokenizing processes; the dataset does not depend on it", minimum=1, maximum=MAX_PROCESSES
+    )
+    seed: int = option(
+        7, "seed of gsg's random selection; all else is drawn during training", minimum=0, maximum=MAX_SEED
+    )
+    dup_factor: int = option(
+        5, "how many random selections gsg stores; all else is drawn in every epoch", minimum=1, maximum=10_000
+    )
     dynamic_masking: bool = option(False, needless="masking is always dynamic")
     docs_buffer_size: int = option(100000, needless="preprocessing streams, and pairs draw on all documents")
 
@@ -116,10 +122,14 @@ class VocabularyConfig(Config):
         "count characters or words, or train subwords",
         choices=("char", "space", "wordpiece", "sentencepiece"),
     )
-    vocab_size: int | None = option(None, "most entries (default: 30000 subwords, or all that are counted)", minimum=8)
+    vocab_size: int | None = option(
+        None, "most entries (default: 30000 subwords, or all that are counted)", minimum=8, maximum=100_000_000
+    )
     min_count: int = option(1, "leave out rarer tokens", minimum=1, when={"delimiter": ("char", "space", "wordpiece")})
     do_lower_case: str = option(
         "true", "lower-case and strip accents", choices=("true", "false"), when={"delimiter": "wordpiece"}
     )
-    sentinels_num: int = option(0, "add <extra_id_0> and so on, which the t5 objective needs", minimum=0)
-    workers_num: int = option(1, "counting processes, or SentencePiece's threads", minimum=1)
+    sentinels_num: int = option(
+        0, "add <extra_id_0> and so on, which the t5 objective needs", minimum=0, maximum=1_000_000
+    )
+    workers_num: int = option(1, "counting processes, or SentencePiece's threads", minimum=1, maximum=MAX_PROCESSES)

@@ -5,7 +5,7 @@ import math
 from functools import partial
 from typing import Any
 
-from tencentpretrain.config.options import Config, option, options_of
+from tencentpretrain.config.options import MAX_LAYERS, MAX_WIDTH, Config, option, options_of
 from tencentpretrain.errors import InputError, suggest
 
 _PATCH_PARTS = ("patch", "masked_patch", "word_patch")
@@ -38,20 +38,29 @@ class ModelConfig(Config):
     target: tuple[str, ...] = option(("mlm",), "heads whose losses are summed, such as mlm sp", free_to_change=True)
 
     # Sizes. A part asks with `require` for those that it needs.
-    emb_size: int | None = option(None, "width of the embeddings", minimum=1)
-    hidden_size: int | None = option(None, "width of the encoder and decoder", minimum=2)
-    feedforward_size: int | None = _attention(None, "inner width of the feed-forward blocks", minimum=1)
-    layers_num: int | None = option(None, "depth of the encoder", minimum=1)
-    decoder_layers_num: int | None = _decoder(None, "depth of the decoder", minimum=1)
-    heads_num: int | None = _attention(None, "attention heads", minimum=1)
-    local_kv_heads_num: int | None = _attention(None, "key and value heads, if fewer", minimum=1)
-    attention_head_size: int | None = option(None, "width of a head, if not hidden_size / heads_num", minimum=1)
-    max_seq_length: int = option(512, "rows of the position table", minimum=1)
-    labels_num: int | None = option(
-        None, "classes of a classification head", minimum=1, also=("num_classes",), free_to_change=True
+    emb_size: int | None = option(None, "width of the embeddings", minimum=1, maximum=MAX_WIDTH)
+    hidden_size: int | None = option(None, "width of the encoder and decoder", minimum=2, maximum=MAX_WIDTH)
+    feedforward_size: int | None = _attention(
+        None, "inner width of the feed-forward blocks", minimum=1, maximum=MAX_WIDTH
     )
-    vocab_size: int | None = option(None, "taken from the tokenizer", minimum=0)
-    tgt_vocab_size: int | None = option(None, "taken from the target-side tokenizer", minimum=1)
+    layers_num: int | None = option(None, "depth of the encoder", minimum=1, maximum=MAX_LAYERS)
+    decoder_layers_num: int | None = _decoder(None, "depth of the decoder", minimum=1, maximum=MAX_LAYERS)
+    heads_num: int | None = _attention(None, "attention heads", minimum=1, maximum=MAX_WIDTH)
+    local_kv_heads_num: int | None = _attention(None, "key and value heads, if fewer", minimum=1, maximum=MAX_WIDTH)
+    attention_head_size: int | None = option(
+        None, "width of a head, if not hidden_size / heads_num", minimum=1, maximum=MAX_WIDTH
+    )
+    max_seq_length: int = option(512, "rows of the position table", minimum=1, maximum=1_000_000_000)
+    labels_num: int | None = option(
+        None,
+        "classes of a classification head",
+        minimum=1,
+        maximum=10_000_000,
+        also=("num_classes",),
+        free_to_change=True,
+    )
+    vocab_size: int | None = option(None, "taken from the tokenizer", minimum=0, maximum=100_000_000)
+    tgt_vocab_size: int | None = option(None, "taken from the target-side tokenizer", minimum=1, maximum=100_000_000)
     pad_id: int = option(0, "taken from the tokenizer", minimum=0)
     dropout: float = option(
         0.1, "rate of every dropout site", minimum=0, maximum=0.99, also=("hidden_dropout",), free_to_change=True
@@ -64,15 +73,19 @@ class ModelConfig(Config):
     remove_embedding_layernorm: bool = option(False, "no norm after the embeddings")
     factorized_embedding_parameterization: bool = option(False, "project emb_size up to hidden_size")
     scale_embedding: bool = option(False, "multiply word vectors by sqrt(emb_size), as sinusoidalpos always does")
-    segments_num: int = option(2, "token types; later segments share the last", minimum=1, when={"embedding": "seg"})
+    segments_num: int = option(
+        2, "token types; later segments share the last", minimum=1, maximum=MAX_WIDTH, when={"embedding": "seg"}
+    )
     share_embedding: bool = _decoder(False, "one word table for encoder and decoder")
     tie_weights: bool = option(False, "the output layer is the word table; dual sides are one model")
 
     # Images.
-    image_height: int = _image(256, "images are resized to this", minimum=1, also=("img_h",), free_to_change=True)
-    image_width: int = _image(256, "and to this", minimum=1, also=("img_w",), free_to_change=True)
-    img_dim: int | None = _image(None, "both of those at once", minimum=1, free_to_change=True)
-    patch_size: int = option(16, "side of a patch", minimum=1, when=_WITH_PATCHES, also=("patch_dim",))
+    image_height: int = _image(
+        256, "images are resized to this", minimum=1, maximum=16_384, also=("img_h",), free_to_change=True
+    )
+    image_width: int = _image(256, "and to this", minimum=1, maximum=16_384, also=("img_w",), free_to_change=True)
+    img_dim: int | None = _image(None, "both of those at once", minimum=1, maximum=16_384, free_to_change=True)
+    patch_size: int = option(16, "side of a patch", minimum=1, maximum=16_384, when=_WITH_PATCHES, also=("patch_dim",))
     channels_num: int = _image(3, "3 for colour, 1 for grey", minimum=1, maximum=4, also=("num_channels",))
     has_patch_bias: bool = _image(False, "a bias in the projection of patches")
     image_preprocess: tuple[str, ...] = _image(
@@ -87,13 +100,15 @@ class ModelConfig(Config):
     image_tokenizer: dict[str, Any] | None = _image(None, "image_vocab_size and frame_size, if a file does not say")
 
     # Speech.
-    sampling_rate: int = _speech(16000, "recordings are resampled to this", minimum=1000)
-    audio_feature_size: int = _speech(80, "mel bins; 1 is the raw waveform", minimum=1)
+    sampling_rate: int = _speech(16000, "recordings are resampled to this", minimum=1000, maximum=1_000_000)
+    audio_feature_size: int = _speech(80, "mel bins; 1 is the raw waveform", minimum=1, maximum=1024)
     audio_preprocess: tuple[str, ...] = _speech(_AUDIO_STEPS, "the last turns on the others", choices=_AUDIO_STEPS)
     max_audio_frames: int = _speech(6000, "longest recording, in frames of 10 ms", minimum=1, free_to_change=True)
-    conv_layers_num: int = _speech(2, "convolutions that each halve the length", minimum=1)
-    conv_channels: tuple[int, ...] = _speech((1024,), "their outputs; gated if the last is twice emb_size", minimum=1)
-    conv_kernel_sizes: tuple[int, ...] = _speech((5, 5), "their taps", minimum=1)
+    conv_layers_num: int = _speech(2, "convolutions that each halve the length", minimum=1, maximum=16)
+    conv_channels: tuple[int, ...] = _speech(
+        (1024,), "their outputs; gated if the last is twice emb_size", minimum=1, maximum=MAX_WIDTH
+    )
+    conv_kernel_sizes: tuple[int, ...] = _speech((5, 5), "their taps", minimum=1, maximum=1024)
     exact_speech_length: bool = _speech(False, "keep the last frames, and convolve no padding, as transformers does")
     specaugment: dict[str, Any] | None = _speech(None, "masks and time warp for training", free_to_change=True)
 
@@ -111,7 +126,7 @@ class ModelConfig(Config):
     layernorm_positioning: str = _attention("post", "where that norm stands", choices=("pre", "post"))
     relative_position_embedding: bool = _attention(False, "T5's bucketed attention bias")
     relative_attention_buckets_num: int = option(
-        32, "buckets of that bias", minimum=4, when={"relative_position_embedding": True}
+        32, "buckets of that bias", minimum=4, maximum=MAX_WIDTH, when={"relative_position_embedding": True}
     )
     rotary_position_embedding: bool = _transformer(False, "rotate queries and keys by position")
     rotary_base: float = _rotary(10000.0, "base of the rotary frequencies", minimum=1)
@@ -134,7 +149,7 @@ class ModelConfig(Config):
 
     # Other encoders.
     bidirectional: bool = option(False, "read both ways", when={"encoder": ("rnn", "lstm", "gru", "dual")})
-    kernel_size: int | None = _gated_cnn(None, "taps of the gated convolutions", minimum=1)
+    kernel_size: int | None = _gated_cnn(None, "taps of the gated convolutions", minimum=1, maximum=1024)
     block_size: int | None = _gated_cnn(None, "layers per residual block", minimum=1)
     stream_0: dict[str, Any] | None = _dual(None, "settings of a dual model's first side")
     stream_1: dict[str, Any] | None = _dual(None, "settings of its second side")
@@ -162,10 +177,17 @@ class ModelConfig(Config):
     )
     ignore_index: bool = _lm(False, "with label_smoothing, PAD targets cost nothing", free_to_change=True)
     projection: bool = option(False, "project both sides before comparing them", when={"target": "clr"})
-    feature_size: int | None = option(None, "width of that projection", minimum=1, when={"projection": True})
+    feature_size: int | None = option(
+        None, "width of that projection", minimum=1, maximum=MAX_WIDTH, when={"projection": True}
+    )
 
     labels_num_list: tuple[int, ...] = option(
-        (), "classes of each task", minimum=1, when={"target": "classifier_mt"}, free_to_change=True
+        (),
+        "classes of each task",
+        minimum=1,
+        maximum=10_000_000,
+        when={"target": "classifier_mt"},
+        free_to_change=True,
     )
     crf_target: bool = option(
         False, "a conditional random field over the tags", when={"target": "ner"}, free_to_change=True
@@ -173,7 +195,9 @@ class ModelConfig(Config):
 
     # Retrievers.
     biencoder_shared_query_context_model: bool = _dual(False, "one tower for queries and passages")
-    biencoder_projection_dim: int = _ict(0, "width of a linear layer after each tower; 0 is none", minimum=0)
+    biencoder_projection_dim: int = _ict(
+        0, "width of a linear layer after each tower; 0 is none", minimum=0, maximum=MAX_WIDTH
+    )
     retriever_score_scaling: bool = _ict(False, "divide scores by sqrt(hidden_size)", free_to_change=True)
     retriever_temperature: float | None = _ict(None, "score by the cosine divided by this; 0 is off", minimum=0)
     retriever_report_topk_accuracies: tuple[int, ...] = _ict(
@@ -185,7 +209,7 @@ class ModelConfig(Config):
     lora_targets: tuple[str, ...] = _lora(
         ("query", "value"), "projections to adapt", choices=("query", "key", "value", "output", "gate", "up", "down")
     )
-    lora_r: int = _lora(8, "rank of the adapters", minimum=1)
+    lora_r: int = _lora(8, "rank of the adapters", minimum=1, maximum=MAX_WIDTH)
     lora_alpha: int = _lora(16, "adapters are scaled by lora_alpha / lora_r", minimum=1)
     lora_dropout: float = _lora(0.0, "dropout on the adapters' input", minimum=0, maximum=0.99)
 

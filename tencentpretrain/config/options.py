@@ -4,13 +4,15 @@ import dataclasses
 import functools
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, cast, dataclass_transform
 
-from tencentpretrain.errors import InputError
+from tencentpretrain.errors import InputError, shown
+from tencentpretrain.files.json_text import MAX_DEPTH, is_too_deep
 
 REQUIRED: Any = dataclasses.MISSING
 OPTION_NAMES: set[str] = set()
@@ -23,6 +25,16 @@ _LASTING_RULES = (
     "fixed_by_dataset",
     "writes",
 )  # They survive a redeclaration.
+
+MAX_COUNT = 10**12
+"""Of a whole number with no maximum of its own. Sums and small multiples of it still fit 64 bits."""
+MAX_NUMBER = 1e30
+"""Of any other number. It fits a float32."""
+MAX_WIDTH, MAX_LAYERS, MAX_PROCESSES, MAX_SEED = 1_000_000, 4096, 1024, 2**64 - 1
+
+_PATH_NAME = re.compile(r"(.*_)?(paths?|path_list|map|dir|file)|vocab_\d|deepspeed_config|resume_from_checkpoint")
+_NEVER_EMPTY = ("pretrained_model_path", "load_model_path")  # An unset shell variable must not mean random weights.
+_PATH_BYTES, _NAME_BYTES = 4095, 255
 
 
 @dataclass(frozen=True)
@@ -60,8 +72,22 @@ class Option:
     writes: Literal["file", "result", "folder", "run", "log"] | None = None
     """It names an output: a plain file, a costly result or a folder of them, the stem of a run, or the log."""
 
+    @property
+    def is_path(self) -> bool:
+        """Whether the value names a file or a folder."""
+        return self.type is str and _PATH_NAME.fullmatch(self.name) is not None
+
+    @property
+    def limit(self) -> float:
+        """The largest number that is accepted. A huge number of steps is a common way to say never."""
+        if self.maximum is not None:
+            return self.maximum
+        return MAX_NUMBER if self.type is float or self.counts_steps or self.needless else MAX_COUNT
+
     def check(self, value: Any) -> Any:
-        """Return `value` in its canonical type, or raise."""
+        """Return `value` in its canonical type, or raise. An optional path that is empty counts as left out."""
+        if self.is_path and self.is_nullable and self.name not in _NEVER_EMPTY and isinstance(value, str):
+            value = value or None
         if value is None and self.is_nullable:
             return None
         if self.is_list:
@@ -80,20 +106,52 @@ class Option:
     def _check_one(self, value: Any) -> Any:
         value = self._convert(value)
         if type(value) is not self.type or (isinstance(value, float) and not math.isfinite(value)):
-            raise InputError(f"{self.name} must be {_TYPE_NAMES[self.type]}, not {value!r}")
-        if self.aliases and isinstance(value, str):
-            value = self.aliases.get(value, value)
-        if self.choices and value not in self.choices:
-            raise InputError(f"{self.name} must be one of {', '.join(self.choices)}, not {value!r}")
-        if self.minimum is not None and value < self.minimum:
-            raise InputError(f"{self.name} must be at least {self.minimum}, not {value}")
-        if self.maximum is not None and value > self.maximum:
-            raise InputError(f"{self.name} must be at most {self.maximum}, not {value}")
+            raise InputError(f"{self.name} must be {_TYPE_NAMES[self.type]}, not {shown(value)}")
+        if isinstance(value, str):
+            value = (self.aliases or {}).get(value, value)
+            self._check_text(value)
+        elif isinstance(value, dict):
+            self._check_object(value)
+        elif self.type is not bool:
+            self._check_number(cast(float, value))
         return value
+
+    def _check_number(self, value: float) -> None:
+        least = -self.limit if self.minimum is None else self.minimum
+        if value < least:
+            raise InputError(f"{self.name} must be at least {shown(least)}, not {shown(value)}")
+        if value > self.limit:
+            raise InputError(f"{self.name} must be at most {shown(self.limit)}, not {shown(value)}")
+
+    def _check_text(self, value: str) -> None:
+        if self.choices and value not in self.choices:
+            raise InputError(f"{self.name} must be one of {', '.join(self.choices)}, not {shown(value)}")
+        if "\0" in value:
+            raise InputError(f"{self.name} holds a NUL character: {shown(value)}")
+        try:
+            # Python spells the bytes of a file's name that are not UTF-8 as surrogates, and only a path may have those.
+            encoded = os.fsencode(value) if self.is_path else value.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"{self.name} is not valid Unicode: {shown(value)}") from None
+        if not self.is_path:
+            return
+        # An empty folder is the working directory, and a path that may go unused is refused only when it is opened.
+        if not value and not self.name.endswith("_dir") and not (self.when or self.needless):
+            raise InputError(f"{self.name} is empty; it must name a path")
+        if len(encoded) > _PATH_BYTES or max(map(len, encoded.split(b"/"))) > _NAME_BYTES:
+            limits = f"a name may have {_NAME_BYTES} bytes, and a path {_PATH_BYTES}"
+            raise InputError(f"{self.name} is too long ({limits}): {shown(value)}")
+
+    def _check_object(self, value: dict[Any, Any]) -> None:
+        if is_too_deep(value):
+            raise InputError(f"{self.name} is nested too deeply; the limit is {MAX_DEPTH} levels")
+        if not all(isinstance(key, str) for key in value):
+            raise InputError(f"{self.name} must have strings as its keys, not {shown(list(value))}")
 
     def _convert(self, value: Any) -> Any:
         """JSON writers disagree on 1 and 1.0, and on true and "true"."""
-        if self.type is float and type(value) is int and abs(value) < 1e308:
+        if self.type is float and type(value) is int:
+            self._check_number(value)  # Or it might not fit a float.
             return float(value)
         if self.type is int and isinstance(value, float) and value.is_integer():
             return int(value)

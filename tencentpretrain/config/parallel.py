@@ -11,8 +11,10 @@ _DEEPSPEED = {"deepspeed": True, "enable_zero3": True}
 class ParallelConfig(Config):
     """Devices and processes (torchrun and deepspeed set the first three)"""
 
-    world_size: int = option(1, "processes on all machines together", minimum=1)
-    gpu_ranks: tuple[int, ...] = option((), "ranks to start here, one per GPU; with one process, its GPU", minimum=0)
+    world_size: int = option(1, "processes on all machines together", minimum=1, maximum=100_000)
+    gpu_ranks: tuple[int, ...] = option(
+        (), "ranks to start here, one per GPU; with one process, its GPU", minimum=0, maximum=100_000
+    )
     master_ip: str = option("tcp://localhost:12345", "where rank 0 awaits the other machines")
     backend: str = option("nccl", "how GPUs talk; CPUs always use gloo", choices=("nccl", "gloo"))
     deepspeed: bool = option(False, "train with DeepSpeed")

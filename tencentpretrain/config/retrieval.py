@@ -9,7 +9,7 @@ _FAISS = {"faiss": True}
 class TowerConfig(LoadConfig):
     """Model"""
 
-    batch_size: int = option(128, "texts per batch", minimum=1, also=("indexer_batch_size",))
+    batch_size: int = option(128, "texts per batch", minimum=1, maximum=10_000_000, also=("indexer_batch_size",))
     seq_length: int = option(
         256, "most tokens in a text; checkpoints carry theirs", minimum=5, also=("retriever_seq_length",)
     )
@@ -32,7 +32,7 @@ class LookupConfig(Config):
     index_path: str = option(REQUIRED, "the index", also=("embedding_path",))
     top_k: int = option(10, "passages per query", minimum=1, also=("faiss_topk_retrievals",))
     faiss: bool = option(False, "search the index's FAISS part, which is faster and approximate")
-    faiss_probes: int = option(32, "lists that it visits per query", minimum=1, when=_FAISS)
+    faiss_probes: int = option(32, "lists that it visits per query", minimum=1, maximum=1_000_000_000, when=_FAISS)
 
 
 class QueryConfig(Config):

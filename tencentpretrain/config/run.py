@@ -4,7 +4,7 @@ import math
 import re
 from functools import partial
 
-from tencentpretrain.config.options import REQUIRED, Config, option
+from tencentpretrain.config.options import MAX_NUMBER, MAX_PROCESSES, REQUIRED, Config, option
 from tencentpretrain.errors import InputError
 
 DEFAULT_CONFIG = "models/bert/base_config.json"
@@ -48,17 +48,21 @@ class RunConfig(ModelRunConfig):
 
     pretrained_model_path: str | None = option(None, "checkpoint to start from", also=("bert_load", "ict_load"))
     output_model_path: str = _momentary(REQUIRED, "path from which the names of all output files derive", writes="run")
-    batch_size: int = option(32, "examples per step and process", minimum=1)
-    accumulation_steps: int = option(1, "steps per update", minimum=1)
+    batch_size: int = option(32, "examples per step and process", minimum=1, maximum=10_000_000)
+    accumulation_steps: int = option(1, "steps per update", minimum=1, maximum=1_000_000)
     report_steps: int = option(100, "steps between log lines", minimum=1, counts_steps=True)
     save_checkpoint_steps: int = option(10000, "steps between saves", minimum=1, counts_steps=True)
     tensorboard_dir: str | None = option(None, "also write the metrics there, for TensorBoard")
     eval_steps: int | None = option(None, "steps between validations", minimum=1, counts_steps=True)
-    patience: int | None = option(None, "stop after this many validations without a better score", minimum=1)
+    patience: int | None = option(
+        None, "stop after this many validations without a better score", minimum=1, maximum=MAX_NUMBER
+    )
     seed: int = option(7, "seed of initialisation, data order, masking and dropout", minimum=0, maximum=2**63 - 1)
     resume: bool = _momentary(False, "continue this output path's run, or start it if there is none")
     resume_from_checkpoint: str | None = _momentary(None, "continue the run in another .state folder")
-    stop_at_step: int | None = _momentary(None, "save and exit there, leaving the schedule as it is", minimum=1)
+    stop_at_step: int | None = _momentary(
+        None, "save and exit there, leaving the schedule as it is", minimum=1, maximum=MAX_NUMBER
+    )
     overwrite: bool = _momentary(False, "delete the run at this output path, finished or not, instead of keeping it")
     checkpoint_activations: bool = option(False, "recompute transformer layers in the backward pass, to save memory")
     contrastive_chunk_size: int | None = option(
@@ -76,6 +80,7 @@ class RunConfig(ModelRunConfig):
         None,
         "processes that prepare batches ahead (default: some for media or a GPU, if cores are spare)",
         minimum=0,
+        maximum=MAX_PROCESSES,
         also=("num_workers",),
     )
     compile: bool = option(False, "torch.compile each transformer layer, the token loss and Muon's iteration")
@@ -104,7 +109,7 @@ class PretrainConfig(RunConfig):
     valid_dataset_path: str | None = option(None, "a separate dataset for validation")
     total_steps: int = option(100000, "batches to train on, per process", minimum=1, counts_steps=True)
     batch_tokens: int | None = option(
-        None, "fill each batch with up to this many tokens, in place of --batch_size", minimum=2
+        None, "fill each batch with up to this many tokens, in place of --batch_size", minimum=2, maximum=1_000_000_000
     )
     keep_checkpoints: int = option(0, "keep only this many numbered checkpoints; 0 keeps all", minimum=0)
     deep_init: bool = option(False, "scale the initial output projections down by depth")
@@ -147,7 +152,7 @@ class PredictConfig(ModelRunConfig):
     load_model_path: str | None = option(None, "fine-tuned checkpoint (required)")
     test_path: str = option(REQUIRED, "table to predict")
     prediction_path: str = option(REQUIRED, "table to write, a row for each row of --test_path", writes="file")
-    batch_size: int = option(64, "examples per batch", minimum=1)
+    batch_size: int = option(64, "examples per batch", minimum=1, maximum=10_000_000)
     seq_length: int = option(128, "most tokens in an example; checkpoints carry theirs", minimum=2)
 
 

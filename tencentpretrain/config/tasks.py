@@ -25,7 +25,9 @@ class RetrieverConfig(FinetuneConfig):
         256, "most tokens in a text; checkpoints carry theirs", minimum=5, also=("retriever_seq_length",)
     )
     train_with_neg: bool = option(False, "each question brings hard negatives")
-    train_hard_neg: int = option(0, "how many; ordinary negatives fill a shortfall", minimum=0, when=_NEGATIVES)
+    train_hard_neg: int = option(
+        0, "how many; ordinary negatives fill a shortfall", minimum=0, maximum=100_000, when=_NEGATIVES
+    )
     val_av_rank_hard_neg: int = option(30, "hard negatives that each dev question adds to the pool", minimum=0)
     val_av_rank_other_neg: int = option(30, "and ordinary ones", minimum=0)
 
@@ -34,7 +36,7 @@ class TextToTextConfig(Config):
     """Writing"""
 
     tgt_seq_length: int = option(32, "most tokens in a target; checkpoints carry theirs", minimum=2)
-    beam_width: int = option(1, "search with this many beams; 1 is greedy", minimum=1)
+    beam_width: int = option(1, "search with this many beams; 1 is greedy", minimum=1, maximum=10_000)
 
 
 class SpeechConfig(TextToTextConfig):
@@ -47,7 +49,7 @@ class TranscribeConfig(TextToTextConfig):
     """Transcripts"""
 
     tgt_seq_length: int = option(100, "most tokens in a transcript; checkpoints carry theirs", minimum=2)
-    beam_width: int = option(10, "search with this many beams; 1 is greedy", minimum=1)
+    beam_width: int = option(10, "search with this many beams; 1 is greedy", minimum=1, maximum=10_000)
 
 
 class ZeroShotConfig(ScoresConfig):
@@ -74,7 +76,7 @@ class AdversaryConfig(Config):
     use_adv: bool = option(False, "also train with the embedding's weights pushed the worst way")
     adv_type: str = option("fgm", "one push, or several", choices=("fgm", "pgd"), when=_ADVERSARY)
     fgm_epsilon: float = option(1e-6, "length of the push, per tensor", minimum=0, when=_ADVERSARY)
-    pgd_k: int = option(3, "pushes", minimum=1, when=_ADVERSARY)
+    pgd_k: int = option(3, "pushes", minimum=1, maximum=10_000, when=_ADVERSARY)
     pgd_epsilon: float = option(1.0, "most length of their sum", minimum=0, when=_ADVERSARY)
     pgd_alpha: float = option(0.3, "length of each", minimum=0, when=_ADVERSARY)
 
@@ -95,7 +97,7 @@ class FoldsConfig(FinetuneConfig):
     train_features_path: str = option(
         REQUIRED, ".npy file for each row's probabilities, from the model that held it out", writes="file"
     )
-    folds_num: int = option(5, "folds, of consecutive rows", minimum=2)
+    folds_num: int = option(5, "folds, of consecutive rows", minimum=2, maximum=100_000)
 
 
 class PredictFoldsConfig(PredictConfig):
@@ -105,13 +107,13 @@ class PredictFoldsConfig(PredictConfig):
     test_features_path: str = option(
         REQUIRED, ".npy file for the probabilities, averaged over the folds", writes="file"
     )
-    folds_num: int = option(5, "folds; checkpoints carry it", minimum=1)
+    folds_num: int = option(5, "folds; checkpoints carry it", minimum=1, maximum=100_000)
 
 
 class GridConfig(Config):
     """Grid search"""
 
-    batch_size_list: tuple[int, ...] = option((32, 64), "batch sizes to try", minimum=1)
+    batch_size_list: tuple[int, ...] = option((32, 64), "batch sizes to try", minimum=1, maximum=10_000_000)
     learning_rate_list: tuple[float, ...] = option((3e-5, 1e-4, 3e-4), "rates to try", minimum=0)
     epochs_num_list: tuple[int, ...] = option((3, 5, 8), "lengths to try", minimum=1)
 
@@ -157,7 +159,7 @@ class WindowsConfig(Config):
 class ChoicesConfig(Config):
     """Choices"""
 
-    max_choices_num: int = option(4, "what the original filled a question's choices up to", minimum=1)
+    max_choices_num: int = option(4, "what the original filled a question's choices up to", minimum=1, maximum=10_000)
 
 
 class IdiomsConfig(Config):

@@ -1,7 +1,7 @@
 """Settings of the commands in scripts/."""
 
 from tencentpretrain.config.data import TargetTokenizerConfig
-from tencentpretrain.config.options import REQUIRED, Config, option
+from tencentpretrain.config.options import MAX_SEED, REQUIRED, Config, option
 from tencentpretrain.config.run import ModelRunConfig
 
 
@@ -9,7 +9,7 @@ class LoadConfig(ModelRunConfig):
     """Model"""
 
     load_model_path: str | None = option(None, "checkpoint, Hugging Face folder or hf:NAME (required)")
-    batch_size: int = option(64, "texts per batch", minimum=1)
+    batch_size: int = option(64, "texts per batch", minimum=1, maximum=10_000_000)
     seq_length: int = option(128, "most tokens in a text", minimum=2)
 
 
@@ -25,14 +25,14 @@ class SamplingConfig(Config):
 
     max_new_tokens: int | None = option(None, "most tokens to add, in place of the length limit", minimum=1)
     greedy: bool = option(False, "always take the likeliest token")
-    beam_width: int = option(1, "search with this many beams instead of sampling", minimum=1)
+    beam_width: int = option(1, "search with this many beams instead of sampling", minimum=1, maximum=10_000)
     length_penalty: float = option(
         1.0, "a beam's score is divided by its length to this power", minimum=-10, maximum=10
     )
     temperature: float = option(1.0, "divides the logits; 0 is greedy", minimum=0)
     top_k: int = option(70, "sample among this many tokens; 0 is all", minimum=0)
     top_p: float = option(0.0, "and among the fewest whose mass exceeds this; 0 is off", minimum=0, maximum=1)
-    seed: int = option(7, "seed of the sampling", minimum=0)
+    seed: int = option(7, "seed of the sampling", minimum=0, maximum=MAX_SEED)
 
     @property
     def is_greedy(self) -> bool:
@@ -66,7 +66,7 @@ class ClozeConfig(Config):
     """Cloze test"""
 
     topn: int = option(10, "answers to list", minimum=1)
-    seed: int = option(7, "picks the token to hide in a line that has no mask token", minimum=0)
+    seed: int = option(7, "picks the token to hide in a line that has no mask token", minimum=0, maximum=MAX_SEED)
 
 
 class NeighboursConfig(Config):
@@ -148,7 +148,7 @@ class AdaptVocabConfig(ResultConfig):
     old_vocab_path: str | None = option(None, "its vocabulary, if it carries none")
     new_vocab_path: str = option(REQUIRED, "vocabulary file or hf:NAME")
     new_model_path: str = option(REQUIRED, "file to write", writes="result")
-    seed: int = option(7, "seed of the new tokens' vectors", minimum=0)
+    seed: int = option(7, "seed of the new tokens' vectors", minimum=0, maximum=MAX_SEED)
 
 
 class DrawConfig(Config):
@@ -156,7 +156,7 @@ class DrawConfig(Config):
 
     text: str | None = option(None, "what to draw")
     test_path: str | None = option(None, "file with a caption per line")
-    samples_num: int = option(1, "pictures per caption", minimum=1)
+    samples_num: int = option(1, "pictures per caption", minimum=1, maximum=1_000_000)
     output_dir: str = option(".", "folder for output-0.png, output-1.png and so on")
 
 
@@ -166,7 +166,7 @@ class Talk2FaceConfig(Config):
     prompt: str = option("to_attributes", "what to write", choices=("to_attributes", "to_caption", "to_image"))
     text_prefix_path: str | None = option(None, "file whose first line describes a face", when={"prompt": "to_image"})
     image_prefix_path: str | None = option(None, "image to describe", when={"prompt": ("to_attributes", "to_caption")})
-    samples_num: int = option(10, "pictures or descriptions to sample", minimum=1)
+    samples_num: int = option(10, "pictures or descriptions to sample", minimum=1, maximum=1_000_000)
     output_dir: str = option(".", "folder for output-0.jpg and so on", when={"prompt": "to_image"})
     seq_length: int = option(48, "most tokens of text", minimum=2)
 
@@ -179,7 +179,7 @@ class LibriSpeechConfig(Config):
     add_column: bool = option(False, "add the lower-cased transcripts")
     sample_ratio: float = option(1.0, "share of the recordings to list", minimum=0, maximum=1)
     ext: str = option("flac", "suffix of the recordings")
-    seed: int = option(7, "seed of that sample", minimum=0)
+    seed: int = option(7, "seed of that sample", minimum=0, maximum=MAX_SEED)
 
 
 class MergeConfig(ResultConfig):

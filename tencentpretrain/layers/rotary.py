@@ -24,7 +24,7 @@ class Rotary:
         plain = 1 / base ** (torch.arange(0, head_size, 2, device="cpu", dtype=torch.float32) / head_size)
         try:
             stretched = _str2stretch[scaling["rope_type"]](plain, base, scaling) if scaling else (plain, 1.0)
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError, ArithmeticError) as error:
             raise InputError(f"rotary_scaling {scaling} lacks a key or has a wrong value: {error}") from error
         self._frequencies, self._gain = stretched
 

@@ -13,6 +13,8 @@ def import_plugins(names: Iterable[str]) -> None:
     """The only place where a user's code runs, and only a typed flag leads here."""
     for name in names:
         folder, module = (check_file(name).parent, Path(name).stem) if name.endswith(".py") else (Path(), name)
+        if not module or module.startswith("."):
+            raise InputError(f"--plugins {name!r}: is neither the name of a module nor a .py file")
         if (entry := str(folder.resolve())) not in sys.path:
             sys.path.append(entry)
         try:

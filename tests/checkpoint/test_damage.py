@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import zipfile
 from pathlib import Path
 
@@ -30,7 +31,7 @@ def comparable(value):
     return [comparable(part) for part in value] if isinstance(value, list | tuple) else value
 
 
-def count_refusals(path, read, flips):
+def count_refusals(path, read, flips, named=None):
     """Flips each (byte, bit) in turn. What is not refused must read as the whole file does."""
     whole, expected, refusals = Path(path).read_bytes(), comparable(read()), 0
     with Path(path).open("r+b") as file:
@@ -39,7 +40,7 @@ def count_refusals(path, read, flips):
             try:
                 assert comparable(read()) == expected, (at, bit)
             except InputError as error:
-                assert Path(path).name in str(error) and "\n" not in str(error)
+                assert (named or Path(path).name) in str(error) and "\n" not in str(error)
                 refusals += 1
             os.pwrite(file.fileno(), whole[at : at + 1], at)
     return refusals
@@ -63,6 +64,7 @@ def run(tmp_path_factory):
         space.run(f"{pretrain} --output_model_path out")
         space.run(f"{pretrain} --output_model_path adapter --pretrained_model_path out-1 --use_lora")
         space.run("convert_model_into_blocks --input_model_path out-1 --output_model_path shards --block_size 0")
+        space.run("convert_to_huggingface --input_model_path out-1 --output_model_path exported")
         yield space
 
 
@@ -74,10 +76,20 @@ def test_a_flip_in_any_byte_of_a_small_file(tmp_path, name, write):
     assert count_refusals(path, lambda: dict(read_tensors(path)), flips) > len(flips) / 3
 
 
-@pytest.mark.parametrize("name", ["out-1", "adapter-1", "shards/tencentpretrain_model-0.bin"])
+@pytest.mark.parametrize(
+    "name", ["out-1", "adapter-1", "shards/tencentpretrain_model-0.bin", "exported/model.safetensors"]
+)
 def test_a_flip_in_a_checkpoint(run, name):
     path = run.folder / name
     assert count_refusals(path, lambda: vars(read_checkpoint(run.folder / name.split("/")[0])), some_flips(path, 24))
+
+
+def test_a_flip_in_the_list_of_shards(run):
+    (path,) = (run.folder / "shards").glob("*.json")
+    # One bit turns the number of a shard into that of its neighbour.
+    numbers = [(found.start(), 0) for found in re.finditer(rb"\d\.bin", path.read_bytes())]
+    flips = [*numbers[:6], *some_flips(path, 16)]
+    assert count_refusals(path, lambda: vars(read_checkpoint(path.parent)), flips, named="shards") >= 6
 
 
 def test_a_flip_in_a_state(run):

@@ -14,9 +14,11 @@ from PIL import Image
 from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
 from tencentpretrain.config import read_model_config
 from tencentpretrain.data.example import Example, collate
+from tencentpretrain.data.media import audio
 from tencentpretrain.data.media.audio import SpecAugment, speech_text
 from tencentpretrain.data.media.augment import SUB_POLICIES, auto_augment
 from tencentpretrain.data.media.images import read_image
+from tencentpretrain.errors import InputError
 from tencentpretrain.model_builder import build_model
 from tests import media
 from tests.support import manual_commands, plain, plan_for, untimed
@@ -116,6 +118,21 @@ def test_a_recording_saved_another_way(space):
     clean, stereo, fast = (speech_text(name, config, None).media for name in ("clean.wav", "stereo.flac", "fast.wav"))
     np.testing.assert_allclose(stereo, clean, atol=1e-2)
     assert np.abs(fast - clean)[:, :-1].mean() < 0.02  # The top bin is where the resampler's filter falls off.
+
+
+def test_a_flac_file_with_no_length_in_its_header(space, monkeypatch):
+    soundfile.write("whole.flac", np.random.default_rng(0).normal(0, 0.1, (80000, 2)), 8000)
+    piped = bytearray((space.folder / "whole.flac").read_bytes())
+    piped[22:26] = bytes(4)
+    space.write("piped.flac", bytes(piped))
+    space.write("cut.flac", bytes(piped[:-500]))
+    np.testing.assert_array_equal(audio.open_audio("piped.flac")[0], audio.open_audio("whole.flac")[0])
+    with pytest.raises(InputError, match="damaged"):
+        audio.open_audio("cut.flac")
+    monkeypatch.setattr(audio, "_LONGEST_SECONDS", 9)
+    for name in ("piped.flac", "whole.flac"):
+        with pytest.raises(InputError, match="over the limit"):
+            audio.open_audio(name)
 
 
 @pytest.mark.parametrize("processor", ["vit", "s2t"])

@@ -15,6 +15,7 @@ from tencentpretrain.files.text import check_file
 
 _WINDOW_SECONDS, _SHIFT_SECONDS = 0.025, 0.010
 _LONGEST_SECONDS = 3600
+_UNKNOWN_LENGTH = 2**63 - 1  # libsndfile's, for a FLAC file whose encoder wrote to a pipe.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +23,9 @@ class SpecAugment(Config):
     """Warps and masks features as Park et al. 2019 do, under the keys of the config's `specaugment`."""
 
     time_warp_W: int = option(0, minimum=0)
-    freq_mask_N: int = option(0, minimum=0)
+    freq_mask_N: int = option(0, minimum=0, maximum=10_000)
     freq_mask_F: int = option(0, minimum=0)
-    time_mask_N: int = option(0, minimum=0)
+    time_mask_N: int = option(0, minimum=0, maximum=10_000)
     time_mask_T: int = option(0, minimum=0)
     time_mask_p: float = option(0.0, minimum=0, maximum=1)
     mask_value: float | None = option(None)
@@ -61,11 +62,12 @@ def open_audio(path: str | Path) -> tuple[np.ndarray, int]:
     soundfile = import_extra("soundfile", "speech", "reading recordings")
     try:
         with check_file(path, is_one_of_many=True).open("rb") as raw, soundfile.SoundFile(raw) as file:
-            if file.frames > _LONGEST_SECONDS * file.samplerate:
-                raise InputError(f"{path}: is over the limit of {_LONGEST_SECONDS} seconds")
-            samples, rate = file.read(dtype="float32", always_2d=True).mean(1), file.samplerate
+            rate = file.samplerate
+            samples = _read_samples(file, most=_LONGEST_SECONDS * rate)
     except (RuntimeError, ValueError, TypeError) as error:
         raise InputError(f"{path}: is damaged, or no recording in a format such as WAV or FLAC") from error
+    if samples is None:
+        raise InputError(f"{path}: is over the limit of {_LONGEST_SECONDS} seconds")
     if len(samples) < _WINDOW_SECONDS * rate + 1 or not np.isfinite(samples).all():
         raise InputError(f"{path}: is shorter than one frame of 25 ms, or holds values that are not finite")
     return samples, rate
@@ -94,6 +96,18 @@ def speech_text(path: str | Path, config: ModelConfig, rng: np.random.Generator 
     stride = 2**config.conv_layers_num
     length = ceil_div(len(features), stride) if config.exact_speech_length else max(1, len(features) // stride)
     return Text(np.zeros(length, np.int64), media=features.astype(np.float32))
+
+
+def _read_samples(file: Any, most: int) -> np.ndarray | None:
+    """Return the mean of the channels, or None if there are more than `most` samples."""
+    if file.frames != _UNKNOWN_LENGTH:
+        return file.read(dtype="float32", always_2d=True).mean(1) if file.frames <= most else None
+    file.seekable = lambda: False  # Or soundfile seeks after each read, which fails at an end that is not known.
+    blocks, count = [np.zeros(0, np.float32)], 0
+    while count <= most and len(block := file.read(2**16, dtype="float32", always_2d=True)):
+        blocks.append(block.mean(1))
+        count += len(block)
+    return np.concatenate(blocks) if count <= most else None
 
 
 def _filterbank(samples: np.ndarray, rate: int, bins: int) -> np.ndarray:
