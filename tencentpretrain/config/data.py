@@ -13,7 +13,7 @@ class TokenizerConfig(Config):
     """Tokenizer (datasets and checkpoints carry their own)"""
 
     tokenizer: str = option("bert", "kind of tokenizer, such as bert, char or space")
-    vocab_path: str | None = option(None, "vocabulary: a text file with one token per line")
+    vocab_path: str | None = option(None, "a tokenizer.json, a text file with one token per line, or hf:NAME")
     merges_path: str | None = option(None, "merges of the bpe tokenizer", when={"tokenizer": "bpe"})
     spm_model_path: str | None = option(None, "SentencePiece model, in place of a vocabulary")
     do_lower_case: str = option("true", "lower-case and strip accents", choices=("true", "false"))
@@ -116,16 +116,18 @@ class PreprocessConfig(Config):
 class VocabularyConfig(Config):
     """Vocabulary"""
 
-    output_path: str = option(REQUIRED, "vocabulary or SentencePiece model to write", writes="file")
+    output_path: str = option(REQUIRED, "vocabulary, tokenizer.json or SentencePiece model to write", writes="file")
     delimiter: str = option(
         REQUIRED,
         "count characters or words, or train subwords",
-        choices=("char", "space", "wordpiece", "sentencepiece"),
+        choices=("char", "space", "wordpiece", "bpe", "sentencepiece"),
     )
     vocab_size: int | None = option(
         None, "most entries (default: 30000 subwords, or all that are counted)", minimum=8, maximum=100_000_000
     )
-    min_count: int = option(1, "leave out rarer tokens", minimum=1, when={"delimiter": ("char", "space", "wordpiece")})
+    min_count: int = option(
+        1, "leave out rarer tokens", minimum=1, when={"delimiter": ("char", "space", "wordpiece", "bpe")}
+    )
     do_lower_case: str = option(
         "true", "lower-case and strip accents", choices=("true", "false"), when={"delimiter": "wordpiece"}
     )

@@ -14,6 +14,7 @@ from tencentpretrain.registry import Registry
 from tencentpretrain.tokenizers.base import ROLES, Tokenizer, TokenizerSpec
 from tencentpretrain.tokenizers.bpe import BpeTokenizer
 from tencentpretrain.tokenizers.huggingface import HuggingFaceTokenizer, read_huggingface
+from tencentpretrain.tokenizers.json_file import is_tokenizer_json, read_tokenizer_json
 from tencentpretrain.tokenizers.sentence_piece import RenumberedTokenizer, SentencePieceTokenizer, XlmRobertaTokenizer
 from tencentpretrain.tokenizers.simple import CharTokenizer, NoTextTokenizer, SpaceTokenizer
 from tencentpretrain.tokenizers.vocabulary import check_exists, read_lines, read_vocabulary
@@ -63,6 +64,8 @@ def tokenizer_from_flags(
     spec = base.spec if base else TokenizerSpec("bert")
     path = flags.get("spm_model_path") or flags.get("vocab_path")
     changes: dict[str, Any] = {"kind": flags.get("tokenizer", spec.kind)}
+    if path and "spm_model_path" not in flags and is_tokenizer_json(path, encoding):
+        return _with_map(read_tokenizer_json(path, encoding), flags, path)
     if path and (is_huggingface(path) or flags.get("tokenizer") == "hfpretrained"):
         return _with_map(read_huggingface(path), flags, path)
     if path and changes["kind"] == "hfpretrained":  # The stored tokenizer is one, but this file is not.

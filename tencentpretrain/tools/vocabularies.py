@@ -1,4 +1,4 @@
-"""Build a vocabulary from a corpus: count characters or words, or train WordPiece or SentencePiece."""
+"""Build a vocabulary from a corpus: count characters or words, or train WordPiece, BPE or SentencePiece."""
 
 import contextlib
 import dataclasses
@@ -18,6 +18,7 @@ from tencentpretrain.data.workers import map_corpus
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.tokenizers.base import BERT_SPECIALS
+from tencentpretrain.tokenizers.bpe_training import count_chunks, train_bpe_on_counts
 from tencentpretrain.tokenizers.simple import CharTokenizer, SpaceTokenizer
 from tencentpretrain.tokenizers.word_piece import CHUNK, split_chunk
 
@@ -43,6 +44,8 @@ def build_vocabulary(settings: Settings) -> None:
     sentinels = [f"<extra_id_{number}>" for number in range(config.sentinels_num)]
     if config.delimiter == "sentencepiece":
         content, size = _train_sentencepiece(corpus, config, sentinels)
+    elif config.delimiter == "bpe":
+        content, size = _train_bpe(corpus, config)
     else:
         build = _train_wordpiece if config.delimiter == "wordpiece" else _count_tokens
         tokens = build(corpus, config, sentinels) + sentinels
@@ -91,6 +94,20 @@ def _train_wordpiece(corpus: Corpus, config: VocabularyConfig, sentinels: list[s
     learner.train_from_iterator((f"{word} " * count for word, count in repeats), trainer)
     ids = learner.get_vocab()
     return sorted(ids, key=ids.__getitem__)
+
+
+def _train_bpe(corpus: Corpus, config: VocabularyConfig) -> tuple[bytes, int]:
+    import tokenizers
+
+    with contextlib.closing(map_corpus(corpus, _count_bpe_block, config.workers_num)) as results:
+        blocks, size = (counts for _, counts in results), config.vocab_size or _DEFAULT_SUBWORDS
+        content = train_bpe_on_counts(blocks, size, config.sentinels_num, config.min_count)
+    _check_not_empty(corpus)
+    return content.encode(), tokenizers.Tokenizer.from_str(content).get_vocab_size()
+
+
+def _count_bpe_block(rows: list[Row]) -> Counter[str]:
+    return count_chunks(text for row in rows for text in row.cells.values())
 
 
 def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: list[str]) -> tuple[bytes, int]:

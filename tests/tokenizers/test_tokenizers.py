@@ -53,6 +53,7 @@ def test_the_cached_tokenizer_equals_the_plain_one(texts, lower_case):
         ("char", "--tokenizer char --vocab_path"),
         ("space", "--tokenizer space --vocab_path"),
         ("wordpiece", "--vocab_path"),
+        ("bpe", "--vocab_path"),
         ("sentencepiece", "--spm_model_path"),
     ],
 )
