@@ -1,4 +1,4 @@
-"""Find a Hugging Face model: a folder, or `hf:NAME` on the hub. Only data files are fetched, never code."""
+"""Find a Hugging Face model: a folder, or `hf:NAME[@REVISION]` on the hub. Only data files are fetched, never code."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,6 +10,7 @@ from tencentpretrain.files.json_text import read_optional_object
 
 SMALL_FILES = ("*.json", "*.model", "vocab.txt", "merges.txt", "chat_template.jinja")
 _NOT_TORCH = ("onnx/*", "openvino/*", "coreml/*")
+_LOG_IN = "run `hf auth login` or set HF_TOKEN, with a token"
 
 
 def is_huggingface(path: str | Path) -> bool:
@@ -34,12 +35,33 @@ def fetch(name: str | Path, patterns: Sequence[str] = SMALL_FILES) -> Path:
             ledger.note(file, "input")  # transformers opens them itself.
         return Path(bare)
     hub = import_extra("huggingface_hub", "transformers", str(name))
-    wanted = {"allow_patterns": list(patterns), "ignore_patterns": list(_NOT_TORCH)}
+    repository, is_pinned, revision = bare.partition("@")
+    if is_pinned and not revision:
+        raise InputError(f"{name}: a branch, tag or commit must follow the @")
+    wanted = {"revision": revision or None, "allow_patterns": list(patterns), "ignore_patterns": list(_NOT_TORCH)}
     try:
-        return Path(hub.snapshot_download(bare, **wanted, tqdm_class=_terminal_bar()))
+        return Path(hub.snapshot_download(repository, **wanted, tqdm_class=_terminal_bar()))
     except Exception as error:  # It raises whatever the network, the name or the disk give it.
-        cause = next(filter(None, str(error).splitlines()), type(error).__name__)[:200]
-        raise InputError(f"{name}: is no folder, and could not be fetched from Hugging Face: {cause}") from error
+        raise InputError(f"{name}: {_explain(error, repository, revision)}") from error
+
+
+def _explain(error: Exception, repository: str, revision: str) -> str:
+    """Say what to do about a failed download. The hub answers 401 alike for a gated, a private and a missing model."""
+    from huggingface_hub import constants, errors
+
+    page = f"{constants.ENDPOINT}/{repository}"
+    if isinstance(error, errors.GatedRepoError):
+        return f"is gated: ask for access at {page}, then {_LOG_IN} of that account"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"has no branch, tag or commit {revision or 'main'!r}; choose one at {page}"
+    answers = (one for one in (error, error.__cause__) if isinstance(one, errors.HfHubHTTPError))
+    status = next((answer.response.status_code for answer in answers), None)
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 401:
+        return f"is no folder, and no public model on Hugging Face: check its spelling; if it is private, {_LOG_IN}"
+    if status == 403:
+        return f"is no folder, and Hugging Face refused access: {_LOG_IN} that may read it"
+    cause = next(filter(None, str(error).splitlines()), type(error).__name__)[:200]
+    return f"is no folder, and could not be fetched from Hugging Face: {cause}"
 
 
 def _terminal_bar() -> type:
