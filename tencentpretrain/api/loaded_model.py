@@ -115,7 +115,7 @@ class LoadedModel:
 
     @functools.cached_property
     def _towers(self) -> Towers:
-        return Towers(self._settings((TowerConfig, *groups.RUN_MODEL)))
+        return Towers(self._settings((TowerConfig, *groups.RUN_MODEL)), for_search=False)
 
     @functools.cached_property
     def _generator(self) -> TextGenerator:
@@ -140,7 +140,11 @@ def _task_of(source: ModelSource) -> str | None:
     for part in model.embedding:
         if part in _BY_INPUT:
             return _BY_INPUT[part]
-    if stated := _PROBLEMS.get(source.about.get("problem_type", "")) or source.about.get("task"):
+    if problem := _PROBLEMS.get(source.about.get("problem_type", "")):
+        return problem
+    if source.about.get("task") == "classifier" and model.labels_num == 1:  # Such as a cross-encoder.
+        return "regression"
+    if stated := source.about.get("task"):
         return stated
     if "clr" in model.target:
         return "zero_shot"

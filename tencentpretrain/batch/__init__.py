@@ -95,6 +95,8 @@ class Stream:
     media: Tensor | None = None
     """Images [B, C, h, w], as bytes or already normalised; or speech features [B, frames, bins], padded with zeros."""
     frames: Tensor | None = None  # [B], of the speech.
+    unpooled: Ints | None = None
+    """For each sequence, how many tokens at its start pooling leaves out: those of a prompt."""
 
     def with_padding(self, pad_id: int) -> "Stream":
         """Return the same sequences with their padding spelled out as tokens of segment 0."""
@@ -112,13 +114,14 @@ class Stream:
             rows = slice(layout.offsets[first], layout.offsets[first + len(lengths)])
             media, frames = (None if whole is None else whole[part] for whole in (self.media, self.frames))
             own = Layout(lengths, layout.positions[rows], layout.width)
-            yield Stream(self.ids[rows], self.segments[rows], own, None, media, frames)
+            unpooled = None if self.unpooled is None else self.unpooled[part]
+            yield Stream(self.ids[rows], self.segments[rows], own, None, media, frames, unpooled)
 
     def to(self, device: torch.device) -> "Stream":
         """Return a copy on `device` that shares the cache."""
         media, frames = (None if tensor is None else send(tensor, device) for tensor in (self.media, self.frames))
         ids, segments = send(self.ids, device), send(self.segments, device)
-        return Stream(ids, segments, self.layout.to(device), self.cache, media, frames)
+        return Stream(ids, segments, self.layout.to(device), self.cache, media, frames, self.unpooled)
 
 
 @dataclass(frozen=True)

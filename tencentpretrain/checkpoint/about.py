@@ -21,5 +21,9 @@ class CheckpointAbout(TypedDict, total=False):
     columns: dict[str, bool] | None  # The input columns, and whether every training row had each.
     prompt: dict[str, Any]
     is_strict_bio: bool
-    sentence: dict[str, Any]  # How it pools a text into a vector.
+    sentence: dict[str, Any]  # How it makes a text a vector: pooling, normalize, seq_length, similarity and prompts.
     lacks_sentence_modules: bool
+    sentence_fault: str  # The modules or keys that it lacks.
+    has_sigmoid: bool  # Whether a cross-encoder passes its score through one.
+    token_ids: dict[str, Any]  # Those in the config.json of an imported model.
+    generation: dict[str, Any]  # Its generation_config.json.

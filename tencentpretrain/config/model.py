@@ -10,6 +10,7 @@ from tencentpretrain.errors import InputError, suggest
 
 _PATCH_PARTS = ("patch", "masked_patch", "word_patch")
 _WITH_PATCHES = {"embedding": (*_PATCH_PARTS, "dual")}
+IMAGE_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # In the order of Pillow's numbers.
 _IMAGE_STEPS = ("crop", "horizontal_flip", "color_jitter", "autoaugment", "center_crop", "normalize")
 _AUDIO_STEPS = ("normalize_means", "normalize_vars", "ceptral_normalize")
 
@@ -94,7 +95,10 @@ class ModelConfig(Config):
     image_crop_scale: float = _image(
         0.08, "least share of the area that crop keeps", minimum=0.001, maximum=1, free_to_change=True
     )
-    image_resample: str = _image("bilinear", "filter for resizing", choices=("bilinear", "bicubic"))
+    image_resample: str = _image("bilinear", "filter for resizing", choices=IMAGE_FILTERS)
+    image_resize: tuple[int, ...] = _image(
+        (), "center_crop first scales to this shorter side, or height and width, if the frame is smaller", minimum=1
+    )
     image_mean: tuple[float, ...] = _image((0.48145466, 0.4578275, 0.40821073), "what normalize subtracts")
     image_std: tuple[float, ...] = _image((0.26862954, 0.26130258, 0.27577711), "and divides by", minimum=1e-6)
     image_tokenizer: dict[str, Any] | None = _image(None, "image_vocab_size and frame_size, if a file does not say")
@@ -240,6 +244,11 @@ class ModelConfig(Config):
     def reads_only_patches(self) -> bool:
         """Whether the input is an image alone."""
         return "patch" in self.embedding or "masked_patch" in self.embedding
+
+    @property
+    def has_only_language_heads(self) -> bool:
+        """Whether the model has no head but those of pre-training on text, which leave its body's use open."""
+        return set(self.target) <= {"mlm", "sp", "lm"}
 
     @property
     def patch_grid(self) -> tuple[int, int]:

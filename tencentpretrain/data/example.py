@@ -22,6 +22,7 @@ class Text(NamedTuple):
     media: np.ndarray | None = None  # An image [C, h, w] or speech [frames, bins]; its positions have ids too.
     positions: Ints | None = None  # If they do not count up from 0.
     segment: int | None = None  # The one that all of it is in, if not the first.
+    unpooled: int = 0  # How many ids at its start pooling leaves out.
 
     @property
     def segments(self) -> Ints:
@@ -118,7 +119,8 @@ def _stream(texts: list[Text], seq_length: int | None) -> Stream:
         layout = Layout(layout.lengths, _tensor(positions), layout.width)
     media = [torch.from_numpy(text.media) for text in texts if text.media is not None]
     if not media or media[0].dim() == 3:
-        return Stream(ids, segments, layout, media=torch.stack(media) if media else None)
+        unpooled = np.array([text.unpooled for text in texts]) if any(text.unpooled for text in texts) else None
+        return Stream(ids, segments, layout, media=torch.stack(media) if media else None, unpooled=unpooled)
     frames = torch.tensor(list(map(len, media)))
     return Stream(ids, segments, layout, media=torch.nn.utils.rnn.pad_sequence(media, batch_first=True), frames=frames)
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.sentences import SentenceReader
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
@@ -17,15 +18,23 @@ from tencentpretrain.tokenizers import Tokenizer
 
 def load_embedder(stored: StoredModel) -> None:
     """Load the encoder alone, with the pooling and length that a sentence model states."""
+    stored.source.check_sentence_vectors()
     stored.settings.add(Source.DERIVED, stored.source.about.get("sentence", {}), stored.name)
     model = stored.load([], decoder=None)
     cast(Encoder, model.encoder).check_pooling(model.config.pooling)  # `load` refuses dual models.
 
 
 def embed(stored: StoredModel, texts: Iterable[str], tally: Tally) -> Tensor:
-    """Return a pooled vector for each text, on the CPU."""
-    framed = (frame_text(stored, stored.tokenizer.encode(text), tally) for text in texts)
-    batches = stored.batches(Example({"src": Text(join(ids))}, {}) for ids in framed)
+    """Return a pooled vector for each text, on the CPU. A sentence model's default prompt comes before each."""
+    reader = SentenceReader(stored.tokenizer, stored.source.about.get("sentence"))
+
+    def example(text: str) -> Example:
+        framed, was_cut = reader.text(text, stored.config.seq_length, tally)
+        tally.read += 1
+        tally.truncated += was_cut
+        return Example({"src": framed}, {})
+
+    batches = stored.batches(map(example, texts))
     model, pooling = stored.model, stored.model.config.pooling
     return torch.cat([model.pooled(batch.streams["src"], "src", pooling).float().cpu() for batch in batches])
 

@@ -88,6 +88,31 @@ class ModelSource:
         """What a run's checkpoints record, if they are adapters."""
         return {"base": self._base} if self._base else {}
 
+    def inherited(self, config: ModelConfig) -> CheckpointAbout:
+        """Return what the stored model says of itself that still holds once it is trained further as `config`."""
+        about: CheckpointAbout = {}
+        if "token_ids" in self.about:
+            about["token_ids"] = self.about["token_ids"]
+        if "generation" in self.about:
+            about["generation"] = self.about["generation"]
+        if "sentence" in self.about:
+            about["sentence"] = self.about["sentence"]
+            if self.settings.is_given("pooling") and {"classifier", "cls"} & set(config.target):
+                about["sentence"] = about["sentence"] | {"pooling": config.pooling}
+        # Any other head gives the model a use, or vectors, of its own.
+        if "sentence_fault" in self.about and config.has_only_language_heads:
+            about |= {"lacks_sentence_modules": True, "sentence_fault": self.about["sentence_fault"]}
+        return about
+
+    def check_sentence_vectors(self) -> None:
+        """Refuse a sentence model whose own vectors we cannot give, unless the user asks for other ones."""
+        if self.about.get("lacks_sentence_modules") and not self.settings.is_given("pooling"):
+            fault = self.about.get("sentence_fault", "a module such as Dense")
+            raise InputError(
+                f"{self.stored[0]}: its vectors need {fault}, which cannot be imported; "
+                "--pooling gives other vectors, from its transformer alone"
+            )
+
     @property
     def about(self) -> CheckpointAbout:
         """What the stored file says about itself; empty for the original's files."""

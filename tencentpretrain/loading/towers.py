@@ -15,7 +15,7 @@ def choose_towers(source: ModelSource, share: bool = False) -> dict[str, Any]:
     With `share`, a model of one tower stays one unless the user says otherwise.
     """
     settings = source.settings
-    if sentence := source.about.get("sentence"):
+    if sentence := untuned_sentence(source):
         cosine = {"retriever_temperature": _SENTENCE_TEMPERATURE} if sentence["normalize"] else {}
         settings.add(Source.DERIVED, sentence | cosine, source.stored[0])
     model, is_shared = source.described, _is_shared(source, share or bool(sentence))
@@ -28,6 +28,11 @@ def choose_towers(source: ModelSource, share: bool = False) -> dict[str, Any]:
         decided.update(embedding=("dual",), encoder="dual", stream_0=tower, stream_1=tower)
         decided.update(remove_dual_layernorm=True, decoder=None)
     return decided
+
+
+def untuned_sentence(source: ModelSource) -> dict[str, Any]:
+    """Return what a sentence model says of its vectors, or nothing once it has two towers, whose config says it."""
+    return {} if source.stored_config.get("encoder") == "dual" else source.about.get("sentence", {})
 
 
 def _is_shared(source: ModelSource, otherwise: bool) -> bool:

@@ -32,7 +32,7 @@ class Searcher:
     def __init__(self, settings: Settings) -> None:
         self.config = settings.build(LookupConfig)
         self.index, self.towers = Index(self.config.index_path), Towers(settings)
-        if self.towers.identity != self.index.about.get("query_model"):
+        if not self.towers.fit_index(self.index.about.get("query_model")):
             raise InputError(
                 f"{self.index.path}: was built for another model than {self.towers.stored.name}, or with other "
                 f"pooling; it came from {self.index.about.get('model_path')} as that was then. Build it again"

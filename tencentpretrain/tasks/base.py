@@ -23,6 +23,7 @@ from tencentpretrain.config.tasks import ScoresConfig
 from tencentpretrain.config.tools import LoadConfig
 from tencentpretrain.data.example import Drawn, Example, Text, join
 from tencentpretrain.data.media.listing import media_rows
+from tencentpretrain.data.sentences import SentenceReader
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
@@ -284,6 +285,14 @@ class Task(ABC):
         """Return one text or a pair between their special tokens, and whether seq_length cut them."""
         framed = self.tokenizer.frame([self.tokenize(text, tally) for text in texts], self.seq_length)
         return Text(join(framed.ids), framed.first_segment), framed.was_cut
+
+    def frame_sentence(self, text: str, tally: Tally) -> tuple[Text, bool]:
+        """Frame a text that becomes a vector by itself, and so follows the default prompt of a sentence model."""
+        return self._sentence_reader.text(text, self.seq_length, tally)
+
+    @functools.cached_property
+    def _sentence_reader(self) -> SentenceReader:
+        return SentenceReader(self.tokenizer, self.source.about.get("sentence"))
 
     def frame_row(self, cells: Cells, tally: Tally) -> Text:
         """Frame a row's text_a and text_b, and count the row in `tally` if it was cut."""

@@ -37,6 +37,11 @@ class RegressionTask(ClassifierTask):
             logger.warning("%s: the comma of %r is read as a decimal point", place, cell)
         return LabelSet(["score"])
 
+    def keeps_stored_head(self) -> bool:
+        head, kind = self.source.tensors.get(self.class_layer), self.source.about.get("problem_type", self.problem_type)
+        is_scorer = head is not None and len(head) == 1 and kind == self.problem_type  # Whatever its label is called.
+        return is_scorer or super().keeps_stored_head()
+
     def answers(self, cells: Cells) -> dict[str, Answers]:
         return {"cls": Answers.of_numbers([parse_number(cells["label"])])}
 
@@ -45,7 +50,9 @@ class RegressionTask(ClassifierTask):
         return {"cls": LossTerm(errors.square().sum(), len(errors), (errors.abs() < 0.5).sum())}
 
     def decode(self, result: Result) -> float:
-        return result.outputs[0][0].item()
+        score = result.outputs[0][0]
+        has_sigmoid = self.source.about.get("has_sigmoid") and not self.training
+        return (score.sigmoid() if has_sigmoid else score).item()
 
     def score(self, results: Sequence[Result]) -> Metrics:
         predicted = list(map(self.decode, results))

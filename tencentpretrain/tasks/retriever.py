@@ -14,8 +14,9 @@ from torch import nn
 from tencentpretrain.batch import Batch, Metrics
 from tencentpretrain.config.tasks import RetrieverConfig
 from tencentpretrain.data.example import Example, Text
-from tencentpretrain.data.passages import encode_passage, retrieval_example
+from tencentpretrain.data.passages import retrieval_example
 from tencentpretrain.data.records import Record, read_records, squad_questions
+from tencentpretrain.data.sentences import SIDES, SentenceReader
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
@@ -43,6 +44,8 @@ class RetrieverTask(Task):
     def __init__(self, source: ModelSource, training: bool) -> None:
         super().__init__(source, training)
         self._tuning = tuning = self.group(RetrieverConfig)
+        sentence = source.about.get("sentence")
+        self._questions, self._passages = (SentenceReader(self.tokenizer, sentence, name) for name in SIDES)
         self._negatives_num = tuning.train_hard_neg if tuning.train_with_neg else 0
         if not tuning.train_hard_neg:
             self.settings.mark_needless(["train_with_neg"], "--train_hard_neg is 0")
@@ -67,14 +70,14 @@ class RetrieverTask(Task):
     def encode(self, cells: Cells, tally: Tally) -> Item:
         if not (cells["question"].strip() and "".join(cells["positive"]).strip()):
             raise InputError("the question or its passage is empty")
-        question = self._encode(("", cells["question"]), Tally())
+        question = self._questions.passage("", cells["question"], self.seq_length, Tally())
         positive = self._encode(cells["positive"], tally)
         for passage in (cells["positive"], *cells["hard"], *cells["other"], *cells.get("fixed", ())):
             self._groups.setdefault(passage, len(self._groups))
         return Item(cells, [functools.partial(self._example, question, positive, cells)])
 
     def _encode(self, passage: Passage, tally: Tally) -> Text:
-        return encode_passage(self.tokenizer, *passage, self.seq_length, tally)
+        return self._passages.passage(*passage, self.seq_length, tally)
 
     def _example(self, question: Text, positive: Text, cells: Cells, rng: np.random.Generator | None) -> Example:
         negatives = cells.get("fixed", [])

@@ -19,6 +19,6 @@ class SiameseTask(ClassifierTask):
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         labels = self.answers(cells) if "label" in cells else {}
-        texts, cuts = zip(*(self.frame([cells[column]], tally) for column in self.inputs), strict=True)
+        texts, cuts = zip(*(self.frame_sentence(cells[column], tally) for column in self.inputs), strict=True)
         tally.truncated += any(cuts)
         return Item(cells, [Example({"src_0": texts[0], "src_1": texts[1]}, labels)])

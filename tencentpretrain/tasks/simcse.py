@@ -37,7 +37,7 @@ class SimcseTask(Task):
 
     def choose_towers(self) -> dict[str, Any]:
         if sentence := self.source.about.get("sentence"):
-            self.settings.add(Source.DERIVED, {"pooling": sentence["pooling"]}, self.source.stored[0])
+            self.settings.add(Source.DERIVED, sentence, self.source.stored[0])
         return super().choose_towers()
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
@@ -52,11 +52,14 @@ class SimcseTask(Task):
             raise InputError(f"{tables['train'].name}: has no text_b, and without dropout a text equals itself")
 
     def about(self) -> CheckpointAbout:
-        sentence = {"pooling": self.config.pooling, "normalize": False, "seq_length": self.seq_length}
+        sentence = {"normalize": False} | self.source.about.get("sentence", {})
+        sentence |= {"pooling": self.config.pooling, "seq_length": self.seq_length}
+        if "similarity" in sentence:
+            sentence["similarity"] = "cosine"  # What it is trained for here.
         return super().about() | {"sentence": sentence}
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
-        framed = [self.frame([cells[column]], tally) for column in self.inputs if column in cells]
+        framed = [self.frame_sentence(cells[column], tally) for column in self.inputs if column in cells]
         tally.truncated += any(was_cut for _, was_cut in framed)
         gold = parse_number(cells["label"]) if "label" in cells else None
         return Item(cells, [Example({"src": [framed[0][0], framed[-1][0]]}, {"vector": Answers.of_sequence(0)})], gold)

@@ -200,6 +200,11 @@ class Tokenizer(ABC):
         return range(first, -1, -1) if self.ids.get("<extra_id_1>") == first - 1 else range(first, len(self))
 
     @property
+    def cuts_from_the_left(self) -> bool:
+        """Whether too long a text loses its start instead of its end."""
+        return self.spec.huggingface_config.get("truncation_side") == "left"
+
+    @property
     def pad_id(self) -> int:
         """Return the id of PAD, or 0 if the vocabulary has none."""
         return self.find_special("pad") or 0

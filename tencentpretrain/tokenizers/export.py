@@ -3,6 +3,9 @@
 import base64
 import json
 import logging
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from tencentpretrain.config import ModelConfig
@@ -15,14 +18,16 @@ from tencentpretrain.tokenizers.word_piece import LONGEST_WORD, WordPieceTokeniz
 
 logger = logging.getLogger(__name__)
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.json", "sentencepiece.bpe.model")
 _ROLES = {"pad": "pad", "unk": "unk", "cls": "cls", "sep": "sep", "mask": "mask", "bos": "cls", "eos": "sep"}
 
 
-def tokenizer_files(tokenizer: Tokenizer, is_prompted: bool, config: ModelConfig) -> dict[str, str]:
-    """Return the text of each file by name. A prompt gets no closing SEP, so that generation continues it."""
+def tokenizer_files(
+    tokenizer: Tokenizer, is_prompted: bool, config: ModelConfig, their_config: Mapping[str, Any]
+) -> dict[str, str | bytes]:
+    """Return the content of each file by name. A prompt gets no closing SEP, so that generation continues it."""
     if tokenizer.spec.kind == "speech2text":
-        logger.warning("The tokenizer is not exported; it is still that of the Speech2Text model that was imported")
-        return {}
+        return _speech2text_files(tokenizer)
     content, about = tokenizer.spec.huggingface, tokenizer.spec.huggingface_config
     if content is None:
         content = _rebuild(tokenizer, is_prompted).to_str()
@@ -31,11 +36,46 @@ def tokenizer_files(tokenizer: Tokenizer, is_prompted: bool, config: ModelConfig
     inputs = ["input_ids", "attention_mask"]
     if "seg" in config.embedding and config.segments_num > 1:
         inputs.insert(1, "token_type_ids")
-    about = about | {"model_input_names": inputs}
+    about = {"model_input_names": inputs} | about
     if "pos" in config.embedding:
         about["model_max_length"] = min(config.max_seq_length, about.get("model_max_length", config.max_seq_length))
-    settings = json.dumps(about | {"tokenizer_class": "PreTrainedTokenizerFast"}, indent=2, ensure_ascii=False)
-    return {"tokenizer.json": content, "tokenizer_config.json": settings}
+    # For some model types, such as qwen2, AutoTokenizer overrules any class that is named by one which keeps only the
+    # vocabulary of tokenizer.json. With an empty name it takes the file as it is.
+    for class_name in ("PreTrainedTokenizerFast", ""):
+        settings = json.dumps(about | {"tokenizer_class": class_name}, indent=2, ensure_ascii=False)
+        files = {"tokenizer.json": content, "tokenizer_config.json": settings}
+        if _loads_unchanged(files, their_config):
+            return dict(files)
+    raise InputError(f"this version of transformers gives a {their_config['model_type']} model another tokenizer")
+
+
+def _loads_unchanged(files: Mapping[str, str], their_config: Mapping[str, Any]) -> bool:
+    """Say whether AutoTokenizer, given these files beside that config, encodes as their tokenizer.json says."""
+    import tokenizers
+
+    transformers = import_extra("transformers", "transformers", "exporting a tokenizer")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, text in {**files, "config.json": json.dumps({"model_type": their_config["model_type"]})}.items():
+            Path(folder, name).write_text(text, encoding="utf-8")
+        try:
+            loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+        except Exception:  # A class for another kind of vocabulary raises whatever it meets.
+            return False
+    ours = tokenizers.Tokenizer.from_str(files["tokenizer.json"])
+    one, other = (json.loads(own.to_str()) for own in (ours, loaded))
+    has_same_rules = all(one[part] == other[part] for part in ("normalizer", "pre_tokenizer", "model"))
+    is_same_size = ours.get_vocab_size() == loaded.get_vocab_size()
+    return has_same_rules and is_same_size and ours.encode(PROBE, PROBE).ids == loaded.encode(PROBE, PROBE).ids
+
+
+def _speech2text_files(tokenizer: Tokenizer) -> dict[str, str | bytes]:
+    roles = {"pad": "pad", "unk": "unk", "bos": "cls", "eos": "sep"}
+    about = {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in roles.items()}
+    return {
+        "vocab.json": json.dumps(tokenizer.ids, indent=2, ensure_ascii=False),
+        "sentencepiece.bpe.model": base64.b64decode(tokenizer.spec.sentencepiece or ""),
+        "tokenizer_config.json": json.dumps(about | {"tokenizer_class": "Speech2TextTokenizer"}, indent=2),
+    }
 
 
 def _rebuild(tokenizer: Tokenizer, is_prompted: bool) -> Any:

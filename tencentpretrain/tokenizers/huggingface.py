@@ -5,15 +5,18 @@ import functools
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.hub import fetch
 from tencentpretrain.files.json_text import read_optional_object
-from tencentpretrain.tokenizers.base import Framed, Token, Tokenizer, TokenizerSpec, first_share
+from tencentpretrain.tokenizers.base import PROBE, Framed, Token, Tokenizer, TokenizerSpec, first_share
 
 _FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 _NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
-_KEPT_FOR_EXPORT = ("chat_template", "model_max_length", "padding_side")
+_KEPT_FOR_EXPORT = ("chat_template", "model_max_length", "padding_side", "split_special_tokens")
+_CLEAN_UP = "clean_up_tokenization_spaces"
+_UNSPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # What that key takes spaces from.
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -59,7 +62,11 @@ class HuggingFaceTokenizer(Tokenizer):
         return super()._spell(special) if has_pieces else [self.special("unk")]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=False)
+        text = self._backend.decode(list(ids), skip_special_tokens=False)
+        if self.spec.huggingface_config.get(_CLEAN_UP):
+            for spaced in _UNSPACED:
+                text = text.replace(spaced, spaced.strip())
+        return text
 
     @functools.cached_property
     def opening(self) -> list[int]:
@@ -74,7 +81,9 @@ class HuggingFaceTokenizer(Tokenizer):
         if len(texts) == 2:
             lengths[0] = first_share(len(texts[0]), len(texts[1]), room)
             lengths[1] = min(lengths[1], room - lengths[0])
-        parts = [(texts[part][: lengths[part]] if isinstance(part, int) else part, kind) for part, kind in template]
+        starts = [len(text) - size if self.cuts_from_the_left else 0 for text, size in zip(texts, lengths, strict=True)]
+        kept = [text[start : start + size] for text, start, size in zip(texts, starts, lengths, strict=True)]
+        parts = [(kept[part] if isinstance(part, int) else part, kind) for part, kind in template]
         ids = [number for part, _ in parts for number in part][:limit] or [self.special("sep")]
         first_segment = len(ids) - sum(len(part) for part, kind in parts if kind)
         return Framed(ids, first_segment, sum(lengths) < sum(map(len, texts)))
@@ -83,9 +92,11 @@ class HuggingFaceTokenizer(Tokenizer):
     def _templates(self) -> list[list[tuple[int | list[int], int]]]:
         """Lay out one text and two as runs of special ids or the number of a text, each with its token type."""
         templates = []
+        has_types = "token_type_ids" in self.spec.huggingface_config.get("model_input_names", ["token_type_ids"])
         for second in (None, "a"):
             probe = self._backend.encode("a", second)
-            tokens = zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True)
+            types = probe.type_ids if has_types else [0] * len(probe.ids)
+            tokens = zip(probe.ids, probe.sequence_ids, types, strict=True)
             runs = groupby(tokens, lambda token: token[1:])
             template = [([token[0] for token in run] if text is None else text, kind) for (text, kind), run in runs]
             templates.append(template)
@@ -106,6 +117,8 @@ def read_huggingface(name: str | Path) -> TokenizerSpec:
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         if type(loaded).__name__ == "Speech2TextTokenizer":  # The one that has no such backend.
+            if unmet := [key for key in ("do_upper_case", "lang_codes", "sp_model_kwargs") if getattr(loaded, key, 0)]:
+                raise InputError(f"{', '.join(unmet)} cannot be imported")
             model, ends = base64.b64encode(loaded.sp_model.serialized_model_proto()).decode(), [loaded.eos_token_id]
             vocabulary = loaded.convert_ids_to_tokens(list(range(len(loaded))))
             roles = {"pad": loaded.pad_token, "unk": loaded.unk_token, "cls": loaded.bos_token, "sep": loaded.eos_token}
@@ -117,6 +130,10 @@ def read_huggingface(name: str | Path) -> TokenizerSpec:
         raise InputError(f"{name}: its tokenizer cannot be loaded: {str(error).strip()[:200]}") from error
     backend.no_truncation()
     backend.no_padding()
+    if loaded(PROBE, verbose=False).input_ids != backend.encode(PROBE).ids:
+        raise InputError(f"{name}: its tokenizer_class {type(loaded).__name__} has rules that cannot be imported")
+    if read_sentence_config(folder).get("do_lower_case"):
+        _lower_case_first(backend)
     named = {key: str(token) for key in _NAMED_TOKENS if (token := getattr(loaded, key))}
     stand_ins = {"cls": ("cls", "bos", "pad"), "sep": ("sep", "eos")}
     roles = {}
@@ -134,5 +151,36 @@ def read_huggingface(name: str | Path) -> TokenizerSpec:
         special_tokens=roles,
         decoder_start=[number for number in start if number is not None],
         stop_ids=stops if isinstance(stops, list) else [stops],
-        huggingface_config=named | {key: value for key in _KEPT_FOR_EXPORT if (value := getattr(loaded, key, None))},
+        huggingface_config=named | _settings_of(loaded, folder),
     )
+
+
+def read_sentence_config(folder: Path) -> dict[str, Any]:
+    """Return the settings of a sentence-transformers folder's first module, under any name that their file has had."""
+    kinds = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+    configs = (read_optional_object(folder / f"sentence_{kind}_config.json") for kind in kinds)
+    return next(filter(None, configs), {})
+
+
+def _lower_case_first(backend: Any) -> None:
+    from tokenizers import normalizers
+
+    own = backend.normalizer
+    if own is None:
+        backend.normalizer = normalizers.Lowercase()
+    elif own.normalize_str("A") != own.normalize_str("a"):
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), own])
+
+
+def _settings_of(loaded: Any, folder: Path) -> dict[str, Any]:
+    """Return the keys of the tokenizer's config that act outside its backend; transformers builds the rest into it."""
+    settings = {key: value for key in _KEPT_FOR_EXPORT if (value := getattr(loaded, key, None))}
+    if loaded.truncation_side == "left":
+        settings["truncation_side"] = "left"
+    if getattr(loaded, _CLEAN_UP, False) and type(loaded.backend_tokenizer.model).__name__ != "BPE":
+        settings[_CLEAN_UP] = True
+    # Without token types from its tokenizer, a model that has them takes a pair as one segment.
+    model_has_types = read_optional_object(folder / "config.json").get("type_vocab_size") not in (None, 0, 1)
+    if model_has_types and "token_type_ids" not in loaded.model_input_names:
+        settings["model_input_names"] = list(loaded.model_input_names)
+    return settings

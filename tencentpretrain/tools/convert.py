@@ -117,9 +117,10 @@ def _shared_tower(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpo
     embedding, encoder = map(both.get_submodule, ("embedding.dual.embedding_0", "encoder.encoder_0"))
     tower = Model(dataclasses.replace(side, target=()), embedding, encoder, None, None, {})
     projection = both.get_submodule("target.ict.query_projection").state_dict(prefix=f"{DENSE}.")
-    sentence = {"pooling": side.pooling, "normalize": bool(config.retriever_temperature), "similarity": "dot"}
+    sentence = source.about.get("sentence", {}).copy()
+    sentence |= {"pooling": side.pooling, "normalize": bool(config.retriever_temperature), "similarity": "dot"}
     sentence |= source.about.get("settings", {})
-    return tower, tokenizer, Checkpoint(Path(str(path)), projection, {"sentence": sentence})
+    return tower, tokenizer, Checkpoint(Path(str(path)), projection, source.inherited(config) | {"sentence": sentence})
 
 
 def _stored_heads(checkpoint: Checkpoint, targets: Sequence[str]) -> tuple[str, ...]:

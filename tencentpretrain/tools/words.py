@@ -93,6 +93,8 @@ def dynamic_vocab_adapter(settings: Settings) -> None:
     if about:
         new = _tokenizer_like(old, config.new_vocab_path)
         about["tokenizer"] = new.to_dict()
+        about.pop("token_ids", None)  # These two hold ids of the old vocabulary.
+        about.pop("generation", None)
         about["config"] = about["config"] | {"vocab_size": len(new), "pad_id": new.pad_id}
     write_checkpoint(config.new_model_path, tensors, about)
     logger.info("Wrote %s: %d tokens kept, %d new", config.new_model_path, (~is_new).sum(), is_new.sum())

@@ -142,7 +142,7 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
             check_output(files.output, create=False)
         items = _encode_tables(task)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
-        model_config, about = task.config, task.about() | source.base
+        model_config, about = task.config, source.inherited(task.config) | task.about() | source.base
         global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         identity = {

@@ -12,6 +12,7 @@ from torch import Tensor
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import Family, Link, Rule
+from tencentpretrain.checkpoint.huggingface.generation import read_generation
 from tencentpretrain.checkpoint.huggingface.preprocessing import read_preprocessing
 from tencentpretrain.checkpoint.huggingface.sentence import read_sentence_modules
 from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, WORDS, list_names, stored_tensors, word_table
@@ -69,8 +70,7 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
     if has_tokenizer(folder):
         spec = read_huggingface(folder)
         about["tokenizer"] = str2tokenizer[spec.kind](spec, str(name)).to_dict()
-    if (sentence := read_sentence_modules(folder)) is not None:
-        about |= {"sentence": sentence} if sentence else {"lacks_sentence_modules": True}
+    about |= read_sentence_modules(folder, about, their_config) | read_generation(folder, their_config)
     return tensors, about
 
 

@@ -10,9 +10,16 @@ from torch import Tensor
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import Family, Values
+from tencentpretrain.checkpoint.huggingface.generation import GENERATION_FILE, generation_config, token_ids
 from tencentpretrain.checkpoint.huggingface.preprocessing import PREPROCESSING, PREPROCESSOR_FILE, preprocessor_config
 from tencentpretrain.checkpoint.huggingface.reading import parse_config
-from tencentpretrain.checkpoint.huggingface.sentence import DENSE, DENSE_WEIGHTS, SENTENCE_FILES, sentence_files
+from tencentpretrain.checkpoint.huggingface.sentence import (
+    DENSE,
+    DENSE_WEIGHTS,
+    SENTENCE_FILES,
+    scoring_config,
+    sentence_files,
+)
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
 from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, list_names, word_table
 from tencentpretrain.checkpoint.torch_file import write_safetensors
@@ -26,13 +33,15 @@ from tencentpretrain.files.json_text import read_object
 from tencentpretrain.layers.attention import head_size_of
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer
-from tencentpretrain.tokenizers.export import tokenizer_files
+from tencentpretrain.tokenizers.export import TOKENIZER_FILES, tokenizer_files
 from tencentpretrain.version import __version__
 
 _MARK = "tencentpretrain_version"
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
-_OUR_FILES = ("config.json", "model.safetensors", *_TOKENIZER_FILES, PREPROCESSOR_FILE, DENSE_WEIGHTS, *SENTENCE_FILES)
-_MODEL_FILES = (*_OUR_FILES, "*.index.json", "generation_config.json", "*_tokens*.json", "chat_template.jinja")
+_OUR_FILES = (
+    *("config.json", "model.safetensors", GENERATION_FILE, PREPROCESSOR_FILE, DENSE_WEIGHTS),
+    *(*TOKENIZER_FILES, *SENTENCE_FILES),
+)
+_MODEL_FILES = (*_OUR_FILES, "*.index.json", "*_tokens*.json", "chat_template.jinja")
 
 # These do not change what the model computes for given ids, or are settled from the tensors.
 _IMMATERIAL = {
@@ -65,7 +74,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     heads = (head for target, head in family.heads.items() if target in config.target)
     architecture = family.name + next((head.architecture for head in heads), "Model")
     their_config |= {"architectures": [architecture], **_labels(config, checkpoint.about)}
-    ids = _token_ids(config, tokenizer)
+    ids = token_ids(config, tokenizer, checkpoint.about)
     if config.encoder == "dual" and ids.get("eos_token_id") == 2:
         raise InputError(
             "their CLIP takes an end token of id 2 to mean the largest id, so this vocabulary cannot serve"
@@ -74,11 +83,13 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
         ids["pad_token_id"] = 1  # Their positions are numbered from it.
     their_config.get("text_config", their_config).update(ids)
     is_prompted = config.target == ("lm",) and not config.decoder
-    files = tokenizer_files(tokenizer, is_prompted, config) if tokenizer else {}
+    files = tokenizer_files(tokenizer, is_prompted, config, their_config) if tokenizer else {}
+    if "lm" in config.target:
+        files[GENERATION_FILE] = json.dumps(generation_config(ids, checkpoint.about), indent=2)
     if preprocessing := preprocessor_config(config):
         files[PREPROCESSOR_FILE] = json.dumps(preprocessing, indent=2)
     dense = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{DENSE}.")}
-    if "sentence" in checkpoint.about and not config.target:
+    if "sentence" in checkpoint.about and config.has_only_language_heads:
         projected = len(dense.get(f"{DENSE}.bias", ()))
         files |= sentence_files(checkpoint.about["sentence"], config.require("hidden_size"), projected)
     _clear_earlier_export(folder)
@@ -88,7 +99,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     # The config comes last, since it is what makes the folder a model.
     for name, text in (files | {"config.json": json.dumps(their_config, indent=2, ensure_ascii=False)}).items():
         with write_atomically(folder / name) as file:
-            file.write(f"{text}\n".encode())
+            file.write(text if isinstance(text, bytes) else f"{text}\n".encode())
     return architecture
 
 
@@ -172,18 +183,6 @@ def _labels(config: ModelConfig, about: CheckpointAbout) -> Values:
         return {}
     names = about.get("labels") or list(map(str, range(config.require("labels_num"))))
     numbers = {name: number for number, name in enumerate(names)}
-    return {"id2label": dict(enumerate(names)), "label2id": numbers, "problem_type": about.get("problem_type")}
-
-
-def _token_ids(config: ModelConfig, tokenizer: Tokenizer | None) -> Values:
-    if tokenizer is None:
-        return {"decoder_start_token_id": config.pad_id} if config.decoder else {}
-    first, last = tokenizer.find_special("cls"), tokenizer.find_special("sep")
-    stops = tokenizer.spec.stop_ids
-    ids: Values = {"pad_token_id": tokenizer.find_special("pad"), "bos_token_id": first}
-    ids["eos_token_id"] = stops if len(stops) > 1 else next(iter(stops), last)
-    if config.decoder:
-        start = tokenizer.spec.decoder_start or tokenizer.decoder_opening
-        ids |= dict(zip(("decoder_start_token_id", "forced_bos_token_id"), start, strict=False))
-        ids["forced_eos_token_id"] = None
-    return ids
+    labels = {"id2label": dict(enumerate(names)), "label2id": numbers, "problem_type": about.get("problem_type")}
+    is_scorer = len(names) == 1 and about.get("problem_type", "regression") == "regression"
+    return labels | scoring_config(about) if is_scorer else labels

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.model import IMAGE_FILTERS
 from tencentpretrain.data.example import Text
 from tencentpretrain.data.media.augment import auto_augment, jitter_colours
 from tencentpretrain.errors import InputError, import_extra
@@ -44,11 +45,11 @@ def read_image(path: str | Path, config: ModelConfig, rng: np.random.Generator |
     """Return an image's bytes [C, h, w] at the model's size. Without `rng` nothing is augmented."""
     steps, size = config.image_preprocess, (config.image_width, config.image_height)
     image = open_image(path, _MODES[config.channels_num])
-    resample = {"bilinear": 2, "bicubic": 3}[config.image_resample]  # Pillow's numbers.
+    resample = IMAGE_FILTERS.index(config.image_resample)
     if rng is not None and "crop" in steps:
         image = image.crop(_random_box(image.width, image.height, config.image_crop_scale, rng)).resize(size, resample)
     elif "center_crop" in steps:
-        image = _fill(image, *size, resample)
+        image = _fill(image, *size, config.image_resize, resample)
     else:
         image = image.resize(size, resample)
     if rng is not None and "horizontal_flip" in steps and rng.random() < 0.5:
@@ -64,12 +65,15 @@ def image_text(path: str | Path, config: ModelConfig, rng: np.random.Generator |
     return Text(np.zeros(config.patches_num, np.int64), media=read_image(path, config, rng))
 
 
-def _fill(image: Any, width: int, height: int, resample: int) -> Any:
-    """Scale until the frame is covered, and keep the middle."""
-    if image.width * height > image.height * width:
-        scaled = (image.width * height // image.height, height)
+def _fill(image: Any, width: int, height: int, resize: tuple[int, ...], resample: int) -> Any:
+    """Scale as `resize` says, at least until the frame is covered, and keep the middle."""
+    down, across = (max(height, resize[0]), max(width, resize[-1])) if resize else (height, width)
+    if len(resize) > 1:
+        scaled = (across, down)
+    elif image.width * down > image.height * across:
+        scaled = (image.width * down // image.height, down)
     else:
-        scaled = (width, image.height * width // image.width)
+        scaled = (across, image.height * across // image.width)
     left, top = (scaled[0] - width) // 2, (scaled[1] - height) // 2
     return image.resize(scaled, resample).crop((left, top, left + width, top + height))
 

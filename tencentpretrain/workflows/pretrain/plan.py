@@ -96,7 +96,10 @@ class PretrainPlan:
         config, recipe = self.config, self.recipe
         engine = self.run.engine_class(self.run.engine_plan, self.model, pretraining=True)
         about: CheckpointAbout = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
-        about |= self.source.base
+        about |= self.source.inherited(self.model_config) | self.source.base
+        # Its config now says how it pools, and the examples of pre-training have no prompts.
+        if self.objective.trainer.needs_dual and "prompts" in about.pop("sentence", {}):
+            logger.warning("%s: is trained without its prompts, and so is used without them", self.source.stored[0])
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names
         # Such a model is used as it is, and its later positions are untrained.

@@ -234,7 +234,8 @@ def test_sentence_transformers_modules_come_along(space):
         transformers.AutoTokenizer.from_pretrained("theirs")("red green blue", return_tensors="pt"),
     )
     space.run(f"{EXPORT} --input_model_path theirs")
-    assert read_checkpoint("exported").about["sentence"] == {"pooling": "mean", "normalize": True}
+    stated = {"pooling": "mean", "normalize": True, "seq_length": 512, "similarity": "cosine"}
+    assert read_checkpoint("exported").about["sentence"] == stated
     space.run("extract_features --load_model_path exported --test_path lines.txt --prediction_path vectors.pt")
     assert_close(space.weights("vectors.pt")[0], torch.nn.functional.normalize(states[0].mean(0), dim=0))
 
@@ -288,7 +289,8 @@ def test_no_conversion_overwrites_its_input_or_mixes_two_models(space):
     space.run(EXPORT)
     random_model("gpt2").save_pretrained("bare")
     space.run(f"{EXPORT} --input_model_path bare")
-    assert sorted(path.name for path in space.folder.glob("exported/*")) == ["config.json", "model.safetensors"]
+    names = sorted(path.name for path in space.folder.glob("exported/*"))
+    assert names == ["config.json", "generation_config.json", "model.safetensors"]
 
 
 @pytest.mark.parametrize(("bundled", "processor"), [("t5", "t5"), ("bart", "bart"), ("gpt2", "lm")])
@@ -319,3 +321,51 @@ def test_another_target_vocabulary_is_refused(space):
     space.write("other.txt", "\n".join(VOCABULARY[:9]))
     flags = "--test_path lines.txt --prediction_path p --tgt_vocab_path other.txt"
     assert "differ" in space.error(f"generate_seq2seq --load_model_path theirs {flags}")
+
+
+@pytest.mark.parametrize("name", ["qwen2", "llama", "gpt2", "bloom", "t5", "bart", "pegasus", "xlm_roberta", "albert"])
+def test_our_tokenizer_gives_the_same_ids_whatever_the_family(space, name):
+    tokenizer = load_tokenizer(TokenizerConfig(vocab_path=str(space.vocabulary())))
+    random_model(name).save_pretrained("theirs")
+    save_checkpoint("ours.bin", our_model("theirs"), {"tokenizer": tokenizer.to_dict()})
+    space.run(EXPORT)
+    theirs, text = transformers.AutoTokenizer.from_pretrained("exported"), "Red fox, cat ."
+    assert theirs(text, add_special_tokens=False).input_ids == tokenizer.encode(text)
+    assert theirs(text).input_ids[0] == tokenizer.special("cls")
+
+
+def test_generation_defaults_and_token_ids_outlast_training(space):
+    save_with_tokenizer("qwen2")
+    change_config(space, pad_token_id=4)
+    defaults = {"do_sample": True, "temperature": 0.7, "eos_token_id": [3, 4], "pad_token_id": 4}
+    space.write("theirs/generation_config.json", json.dumps(defaults))
+    space.dataset("lm", "--vocab_path theirs")
+    space.run("pretrain --pretrained_model_path theirs --output_model_path out --total_steps 1 --batch_size 2")
+    for source in ("theirs", "out-1"):
+        space.run(f"{EXPORT} --input_model_path {source}")
+        assert json.loads((space.folder / "exported/generation_config.json").read_text()) == defaults
+        assert transformers.AutoConfig.from_pretrained("exported").pad_token_id == 4
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"do_lower_case": False},
+        {"truncation_side": "left"},
+        {"model_input_names": ["input_ids", "attention_mask"]},
+        {"clean_up_tokenization_spaces": True},
+    ],
+    ids=str,
+)
+def test_a_key_of_a_tokenizer_is_honoured_and_exported(space, keys):
+    save_with_tokenizer("bert")
+    path = space.folder / "theirs/tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | keys))
+    space.run(f"{EXPORT} --input_model_path theirs")
+    ours, pair = load_tokenizer(TokenizerConfig(vocab_path="theirs")), ["red green blue Pink .", "cat dog fox owl ."]
+    framed = ours.frame(list(map(ours.encode, pair)), 11)
+    for theirs in map(transformers.AutoTokenizer.from_pretrained, ("theirs", "exported")):
+        expected = theirs(*pair, truncation=True, max_length=11)
+        assert framed.ids == expected.input_ids
+        assert len(framed.ids) - framed.first_segment == sum(expected.get("token_type_ids", []))
+        assert ours.decode(framed.ids) == theirs.decode(framed.ids)

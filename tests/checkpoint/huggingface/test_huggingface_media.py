@@ -154,3 +154,52 @@ def test_a_speech2text_tokenizer_comes_along(space):
     ours = load_tokenizer(TokenizerConfig(vocab_path="theirs"))
     assert [*ours.opening, *ours.encode("red fox."), ours.special("sep")] == theirs("red fox.").input_ids
     assert ours.readable(theirs("red fox.").input_ids) == "red fox."
+    speech = transformers.Speech2TextConfig(vocab_size=len(theirs), d_model=16, conv_channels=12, encoder_layers=1)
+    transformers.Speech2TextForConditionalGeneration(speech).save_pretrained("theirs")
+    space.run("convert_to_huggingface --input_model_path theirs --output_model_path exported")
+    assert transformers.AutoTokenizer.from_pretrained("exported")("red fox.") == theirs("red fox.")
+
+
+def save_vit_with_processor(space, keys):
+    saved(transformers.ViTForImageClassification(transformers.ViTConfig(**SIZES, image_size=8, patch_size=4)), "theirs")
+    stated = {"image_processor_type": "ViTImageProcessor", "size": 8} | keys
+    space.write("theirs/preprocessor_config.json", json.dumps(stated))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {},
+        {"do_rescale": False},
+        {"rescale_factor": 1 / 127.5, "image_mean": 1, "image_std": [1, 2, 3]},
+        {"rescale_factor": 0.01, "do_normalize": False},
+        {"resample": 1},
+        {"image_processor_type": "DeiTImageProcessor", "size": 11, "crop_size": 8},
+        {"image_processor_type": "DeiTImageProcessor", "crop_size": 8},
+        {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 11}, "crop_size": 8},
+    ],
+    ids=str,
+)
+def test_a_key_of_an_image_processor_is_honoured_and_exported(space, keys):
+    save_vit_with_processor(space, keys)
+    ours = our_logits(space, "image_classifier --load_model_path theirs")
+    space.run("convert_to_huggingface --input_model_path theirs --output_model_path exported")
+    for folder in ("theirs", "exported"):
+        theirs = loaded(transformers.AutoModelForImageClassification, folder)(**pixels(folder)).logits
+        torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"do_pad": True},
+        {"resample": 9},
+        {"image_processor_type": "ConvNextImageProcessor"},
+        {"crop_size": 6, "do_center_crop": True},
+        {"size": 6, "crop_size": 8, "do_center_crop": True},
+    ],
+    ids=str,
+)
+def test_any_other_key_of_an_image_processor_is_refused_by_name(space, keys):
+    save_vit_with_processor(space, keys)
+    assert next(iter(keys)) in space.error("convert_from_huggingface --input_model_path theirs --output_model_path o")

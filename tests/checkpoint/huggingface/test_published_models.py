@@ -7,6 +7,7 @@ import torch
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
 from PIL import Image
 
+import tencentpretrain
 from tencentpretrain.config import TokenizerConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.hub import fetch
@@ -91,3 +92,12 @@ def test_vit_gives_the_same_logits_from_the_same_file(space):
     ).logits[0]
     assert list(map(float, logits.split())) == pytest.approx(theirs.tolist(), abs=1e-3)
     assert label == model.config.id2label[int(theirs.argmax())]
+
+
+def test_a_cross_encoder_gives_the_scores_of_its_source():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    if not os.environ.get("ALL_MODELS"):
+        pytest.skip("a large download; set ALL_MODELS=1")
+    pairs = [("How many live in Berlin?", text) for text in ("Berlin has 3.5 million people.", *TEXTS, "Oh. " * 400)]
+    theirs = pytest.importorskip("sentence_transformers").CrossEncoder(name).predict(pairs)
+    assert tencentpretrain.load(f"hf:{name}").predict(pairs) == pytest.approx(theirs.tolist(), abs=1e-4)
