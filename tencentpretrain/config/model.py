@@ -99,6 +99,12 @@ class ModelConfig(Config):
     image_resize: tuple[int, ...] = _image(
         (), "center_crop first scales to this shorter side, or height and width, if the frame is smaller", minimum=1
     )
+    image_background: str = _image(
+        "white",
+        "what transparent pixels are laid on; none drops alpha, as for models that do not record this",
+        choices=("white", "none"),
+        free_to_change=True,
+    )
     image_mean: tuple[float, ...] = _image((0.48145466, 0.4578275, 0.40821073), "what normalize subtracts")
     image_std: tuple[float, ...] = _image((0.26862954, 0.26130258, 0.27577711), "and divides by", minimum=1e-6)
     image_tokenizer: dict[str, Any] | None = _image(None, "image_vocab_size and frame_size, if a file does not say")

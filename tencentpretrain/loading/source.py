@@ -18,6 +18,8 @@ from tencentpretrain.loading.tokenizer import Stored
 
 _DRAW_WEIGHTS = ("deep_init", "init_method_std", "init_method_xavier_uniform", "zero_init_outputs")
 _GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", *_DRAW_WEIGHTS)
+# What a model was trained with if its file is older than the setting. Only a new run leaves these behind.
+_ONCE_IMPLIED: dict[str, Any] = {"image_background": "none"}
 
 
 class ModelSource:
@@ -35,11 +37,11 @@ class ModelSource:
         trains_adapters: bool = False,
         finds_base: bool = False,
     ) -> None:
-        self.settings = settings
+        self.settings, self.is_resumed = settings, state is not None
         self.checkpoint: Checkpoint | None = None
         self._base: dict[str, str] | None = None
         if state is not None:
-            settings.add(Source.STORED, state.settings, state.path)
+            settings.add(Source.STORED, {**_ONCE_IMPLIED, **state.settings}, state.path)
             settings.mark_needless(_GIVE_WEIGHTS, "the weights come from the saved state")
             config = {name: value for name, value in state.settings.items() if name in options_of(ModelConfig)}
             self.checkpoint = Checkpoint(state.path, state.weights, {**state.about, "config": config})
@@ -60,6 +62,8 @@ class ModelSource:
         if settings[flag] is None:
             raise InputError(f"--{flag} is required")
         source = cls(settings, settings[flag], finds_base=True)
+        implied = {name: value for name, value in _ONCE_IMPLIED.items() if name not in source.stored_config}
+        settings.add(Source.STORED, implied, settings[flag])
         if settings["use_lora"]:
             raise InputError("use_lora is for training; --lora_pretrained_model_path alone loads an adapter")
         return source

@@ -48,7 +48,7 @@ _IMMATERIAL = {
     *("dropout", "pad_id", "labels_num", "target", "tie_weights", "huggingface_type", "tgt_vocab_size"),
     *("prefix_lm_loss", "label_smoothing", "ignore_index", "plugin_options"),
     *("init_method_std", "init_method_xavier_uniform", "zero_init_outputs"),
-    *("image_crop_scale", "specaugment", *PREPROCESSING),
+    *("image_crop_scale", "image_background", "specaugment", *PREPROCESSING),
 }
 
 
