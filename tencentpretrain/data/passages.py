@@ -1,11 +1,12 @@
 """What a retriever reads. Pre-training, fine-tuning, indexing and search must all frame a text alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from tencentpretrain.batch import Ints
 from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.matches import match_labels
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.tokenizers import Tokenizer
 
@@ -33,7 +34,8 @@ def encode_passage(tokenizer: Tokenizer, title: str, text: str, limit: int, tall
     return framed
 
 
-def retrieval_example(query: Text, passages: list[Text], groups: Sequence[int]) -> Example:
-    """Make an example whose first passage answers the query; see targets/retrieval.py."""
-    offered = Answers(np.zeros(len(groups), np.int64), np.array(groups, np.int64))
-    return Example({"src_0": query, "src_1": passages}, {"ict": Answers.of_sequence(groups[0]), "passages": offered})
+def retrieval_example(query: Text, passages: list[Text], wanted: Answers, offered: Sequence[Iterable[int]]) -> Example:
+    """Make an example whose first passage answers the query. The keys are those of data/matches.py."""
+    zeros = np.zeros(len(passages), np.int64)
+    labels = {"ict": Answers.of_sequence(0), "passages": Answers(zeros, zeros)}
+    return Example({"src_0": query, "src_1": passages}, labels | match_labels(wanted, offered))

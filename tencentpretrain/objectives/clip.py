@@ -7,7 +7,9 @@ import numpy as np
 from tencentpretrain.batch import Ints
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example, Text
+from tencentpretrain.data.matches import ids_key, key_of, match_labels, wanted_keys
 from tencentpretrain.data.media.images import image_text
+from tencentpretrain.files.text import check_file
 from tencentpretrain.objectives.base import PretrainTrainer
 from tencentpretrain.objectives.media import MediaLoader
 
@@ -19,7 +21,10 @@ class ClipDataLoader(MediaLoader):
 
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
         image = image_text(path, self._image_side, self.augmenting(rng))
-        return Example({"src_0": Text(items[0]), "src_1": image}, {"clr": Answers.of_sequence(0)})
+        content = check_file(path, is_one_of_many=True).read_bytes()  # A copy of the image may have another name.
+        keys = [ids_key(items[0]), key_of(content)]
+        labels = {"clr": Answers.of_sequence(0), **match_labels(wanted_keys(keys), [keys])}
+        return Example({"src_0": Text(items[0]), "src_1": image}, labels)
 
     @functools.cached_property
     def _image_side(self) -> ModelConfig:

@@ -11,6 +11,7 @@ from tencentpretrain.batch import Ints, Metrics, Terms
 from tencentpretrain.config import DataConfig, ModelConfig
 from tencentpretrain.data.corpus import CorpusFormat
 from tencentpretrain.data.example import Example
+from tencentpretrain.data.matches import ids_key, wanted_keys
 from tencentpretrain.data.megatron import Arrangement, MegatronFiles, arrange_examples
 from tencentpretrain.data.passages import passage_text, retrieval_example, title_length
 from tencentpretrain.data.store import Dataset
@@ -98,12 +99,14 @@ class IctDataLoader(CorpusLoader):
         title, *sentences = dataset.example(block)
         chosen = int(rng.integers(len(sentences)))
         query: Ints = sentences[chosen]
+        sentence_keys = list(map(ids_key, sentences))  # Any block that has the query's sentence is right for it.
         if rng.random() >= self.config.query_in_block_prob and len(sentences) > 1:
             del sentences[chosen]
         # A batch that spans two epochs may hold a block twice, and that is never its own negative.
         group = dataset.document_of(block) if self.config.mask_same_document else block
         context = passage_text(tokenizer, title, np.concatenate(sentences), self.seq_length)
-        return retrieval_example(passage_text(tokenizer, [], query, self.seq_length), [context], [group])
+        wanted, offered = wanted_keys([group, sentence_keys[chosen]]), [group, *sentence_keys]
+        return retrieval_example(passage_text(tokenizer, [], query, self.seq_length), [context], wanted, [offered])
 
 
 class IctTrainer(PretrainTrainer):

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Batch, LossTerm, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
-from tencentpretrain.layers.cross_entropy import cross_entropy
 from tencentpretrain.runtime import distributed
 from tencentpretrain.targets.base import Read, Target
+from tencentpretrain.targets.matches import other_matches
 
 
 class ContrastiveTarget(Target):
@@ -48,11 +48,21 @@ class ContrastiveTarget(Target):
         everyone, start = distributed.gather_rows(torch.cat([first, second], dim=1))
         firsts, seconds = everyone.chunk(2, dim=1)
         partners, scale = start + torch.arange(len(first), device=first.device), self.logit_scale.exp()
-        onward = cross_entropy(scale * first @ seconds.T, partners)
-        back = cross_entropy(scale * second @ firsts.T, partners)
+        # Two pairs that share either half are right for each other in both directions.
+        is_right = other_matches(batch, "clr", partners, len(everyone)).scatter(1, partners[:, None], True)
+        onward = _picking_loss(scale * first @ seconds.T, is_right)
+        back = _picking_loss(scale * second @ firsts.T, is_right)
         return {"clr": LossTerm((onward.total + back.total) / 2, onward.count, onward.correct)}
 
     def vectors(self, pooled: Tensor, side: int) -> Tensor:
         """Project one side's pooled states, and scale them to unit length."""
         projection = (self.encoder_0_projection, self.encoder_1_projection)[side]
         return F.normalize(pooled if projection is None else pooled @ projection, dim=-1)
+
+
+def _picking_loss(scores: Tensor, is_right: Tensor) -> LossTerm:
+    """Add up the right candidates' chances. Hiding the others would draw every image towards the commonest caption."""
+    scores = scores.float()
+    losses = scores.logsumexp(1) - scores.where(is_right, -torch.inf).logsumexp(1)
+    correct = is_right.gather(1, scores.argmax(1, keepdim=True)).sum()
+    return LossTerm(losses.sum(), len(scores), correct)

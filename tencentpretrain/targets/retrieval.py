@@ -1,7 +1,7 @@
 """The target of retrievers: each query must pick its passage out of those of all ranks.
 
 A batch has a query per example in `src_0`. In `src_1` it has each example's own passage, then any hard negatives.
-The labels `ict` hold each query's group and `passages` each passage's; one of the query's own group is no negative.
+There is a label `ict` per query and `passages` per passage. Another right passage is no negative; see matches.py.
 """
 
 import math
@@ -15,6 +15,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.runtime import distributed
 from tencentpretrain.targets.base import Read, Target
+from tencentpretrain.targets.matches import other_matches
 
 
 def score_scale(config: ModelConfig) -> float:
@@ -60,9 +61,8 @@ class IctTarget(Target):
         queries, own_passages = (vectors[real] for vectors in self.logits(batch, states).values())
         asked, offered = batch.labels["ict"], batch.labels["passages"]
         passages, start = distributed.gather_rows(own_passages)
-        groups, _ = distributed.gather_rows(offered.values[real, None])
         answers = start + torch.searchsorted(offered.rows, asked.rows[real])[:, None]
-        is_false_negative = (asked.values[real, None] == groups.T).scatter(1, answers, False)
+        is_false_negative = other_matches(batch, "ict", answers[:, 0], len(passages))
         with torch.autocast(queries.device.type, enabled=False):  # Close scores would tie in 16 bits.
             scores = (score_scale(self.config) * queries @ passages.T).masked_fill(is_false_negative, -torch.inf)
         ranks = (scores >= scores.gather(1, answers)).sum(1)  # A tie counts against the query.

@@ -4,16 +4,18 @@ import functools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Metrics
 from tencentpretrain.config.tasks import RetrieverConfig
-from tencentpretrain.data.example import Example, Text
+from tencentpretrain.data.example import Answers, Example, Text, in_groups
+from tencentpretrain.data.matches import text_key, wanted_keys
 from tencentpretrain.data.passages import retrieval_example
 from tencentpretrain.data.records import Record, read_records, squad_questions
 from tencentpretrain.data.sentences import SIDES, SentenceReader
@@ -51,10 +53,11 @@ class RetrieverTask(Task):
             self.settings.mark_needless(["train_with_neg"], "--train_hard_neg is 0")
         if not (tuning.dev_path or tuning.test_path):
             self.settings.mark_needless(["val_av_rank_hard_neg", "val_av_rank_other_neg"], "there is no --dev_path")
-        self._groups: dict[Passage, int] = {}  # Questions often share a passage, which is then no negative.
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         pooled: set[Passage] = set()
+        # A question may come in several rows. They share one set, which is whole by the time that they are encoded.
+        right_keys = defaultdict[int, set[int]](set)
         for record in read_records(path, self.reading.encoding, tally):
             is_squad = record.has("data") or record.has("context")
             for place, cells in _squad_rows(record, tally) if is_squad else _dpr_rows(record, tally):
@@ -65,48 +68,61 @@ class RetrieverTask(Task):
                     pooled.update(offered)
                 elif not self._negatives_num:
                     cells = cells | {"hard": [], "other": []}
-                yield TableRow(place, cells)
+                keys = right_keys[text_key(cells["question"])]
+                keys.update(map(_passage_key, cells["right"]))
+                yield TableRow(place, cells | {"right": keys})
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         if not (cells["question"].strip() and "".join(cells["positive"]).strip()):
             raise InputError("the question or its passage is empty")
         question = self._questions.passage("", cells["question"], self.seq_length, Tally())
         positive = self._encode(cells["positive"], tally)
-        for passage in (cells["positive"], *cells["hard"], *cells["other"], *cells.get("fixed", ())):
-            self._groups.setdefault(passage, len(self._groups))
-        return Item(cells, [functools.partial(self._example, question, positive, cells)])
+        wanted = wanted_keys(cells["right"])
+        cells = {name: cell for name, cell in cells.items() if name != "right"}  # A resumed run compares the others.
+        return Item(cells, [functools.partial(self._example, question, positive, cells, wanted)], wanted.values)
 
     def _encode(self, passage: Passage, tally: Tally) -> Text:
         return self._passages.passage(*passage, self.seq_length, tally)
 
-    def _example(self, question: Text, positive: Text, cells: Cells, rng: np.random.Generator | None) -> Example:
+    def _example(
+        self, question: Text, positive: Text, cells: Cells, wanted: Answers, rng: np.random.Generator | None
+    ) -> Example:
         negatives = cells.get("fixed", [])
         if rng is not None:
-            shuffled = (cells[kind][at] for kind in ("hard", "other") for at in rng.permutation(len(cells[kind])))
-            negatives = list(shuffled)[: self._negatives_num]
+            shuffled = [cells[kind][at] for kind in ("hard", "other") for at in rng.permutation(len(cells[kind]))]
+            wrong = (passage for passage in shuffled if _passage_key(passage) not in wanted.values)
+            negatives = list(islice(wrong, self._negatives_num))
         texts = [self._encode(passage, Tally()) for passage in negatives]
-        groups = [self._groups[passage] for passage in (cells["positive"], *negatives)]
-        return retrieval_example(question, [positive, *texts], groups)
+        offered = [[_passage_key(passage)] for passage in (cells["positive"], *negatives)]
+        return retrieval_example(question, [positive, *texts], wanted, offered)
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
-        vectors, groups = self.logits(model, batch), [one.labels["passages"].values.tolist() for one in examples]
-        passages = vectors["passages"].split(list(map(len, groups)))
-        return list(zip(vectors["queries"], groups, passages, strict=True))
+        vectors = self.logits(model, batch)
+        passages = vectors["passages"].split([len(example.texts("src_1")) for example in examples])
+        return list(zip(vectors["queries"], passages, strict=True))
 
     def decode(self, result: Result) -> list[float]:
         return result.outputs[0][0].tolist()
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        """Rank each question among all the file's passages, so that, unlike in Megatron, batch size has no effect."""
-        queries, groups, vectors = zip(*(result.outputs[0] for result in results), strict=True)
-        pool = {group: vector for own in zip(groups, vectors, strict=True) for group, vector in zip(*own, strict=True)}
-        places, passages = {group: at for at, group in enumerate(pool)}, torch.stack(list(pool.values()))
-        answers, losses, ranks = torch.tensor([places[own[0]] for own in groups]), [], []
-        parts = (tensor.split(_QUESTIONS_PER_PRODUCT) for tensor in (torch.stack(queries), answers))
-        for asked, right in zip(*parts, strict=True):
-            scores = score_scale(self.config) * asked @ passages.T
-            losses.append(F.cross_entropy(scores, right, reduction="none"))
-            ranks.append((scores >= scores.gather(1, right[:, None])).sum(1))
+        """Rank each question's best right passage among the whole file's: unlike in Megatron, not within a batch."""
+        pool: dict[Passage, Tensor] = {}
+        for item, ((_, vectors),) in results:
+            pool.update(zip([item.cells["positive"], *item.cells["fixed"]], vectors, strict=True))
+        places, passages = {passage: at for at, passage in enumerate(pool)}, torch.stack(list(pool.values()))
+        copies = defaultdict(list)
+        for passage, at in places.items():
+            copies[_passage_key(passage)].append(at)
+        losses, ranks = [], []
+        for part in in_groups(results, _QUESTIONS_PER_PRODUCT):
+            scores = score_scale(self.config) * torch.stack([result.outputs[0][0] for result in part]) @ passages.T
+            is_right = torch.zeros_like(scores, dtype=torch.bool)
+            for row, (item, _) in zip(is_right, part, strict=True):
+                row[[at for key in item.notes.tolist() for at in copies.get(key, ())]] = True
+            own = scores.gather(1, torch.tensor([[places[item.cells["positive"]]] for item, _ in part]))
+            best, wrong = scores.where(is_right, -torch.inf).amax(1, keepdim=True), scores.where(~is_right, -torch.inf)
+            losses.append(-F.log_softmax(torch.cat([own, wrong], dim=1), dim=1)[:, 0])
+            ranks.append(1 + (wrong >= best).sum(1))  # A tie counts against the question.
         rank = torch.cat(ranks).double()
         metrics = {"loss": torch.cat(losses).mean().item(), "mrr": (1 / rank).mean().item()}
         metrics["rank"] = rank.mean().item() - 1
@@ -115,6 +131,12 @@ class RetrieverTask(Task):
         spelled = ", ".join(f"{name} {value:.3f}" for name, value in metrics.items())
         logger.info("Among %d passages: %s", len(pool), spelled)
         return metrics
+
+
+def _passage_key(passage: Passage) -> int:
+    """The same text is a copy under any title."""
+    title, text = passage
+    return text_key(text if text.strip() else title)
 
 
 def _dpr_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
@@ -128,7 +150,7 @@ def _dpr_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
             tally.skip(f"{record.place}: has no positive passage")  # DPR's own files have such records.
             return
         negatives = {"hard": passages("hard_negative_ctxs"), "other": passages("negative_ctxs")}
-        yield TableRow(record.place, {"question": question, "positive": positives[0], **negatives})
+        yield TableRow(record.place, {"question": question, "positive": positives[0], **negatives, "right": positives})
 
 
 def _squad_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
@@ -143,4 +165,6 @@ def _squad_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
         own, answers = (one.title, one.context), [text for text, _ in one.answers or ()]
         others = articles[one.title] if one.title else ()
         hard = [other for other in others if other != own and not any(text in other[1] for text in answers)]
-        yield TableRow(one.place, {"question": one.question, "positive": own, "hard": hard, "other": []})
+        yield TableRow(
+            one.place, {"question": one.question, "positive": own, "hard": hard, "other": [], "right": [own]}
+        )

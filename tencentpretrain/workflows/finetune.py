@@ -20,6 +20,7 @@ from tencentpretrain.config.run import FinetuneConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import Example
 from tencentpretrain.data.loader import ListLoader
+from tencentpretrain.data.matches import KEY_LABELS
 from tencentpretrain.data.order import Order
 from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
@@ -199,6 +200,7 @@ def _fingerprint(items: Iterable[Item]) -> str:
                 digest.update(repr(item.cells).encode(errors="replace"))
                 continue
             texts = (text.ids for name in example.streams for text in example.texts(name))
-            for array in (*texts, *(own.values for own in example.labels.values())):
+            labels = (own.values for name, own in example.labels.items() if name not in KEY_LABELS)
+            for array in (*texts, *labels):
                 digest.update(array.tobytes())
     return digest.hexdigest()[:16]
