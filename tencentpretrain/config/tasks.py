@@ -151,9 +151,14 @@ class TagsConfig(Config):
 
 
 class WindowsConfig(Config):
-    """Long passages"""
+    """Passages and answers"""
 
     doc_stride: int = option(128, "most tokens from one window's start to the next's", minimum=1)
+    empty_answer_margin: float | None = option(
+        None,
+        "answer nothing if that beats every span by this log-probability; checkpoints carry theirs "
+        "(default: 0 after training on unanswerable questions, else always answer)",
+    )
 
 
 class ChoicesConfig(Config):

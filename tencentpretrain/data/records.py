@@ -72,7 +72,7 @@ class SquadQuestion(NamedTuple):
     question: str
     title: str
     context: str
-    answers: list[tuple[str, int | None]] | None  # Each with the place at which it starts.
+    answers: list[tuple[str, int | None]] | None  # Each with the place at which it starts; [] if it has none.
 
 
 def squad_questions(record: Record, tally: Tally) -> Iterator[SquadQuestion]:
@@ -99,7 +99,9 @@ def _question(article: Record, paragraph: Record, record: Record) -> SquadQuesti
             texts = [one.key("text").text() for one in given.items()]
             starts = [one.value.get("answer_start") for one in given.items()]
         pairs = zip_longest(texts, starts[: len(texts)])
-        answers = [(text, start if type(start) is int else None) for text, start in pairs]
+        answers = [(text, start if type(start) is int else None) for text, start in pairs if text.strip()]
+    if record.has("is_impossible") and record.key("is_impossible").value is True:
+        answers = []  # Whatever plausible ones it lists.
     title = article.key("title").text().replace("_", " ") if article.has("title") else ""
     name = record.key("id").text() if record.has("id") else ""
     question, context = record.key("question").text(), paragraph.key("context").text()

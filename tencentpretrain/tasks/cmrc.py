@@ -21,7 +21,8 @@ from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
-from tencentpretrain.tasks.base import Cells, Item, Result, Task
+from tencentpretrain.loading.source import ModelSource
+from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 from tencentpretrain.tokenizers.base import Token
 from tencentpretrain.tokenizers.word_piece import has_ideographs
 
@@ -46,6 +47,10 @@ class CmrcTask(Task):
     original_tokenizer = "char"
     _latest: tuple[str, list[Token]] = ("", [])  # A passage's questions come together.
 
+    def __init__(self, source: ModelSource, training: bool) -> None:
+        super().__init__(source, training)
+        self._margin = self.group(WindowsConfig).empty_answer_margin  # With None, an answer is always given.
+
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         for row in self.rows(path, tally, ["answers"]):
             with tally.guard(row.place):
@@ -67,9 +72,17 @@ class CmrcTask(Task):
                 cells = {"id": name, "question": one.question, "context": one.context, "answers": one.answers}
                 yield TableRow(one.place, cells)
 
+    def learn(self, tables: dict[str, Table]) -> None:
+        super().learn(tables)
+        if count := sum(not row.cells["answers"] for row in tables["train"].rows):
+            logger.info("%s: %d questions have no answer, so an empty one is right", tables["train"].name, count)
+            self._margin = self._margin or 0.0
+
     def about(self) -> CheckpointAbout:
         about = super().about()
         about["settings"]["doc_stride"] = self.group(WindowsConfig).doc_stride
+        if self._margin is not None:
+            about["settings"]["empty_answer_margin"] = self._margin
         return about
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
@@ -108,7 +121,12 @@ class CmrcTask(Task):
         return [own[:, :length].clone() for own, length in zip(both, batch.streams["src"].layout.lengths, strict=True)]
 
     def decode(self, result: Result) -> str:
+        """Return the answer, or an empty text if every window would rather point at its first token."""
         tokens, windows = result.item.notes
+        if self._margin is not None:
+            pairs = zip(result.outputs, windows, strict=True)
+            if all(own[:, 0].sum() - _pick_best(own, window)[0] > self._margin for own, window in pairs):
+                return ""
         pick = _pick_as_the_original if self.is_original else _pick_best
         found = [(*pick(own, window), window.tokens.start) for own, window in zip(result.outputs, windows, strict=True)]
         _, first, last, offset = max(found, key=lambda one: one[0])
@@ -118,18 +136,29 @@ class CmrcTask(Task):
 
     def score(self, results: Sequence[Result]) -> Metrics:
         """Score by characters, as CMRC does; and texts with spaces also by words, as SQuAD does."""
-        answerable = (result for result in results if result.item.cells["answers"])
-        pairs = [(self.decode(one), [text for text, _ in one.item.cells["answers"]]) for one in answerable]
+        pairs = [(self.decode(one), [text for text, _ in one.item.cells["answers"]]) for one in results]
+        answerable = [(answer, golds) for answer, golds in pairs if golds]
+        unanswered = sum(not answer for answer, golds in pairs if not golds)  # Each is wholly right, as in SQuAD 2.
         measures = {"f1": _substring_f1, "em": lambda one, other: _bare(one) == _bare(other)}
         if not any(has_ideographs(result.item.cells["question"]) for result in results):
             measures |= {"squad_f1": word_f1, "squad_em": lambda one, other: _words(one) == _words(other)}
-        scores = {
-            name: sum(max(measure(answer, gold) for gold in golds) for answer, golds in pairs) / max(1, len(pairs))
+        sums = {
+            name: sum(max(measure(answer, gold) for gold in golds) for answer, golds in answerable)
             for name, measure in measures.items()
         }
+        scores = {name: (total + unanswered) / len(pairs) for name, total in sums.items()}
+        if count := len(pairs) - len(answerable):
+            scores |= {f"answerable_{name}": total / max(1, len(answerable)) for name, total in sums.items()}
+            scores["unanswerable_acc"] = unanswered / count
+            if self._margin is None:
+                logger.warning(
+                    "%d questions have no answer and count as wrong, since this model always gives one; "
+                    "--empty_answer_margin 0 lets it answer nothing",
+                    count,
+                )
         scores["avg"] = (scores["f1"] + scores["em"]) / 2
         percentages = (100 * scores[name] for name in ("avg", "f1", "em"))
-        logger.info("Avg: %.4f,F1:%.4f,EM:%.4f,Total:%d,Skip:%d", *percentages, len(results), len(results) - len(pairs))
+        logger.info("Avg: %.4f,F1:%.4f,EM:%.4f,Total:%d,Skip:0", *percentages, len(results))
         losses = []
         for result in results:
             for example, own in zip(result.item.examples, result.outputs, strict=True):
