@@ -59,6 +59,8 @@ def load_weights(
             if model.config.use_lora and not is_of_a_task:
                 raise InputError(f"{checkpoint.path}: has no {head} head, and use_lora would leave a new one untrained")
             new_heads.append(head)
+            if not is_absent or (checkpoint.about.get("labels") and (is_of_a_task or head == "cls")):
+                _warn_of_replaced_head(checkpoint, head)
             own = {name: tensor for name, tensor in own.items() if name not in names}
     # Adapters start anew on a base model.
     own = {name: tensor for name, tensor in own.items() if name in stored or not is_adapter_key(name)}
@@ -77,6 +79,16 @@ def reload_weights(model: Model, checkpoint: Checkpoint) -> None:
     """Load what this very run saved, be it the whole model or its adapters."""
     own = {name: tensor for name, tensor in stored_tensors(model).items() if name in checkpoint.tensors}
     _copy(own, dict(checkpoint.tensors), checkpoint, allow_partial=False)
+
+
+def _warn_of_replaced_head(checkpoint: Checkpoint, head: str) -> None:
+    labels = checkpoint.about.get("labels")
+    logger.warning(
+        "%s: its trained head%s does not fit this run's labels or kind of head, and is replaced by a random %s head",
+        checkpoint.path,
+        f" (for {list_names(map(str, labels))})" if labels else "",
+        head,
+    )
 
 
 def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpoint, allow_partial: bool) -> None:

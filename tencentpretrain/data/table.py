@@ -105,7 +105,7 @@ def json_records(path: Path, lines: Iterable[tuple[int, str]], tally: Tally) -> 
     """Parse numbered lines of JSON Lines. A line that is no object is a bad row."""
     for number, line in lines:
         with tally.guard():
-            yield f"{path}:{number}", parse_object(line, path, number)
+            yield f"{path}:{number}", parse_object(line, path, number, parse_float=str)  # 3.10 is not 3.1.
 
 
 def record_rows(

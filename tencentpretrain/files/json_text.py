@@ -14,18 +14,18 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
-def parse_object(text: str, path: str | Path, line: int = 1) -> dict[str, Any]:
+def parse_object(text: str, path: str | Path, line: int = 1, parse_float: type = float) -> dict[str, Any]:
     """Parse `text`, which starts at `line` of `path`, and refuse anything but a JSON object."""
-    value = parse_json(text, path, line)
+    value = parse_json(text, path, line, parse_float)
     if not isinstance(value, dict):
         raise InputError(f"{path}:{line}: expected a JSON object, found {text.strip()[:20]!r}")
     return value
 
 
-def parse_json(text: str, path: str | Path, line: int = 1) -> Any:
+def parse_json(text: str, path: str | Path, line: int = 1, parse_float: type = float) -> Any:
     """Parse `text`, which starts at `line` of `path`."""
     try:
-        value = json.loads(text, object_pairs_hook=_without_conflicts, strict=False)
+        value = json.loads(text, object_pairs_hook=_without_conflicts, parse_float=parse_float, strict=False)
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{line + error.lineno - 1}: not valid JSON: {error.msg}") from error
     except RecursionError:

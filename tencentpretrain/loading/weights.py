@@ -11,6 +11,7 @@ from tencentpretrain.checkpoint import load_weights
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.encoders import Encoder
 from tencentpretrain.errors import InputError
+from tencentpretrain.loading.heads import has_other_head, with_twin_head
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.model import Model
 from tencentpretrain.model_builder import build_model
@@ -25,11 +26,12 @@ def starting_model(
 ) -> Model:
     """Build a model to train. What the source lacks, and the `fresh_heads`, are drawn from the seed."""
     torch.manual_seed(seed)
-    if _has_other_head(source, config):
+    if has_other_head(source, config):
         fresh_heads = [*fresh_heads, *_CLASSIFIERS]
     model = build_model(config, initialize=source.checkpoint is None, deep_init=deep_init)
     if source.checkpoint is not None:
-        load_weights(model, source.checkpoint, True, source.settings["allow_partial_load"], fresh_heads)
+        checkpoint = replace(source.checkpoint, tensors=with_twin_head(source, config, fresh_heads))
+        load_weights(model, checkpoint, True, source.settings["allow_partial_load"], fresh_heads)
         source.checkpoint = replace(source.checkpoint, tensors={})  # Unmaps the file.
     if isinstance(model.encoder, nn.ModuleDict):
         for side, encoder in enumerate(model.encoder.values()):
@@ -43,14 +45,9 @@ def starting_model(
 def trained_model(source: ModelSource, config: ModelConfig) -> Model:
     """Build a model to run, of which every head must be in the file."""
     assert source.checkpoint is not None
-    if _has_other_head(source, config) and any(name in _CLASSIFIERS for name in config.target):
+    if has_other_head(source, config) and any(name in _CLASSIFIERS for name in config.target):
         kind = source.settings.describe("cls_head")
         raise InputError(f"{source.checkpoint.path}: its head is not of the kind {kind}")
     model = build_model(config, initialize=False)
     load_weights(model, source.checkpoint, allow_partial=source.settings["allow_partial_load"])
     return model.eval()
-
-
-def _has_other_head(source: ModelSource, config: ModelConfig) -> bool:
-    """The kinds share the name and shape of their last layer, but not its meaning."""
-    return bool(source.about) and source.stored_config.get("cls_head", "tanh") != config.cls_head

@@ -1,5 +1,6 @@
 """Classification of a text or a pair of texts."""
 
+import contextlib
 import logging
 import unicodedata
 from collections import Counter
@@ -15,11 +16,12 @@ from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.tasks import SoftTargetsConfig
 from tencentpretrain.data.example import Answers, Example
-from tencentpretrain.data.labels import LabelSet, parse_number
+from tencentpretrain.data.labels import LabelSet, collect_labels, parse_number
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.cross_entropy import cross_entropy
+from tencentpretrain.loading.heads import labels_of_stored_head
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class ClassifierTask(Task):
     problem_type: ClassVar[str | None] = None
     """transformers' word for a head of this shape that does not pick one class."""
     labels: LabelSet
+    _has_stored_labels = False
 
     def label_columns(self, split: str) -> list[str]:
         if split == "train" and self.group(SoftTargetsConfig).soft_targets:
@@ -47,12 +50,22 @@ class ClassifierTask(Task):
 
     def learn(self, tables: dict[str, Table]) -> None:
         super().learn(tables)
-        self.labels = self.find_labels(tables["train"])
-        self._check_labels_num(tables["train"].name)
+        train = tables["train"]
+        own = self.find_labels(train)
+        stored = labels_of_stored_head(self.source, own, self.class_layer, self._asked_labels_num(train))
+        self._has_stored_labels = stored is not None
+        self.labels = stored or self.new_labels(own, train)
+        self._check_labels_num(train.name)
+        if "logits" in train.rows[0].cells:
+            self._check_teachers_order(train)
 
     def find_labels(self, table: Table) -> LabelSet:
         """Return the labels that the training table uses."""
         return classes_of(table.name, table.rows)
+
+    def new_labels(self, own: LabelSet, table: Table) -> LabelSet:
+        """Return the classes of a new head for the labels `own`."""
+        return at_least_two(table.name, own)
 
     def restore(self) -> None:
         path, about, head = self.source.stored[0], self.source.about, self.source.tensors.get(self.class_layer)
@@ -78,7 +91,7 @@ class ClassifierTask(Task):
     def keeps_stored_head(self) -> bool:
         head, about = self.source.tensors.get(self.class_layer), self.source.about
         fits = head is None or len(head) == len(self.labels)
-        return fits and about.get("labels", self.labels.names) == self.labels.names
+        return fits and (self._has_stored_labels or about.get("labels", self.labels.names) == self.labels.names)
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         labels = self.answers(cells) if self.label_column in cells else {}
@@ -120,6 +133,22 @@ class ClassifierTask(Task):
         """Turn one row's logits into probabilities."""
         return logits.softmax(0)
 
+    def _asked_labels_num(self, train: Table) -> int | None:
+        if self.settings.is_given("labels_num"):
+            return self.source.described.labels_num
+        return len(train.rows[0].cells.get("logits", "").split()) or None
+
+    def _check_teachers_order(self, train: Table) -> None:
+        """A teacher's logits follow its own head, which need not have the labels in this one's order."""
+        votes: Counter[tuple[int | None, int]] = Counter()
+        for _, cells in train.rows:
+            with contextlib.suppress(InputError, ValueError):  # Encoding names the bad rows.
+                scores = list(map(parse_number, cells["logits"].split()))
+                votes[self.labels.find(cells["label"]), scores.index(max(scores))] += 1
+        favourites = {label: column for (label, column), _ in reversed(votes.most_common())}
+        if set(favourites) == set(favourites.values()) and any(label != at for label, at in favourites.items()):
+            logger.warning("%s: its logits seem to be in another order than the labels %s", train.name, self.labels)
+
     def _check_labels_num(self, source: object) -> None:
         if self.settings.is_given("labels_num") and self.source.described.labels_num != len(self.labels):
             raise InputError(f"{source}: has {len(self.labels)} labels, not {self.settings.describe('labels_num')}")
@@ -128,12 +157,7 @@ class ClassifierTask(Task):
 def classes_of(path: str, rows: Sequence[TableRow]) -> LabelSet:
     """Return the classes that the rows use, and warn of labels that look like mistakes."""
     counts = Counter(row.cells["label"].strip() for row in rows)
-    labels = LabelSet.of(counts)
-    if len(labels) < 2:
-        raise InputError(f"{path}: has only the label {labels}; a classifier needs two or more")
-    if respelled := [name for name in counts if name not in labels.names]:
-        same = labels.names[labels.number(respelled[0])]
-        logger.warning("%s: the labels %r and %r are the same number, and so one class", path, respelled[0], same)
+    labels = collect_labels(path, counts)
     looks: dict[str, str] = {}
     for name in labels.names:
         look = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
@@ -141,6 +165,13 @@ def classes_of(path: str, rows: Sequence[TableRow]) -> LabelSet:
             logger.warning("%s: the labels %a and %a look alike, but are two classes", path, first, name)
     if lone := [name for name in labels.names if counts[name] == 1]:
         logger.warning("%s: a single row has the label %s; is it data?", path, ", ".join(map(repr, lone[:5])))
+    return labels
+
+
+def at_least_two(path: str, labels: LabelSet) -> LabelSet:
+    """Return the labels of a new head, or refuse a single one."""
+    if len(labels) < 2:
+        raise InputError(f"{path}: has only the label {labels}; a classifier needs two or more")
     return labels
 
 

@@ -26,18 +26,18 @@ class DbqaTask(ClassifierTask):
 
     def find_labels(self, table: Table) -> LabelSet:
         labels = super().find_labels(table)
-        if (labels.find("0"), labels.find("1"), len(labels)) != (0, 1, 2):
+        if len(labels) != 2 or labels.placed_in(LabelSet.numbered(2)) is None:
             raise InputError(
                 f"{table.name}: has the labels {labels}, but 1 must mark the right answers and 0 the others"
             )
         return labels
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        questions = defaultdict(list)
-        for result in sorted(results, key=lambda result: -result.outputs[0][1].item()):
+        questions, right = defaultdict(list), LabelSet(self.labels.names, by_value=True).number("1")
+        for result in sorted(results, key=lambda result: -result.outputs[0][right].item()):
             questions[result.item.cells["qid"].strip()].append(self.labels.number(result.item.cells["label"]))
         # A question with no right answer counts as if it came after all the others.
-        mrr = sum(1 / (1 + [*labels, 1].index(1)) for labels in questions.values()) / len(questions)
+        mrr = sum(1 / (1 + [*labels, right].index(right)) for labels in questions.values()) / len(questions)
         metrics = super().score(results)
         logger.info("Mean Reciprocal Rank: %.4f", mrr)
         return metrics | {"mrr": mrr}

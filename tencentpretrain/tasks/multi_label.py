@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, LossTerm, Metrics, Terms
 from tencentpretrain.data.example import Answers
-from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.labels import LabelSet, collect_labels
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import ListCell, TableRow
 from tencentpretrain.data.tally import Tally
@@ -17,8 +17,8 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.tasks.base import Cells, Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
 
-_MOST_NUMBERED = 100_000
-_NUMBERS = re.compile(r"[\d,;| ]*|\[[\d, ]*\]")
+_ID = re.compile(r"0|[1-9][0-9]{0,8}")
+_NUMBERS = re.compile(r"[\d.,;| ]*|\[[\d., ]*\]")
 
 
 class MultiLabelTask(ClassifierTask):
@@ -32,18 +32,27 @@ class MultiLabelTask(ClassifierTask):
         return self.rows(path, tally, ["label"])  # A text may have none.
 
     def find_labels(self, table: Table) -> LabelSet:
-        """Return the labels in use. Numbers keep their places, even if some never occur."""
-        labels = LabelSet.of(name for row in table.rows for name in _names(row.cells["label"]))
+        labels = collect_labels(table.name, (name for row in table.rows for name in _names(row.cells["label"])))
         if not labels:
             raise InputError(f"{table.name}: no row has a label")
         if set(labels.names) <= {"0", "1"}:
             for place, cells in table.rows:
                 if len(names := _names(cells["label"])) > len(set(names)):
                     raise InputError(f"{place}: has a 0 or 1 for every label; list only the labels that apply, as 0,2")
-        if all(name.isdecimal() and int(name) < _MOST_NUMBERED for name in labels.names):
-            asked = self.source.described.require("labels_num") if self.settings.is_given("labels_num") else 0
-            return LabelSet.numbered(max(asked, int(labels.names[-1]) + 1))
         return labels
+
+    def new_labels(self, own: LabelSet, table: Table) -> LabelSet:
+        """Return the classes of a new head. Ids keep their places even if some never occur, but codes have none."""
+        if self.settings.is_given("labels_num"):
+            count = self.source.described.require("labels_num")
+        elif all(_ID.fullmatch(name) for name in own.names):
+            count = int(own.names[-1]) + 1
+            is_mostly_empty = count > 2 * len(own)
+            if is_mostly_empty and count != len(self.source.tensors.get(self.class_layer, ())):
+                return own
+        else:
+            return own
+        return own.placed_in(LabelSet.numbered(count)) or own
 
     def answers(self, cells: Cells) -> dict[str, Answers]:
         present = set(map(self.labels.number, _names(cells["label"])))
@@ -74,5 +83,5 @@ class MultiLabelTask(ClassifierTask):
 def _names(cell: str) -> list[str]:
     parts = cell.items if isinstance(cell, ListCell) else cell.split(",")
     if _NUMBERS.fullmatch(cell):
-        parts = re.findall(r"\d+", cell)
+        parts = re.findall(r"[\d.]+", cell)
     return [name.strip() for name in parts if name.strip()]

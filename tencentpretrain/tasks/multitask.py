@@ -17,8 +17,9 @@ from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.loading.heads import continued_labels
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
-from tencentpretrain.tasks.classifier import classes_of, score_classes
+from tencentpretrain.tasks.classifier import at_least_two, classes_of, score_classes
 
 logger = logging.getLogger(__name__)
 
@@ -42,8 +43,27 @@ class MultitaskTask(Task):
             rows = [TableRow(place, cells | {"task": at}) for at, one in enumerate(tables) for place, cells in one.rows]
             joined[split] = Table(", ".join(table.name for table in tables), rows, tally)
             if split == "train":
-                self.labels = [classes_of(table.name, table.rows) for table in tables]
+                own = [classes_of(table.name, table.rows) for table in tables]
+                stored = self._labels_of_stored_heads(own)
+                self._has_stored_labels = bool(stored)
+                self.labels = stored or [
+                    at_least_two(one.name, labels) for one, labels in zip(tables, own, strict=True)
+                ]
         return joined
+
+    def _labels_of_stored_heads(self, own: list[LabelSet]) -> list[LabelSet]:
+        """Return the stored heads' labels if each head can serve the task in its place, and else none."""
+        about = self.source.about
+        names = about.get("labels", []) if about.get("task") == self.name else []
+        if len(names) != len(own):
+            return []
+        if self.settings.is_given("labels_num_list") and self.source.described.labels_num_list != (*map(len, names),):
+            return []
+        found = [continued_labels(self.source, *pair) for pair in zip(own, names, strict=True)]
+        return [] if None in found else [labels for labels in found if labels]
+
+    def keeps_stored_head(self) -> bool:
+        return self._has_stored_labels or "labels" not in self.source.about
 
     def restore(self) -> None:
         super().restore()

@@ -37,6 +37,9 @@ class RegressionTask(ClassifierTask):
             logger.warning("%s: the comma of %r is read as a decimal point", place, cell)
         return LabelSet(["score"])
 
+    def new_labels(self, own: LabelSet, table: Table) -> LabelSet:
+        return own
+
     def keeps_stored_head(self) -> bool:
         head, kind = self.source.tensors.get(self.class_layer), self.source.about.get("problem_type", self.problem_type)
         is_scorer = head is not None and len(head) == 1 and kind == self.problem_type  # Whatever its label is called.

@@ -65,8 +65,10 @@ def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_path:
     dataset = datasets.arranged(opened, objective, recipe)
     labels = None
     if "label" in objective.dataset.format.columns:
-        names = source.about.get("labels")
-        labels = LabelSet(names) if names else datasets.find_labels(dataset, source.described.labels_num)
+        if names := source.about.get("labels"):
+            labels = LabelSet(names)
+        else:
+            labels = datasets.as_classes(dataset, datasets.labels_in(dataset), source.described.labels_num)
     recipe, decided = with_image_tokenizer(recipe, objective.dataset, source)
     stored.tokenizer, trainer = recipe.tokenizer, objective.trainer
     tgt_tokenizer = None if recipe.tgt_tokenizer is recipe.tokenizer else recipe.tgt_tokenizer

@@ -9,7 +9,7 @@ from tencentpretrain.config import DataConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.config.settings import Settings, Source
-from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.labels import LabelSet, collect_labels
 from tencentpretrain.data.legacy import LegacyDataset
 from tencentpretrain.data.masking import MASKING_SETTINGS
 from tencentpretrain.data.megatron import MegatronDataset, MegatronFiles, find_pair
@@ -19,6 +19,7 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.text import check_file
 from tencentpretrain.objectives import CorpusLoader, Objective, str2objective
 from tencentpretrain.objectives.base import Recipe
+from tencentpretrain.objectives.cls import label_number
 
 logger = logging.getLogger(__name__)
 
@@ -90,14 +91,17 @@ def _deduce_settings(settings: Settings, dataset: LegacyDataset) -> dict[str, ob
     return fixed
 
 
-def find_labels(dataset: AnyDataset, labels_num: int | None) -> LabelSet:
-    """Return the dataset's classes. Labels that are ids below `labels_num` stay so, even if some never occur."""
+def labels_in(dataset: AnyDataset) -> LabelSet:
+    """Return the labels that the dataset uses."""
     seen = list(map(str, dataset.numbers)) if isinstance(dataset, LegacyDataset) else dataset.about.get("labels", [])
-    labels = LabelSet.of(seen)
+    return collect_labels(dataset.path, seen)
+
+
+def as_classes(dataset: AnyDataset, labels: LabelSet, labels_num: int | None) -> LabelSet:
+    """Return a head's classes for the dataset's `labels`. Ids below `labels_num` stay so, even if some never occur."""
     if labels_num is None or labels_num == len(labels):
         return labels
-    numbered = LabelSet.numbered(labels_num)
-    if any(numbered.find(label) is None for label in seen):
+    if (numbered := labels.placed_in(LabelSet.numbered(labels_num))) is None:
         raise InputError(f"{dataset.path}: has {len(labels)} labels ({labels}), but labels_num is {labels_num}")
     return numbered
 
@@ -138,6 +142,9 @@ def build_loader(
     config = dataclasses.replace(recipe.config, **own)
     own_recipe = dataclasses.replace(recipe, config=config, training=split == "train")
     loader = objective.dataloader(source, documents, own_recipe)
+    if recipe.labels is not None:  # An unknown label must not show only in the middle of the run.
+        for label in source.about.get("labels", []):
+            label_number(loader, label)
     if not len(loader):
         raise InputError(
             f"{source.path}: the {split} split is too short for one row of seq_length tokens, or has no usable example"

@@ -16,6 +16,7 @@ from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.megatron import MegatronFiles
 from tencentpretrain.data.order import Order
 from tencentpretrain.errors import InputError
+from tencentpretrain.loading.heads import CLASS_LAYERS, labels_of_stored_head
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.towers import choose_towers
 from tencentpretrain.loading.weights import starting_model
@@ -47,6 +48,7 @@ class PretrainPlan:
         stored_files = [*((dataset.path, dataset.about) for dataset in opened.values()), self.source.stored]
         self.recipe = choose_recipe(settings, data, self.objective.dataset, stored_files)
         self.datasets = {split: datasets.arranged(one, self.objective, self.recipe) for split, one in opened.items()}
+        self._is_relabelled = False
         self.model_config = self._settle_model()
         self.loaders = datasets.build_loaders(self.datasets, self.config, self.objective, self.recipe)
         global_batch = self.config.batch_size * self.config.accumulation_steps * self.ranks
@@ -81,9 +83,7 @@ class PretrainPlan:
 
     def model(self) -> Model:
         """Build the model with its starting weights. On the meta device this checks them and allocates nothing."""
-        labels = self.recipe.labels
-        relabelled = labels is not None and self.source.about.get("labels", labels.names) != labels.names
-        fresh_heads = ["cls"] if relabelled else []
+        fresh_heads = ["cls"] if self._is_relabelled else []
         model = starting_model(self.source, self.model_config, self.config.seed, self.config.deep_init, fresh_heads)
         check_fit(model, self.objective.trainer, self.recipe.config.data_processor)
         if self.model_config.use_lora and self.source.checkpoint is None:
@@ -157,11 +157,18 @@ class PretrainPlan:
         return config
 
     def _find_labels(self) -> LabelSet:
-        is_stated = self.settings.is_given("labels_num") or self.run.files.state is not None
+        """Also decides whether a stored head is kept."""
+        dataset = self.datasets["train"]
+        own = datasets.labels_in(dataset)
+        is_stated = self.settings.is_given("labels_num") or self.source.is_resumed
+        count = self.settings["labels_num"] if is_stated else None
         if self.settings.build(FolderConfig).classes_fraction < 1 and Path(self.config.dataset_path).is_dir():
-            is_stated = False
+            count = len(own)
             self.settings.mark_needless(["labels_num"], "the head has the classes that --classes_fraction keeps")
-        return datasets.find_labels(self.datasets["train"], self.settings["labels_num"] if is_stated else None)
+        stored = labels_of_stored_head(self.source, own, CLASS_LAYERS["cls"], count)
+        labels = stored or datasets.as_classes(dataset, own, count)
+        self._is_relabelled = stored is None and self.source.about.get("labels", labels.names) != labels.names
+        return labels
 
     def _check_lengths(self) -> None:
         if self.config.batch_tokens and self.objective.dataloader.compares_examples:
