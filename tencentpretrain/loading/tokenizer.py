@@ -12,6 +12,7 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.tokenizers.base import PROBE, ROLES, Tokenizer, TokenizerSpec
 from tencentpretrain.tokenizers.loading import restore_tokenizer, tokenizer_from_flags
 from tencentpretrain.tokenizers.simple import NoTextTokenizer
+from tencentpretrain.tokenizers.trimmed import TrimmedTokenizer
 
 Stored = tuple[object, Mapping[str, Any]]
 """A dataset or checkpoint by name, and what it says about itself."""
@@ -50,7 +51,17 @@ def choose_tokenizer(
         settings.mark_needless([f"{prefix}do_lower_case"], "this tokenizer never changes case")
     if "spm_model_path" in flags:
         settings.mark_needless([f"{prefix}vocab_path"], "the SentencePiece model holds the vocabulary")
-    return chosen
+    return _within_word_table(chosen, stored, prefix)
+
+
+def _within_word_table(tokenizer: Tokenizer, stored: Sequence[Stored], prefix: str) -> Tokenizer:
+    """Some published models have more tokens than rows, since tokens were added that the model never learned."""
+    for name, about in stored:
+        config = about.get("config", {})
+        rows = config.get(f"{prefix}vocab_size") or config.get("vocab_size") or len(tokenizer)
+        if f"{prefix}tokenizer" in about and tokenizer.spec.kind == "hfpretrained" and rows < len(tokenizer):
+            return TrimmedTokenizer(tokenizer.spec, str(name), rows)
+    return tokenizer
 
 
 def no_text_tokenizer(settings: Settings) -> Tokenizer:

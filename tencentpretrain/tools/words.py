@@ -80,6 +80,8 @@ def dynamic_vocab_adapter(settings: Settings) -> None:
     old_tokens = read_tokens(config.old_vocab_path) if config.old_vocab_path else stored_tokens
     if not old_tokens or (old and list(old.tokens) != list(old_tokens)):
         raise InputError(f"{checkpoint.path}: --old_vocab_path must name the vocabulary that it was trained with")
+    if old:
+        old_tokens = old_tokens[: about["config"].get("vocab_size")]  # A published model may have no rows for the last.
     rows = len(_table_of(checkpoint, len(old_tokens)))
     new_tokens, old_ids = read_tokens(config.new_vocab_path), {token: at for at, token in enumerate(old_tokens)}
     sources = torch.tensor([old_ids.get(token, -1) for token in new_tokens])

@@ -20,6 +20,7 @@ from tencentpretrain.files.text import check_file
 from tencentpretrain.objectives import CorpusLoader, Objective, str2objective
 from tencentpretrain.objectives.base import Recipe
 from tencentpretrain.objectives.cls import label_number
+from tencentpretrain.tokenizers.trimmed import TrimmedTokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ AnyDataset = Dataset | LegacyDataset
 
 _FIXED = {name for name, option in options_of(DataConfig).items() if option.fixed_by_dataset}
 _PROBED_EXAMPLES = 64
+_SCANNED_TOKENS = 1 << 22
 
 
 def open_dataset(name: str, titles: str | None = None) -> AnyDataset | MegatronFiles:
@@ -169,7 +171,14 @@ def _check_same_kind(train: AnyDataset, valid: AnyDataset) -> None:
 
 
 def _check_ids(dataset: AnyDataset, recipe: Recipe) -> None:
-    """The original's files carry no tokenizer, so this is all that can be checked."""
+    """Refuse ids that the model has no rows for. Of the original's files, nothing else can be checked."""
+    if isinstance(dataset, Dataset) and isinstance(recipe.tokenizer, TrimmedTokenizer):
+        for start in range(0, len(dataset.tokens), _SCANNED_TOKENS):
+            ids = dataset.tokens.read(start, min(start + _SCANNED_TOKENS, len(dataset.tokens)))
+            try:
+                recipe.tokenizer.check_ids(ids[ids >= len(recipe.tokenizer)].tolist())
+            except InputError as error:
+                raise InputError(f"{dataset.path}: does not fit {error}") from error
     if isinstance(dataset, LegacyDataset):
         for largest, tokenizer in zip(dataset.largest_ids, (recipe.tokenizer, recipe.tgt_tokenizer), strict=True):
             if largest >= len(tokenizer):

@@ -101,3 +101,17 @@ def test_a_cross_encoder_gives_the_scores_of_its_source():
     pairs = [("How many live in Berlin?", text) for text in ("Berlin has 3.5 million people.", *TEXTS, "Oh. " * 400)]
     theirs = pytest.importorskip("sentence_transformers").CrossEncoder(name).predict(pairs)
     assert tencentpretrain.load(f"hf:{name}").predict(pairs) == pytest.approx(theirs.tolist(), abs=1e-4)
+
+
+def test_a_summarizer_whose_tokenizer_is_larger_than_its_table_writes_the_same_text(space):
+    name = "facebook/bart-large-cnn"
+    if not os.environ.get("ALL_MODELS"):
+        pytest.skip("a large download; set ALL_MODELS=1")
+    space.write("text.txt", TEXTS[2])
+    flags = "--test_path text.txt --prediction_path p --greedy --max_new_tokens 8"
+    space.run(f"generate_seq2seq --load_model_path hf:{name} {flags}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    plain = {"num_beams": 1, "min_length": 0, "no_repeat_ngram_size": 0, "forced_eos_token_id": None}
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name)
+    (ids,) = model.generate(**tokenizer(TEXTS[2], return_tensors="pt"), **plain, max_new_tokens=9)  # With its BOS.
+    assert (space.folder / "p").read_text().splitlines()[1] == tokenizer.decode(ids, skip_special_tokens=True)
