@@ -176,6 +176,7 @@ class ModelConfig(Config):
         choices=("tanh", "norm", "linear", "affine"),
         free_to_change=True,
     )
+    mlm_act: str | None = option(None, "activation of the mlm head, if not hidden_act", when={"target": "mlm"})
     scale_output: bool = _lm(False, "divide states by sqrt(hidden_size) before the output layer")
     logit_softcap: float | None = option(
         None, "squash logits to within this by tanh", minimum=1e-3, when={"target": ("mlm", "lm", "bilm")}

@@ -57,7 +57,7 @@ class MlmTarget(TokenTarget):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         width = config.require("emb_size" if config.factorized_embedding_parameterization else "hidden_size")
-        self.act = str2act[config.require("hidden_act")]
+        self.act = str2act[config.mlm_act or config.require("hidden_act")]
         self.linear_1 = nn.Linear(config.require("hidden_size"), width, has_head_bias(config))
         self.layer_norm = build_outer_norm(config, width)
         self.linear_2 = nn.Linear(width, config.require("vocab_size"))

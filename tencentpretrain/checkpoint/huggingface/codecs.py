@@ -64,11 +64,11 @@ SEGMENTS = Codec(lambda tensor, _: [F.pad(tensor, (0, 0, 1, 0))], lambda parts, 
 ONE_ROW = Codec(lambda tensor, _: [tensor[0]], lambda parts, _: parts[0][None])
 
 
-def read_activation(name: str) -> str:
-    """Return our name for an activation of theirs, or refuse one that we lack."""
+def read_activation(name: str, key: str) -> str:
+    """Return our name for the activation that their `key` names, or refuse one that we lack."""
     ours = _ACTIVATIONS.get(name, _OTHER_SPELLINGS.get(name))
     if ours is None:
-        raise InputError(f"the activation {name!r} cannot be imported")
+        raise InputError(f"{key} names the activation {name!r}, which cannot be imported")
     return ours
 
 

@@ -1,15 +1,17 @@
 """The terms in which a family of Hugging Face models is described."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tencentpretrain.checkpoint.huggingface.codecs import SAME, Codec, read_activation, write_activation
+from tencentpretrain.checkpoint.huggingface.config_keys import TheirConfig
 from tencentpretrain.checkpoint.keys import ATTENDED, POOLER, QKV
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.options import as_tuple
 from tencentpretrain.errors import InputError
+from tencentpretrain.tokenizers import Tokenizer
 
 Values = dict[str, Any]
 
@@ -60,6 +62,12 @@ class Family:
     """Maps our target to their head."""
     required: Values = field(default_factory=dict)
     """We can express only one value of these attributes of theirs."""
+    harmless: Collection[str] = ()
+    """Names their keys that change nothing that we compute, besides those that are harmless in every family."""
+    harmless_values: Values = field(default_factory=dict)
+    """Gives a value that changes nothing, besides the default, for keys that are otherwise refused."""
+    check_tokenizer: Callable[[Any, ModelConfig, Tokenizer], None] = lambda theirs, ours, tokenizer: None
+    """Refuses a token id of their config that makes their model treat this tokenizer's texts otherwise than we do."""
     read_more: Callable[[Any], Values] = lambda theirs: {}
     write_more: Callable[[ModelConfig], Values] = lambda ours: {}
     unused: Callable[[ModelConfig], list[str]] = lambda ours: []
@@ -82,18 +90,26 @@ class Family:
     def _head_rules(self, ours: ModelConfig) -> list[Rule]:
         return [rule for target in ours.target for rule in self.heads[target].rules]
 
-    def read_config(self, theirs: Any) -> Values:
-        """Return our settings for their config, or refuse one that we cannot express."""
+    def read_config(self, parsed: Any) -> Values:
+        """Return our settings for their config, or refuse by name a key that we cannot express."""
+        theirs = TheirConfig(parsed)
+        ours = self._read_keys(theirs)
+        theirs.refuse_unread({*self.harmless, *self.dropouts}, self.harmless_values, generates="lm" in self.heads)
+        return ours
+
+    def _read_keys(self, theirs: TheirConfig) -> Values:
         for name, value in self.required.items():
             if (found := getattr(theirs, name, value)) != value:
                 raise InputError(f"{name} {found!r} cannot be imported, only {value!r}")
         ours: Values = {"huggingface_type": self.model_type}
         if self.dropouts:
             ours["dropout"] = getattr(theirs, self.dropouts[0])
+        first_names: dict[str, str] = {}
         for name, own in self.settings.items():
-            value = read_activation(getattr(theirs, name)) if own == "hidden_act" else getattr(theirs, name)
+            value = read_activation(getattr(theirs, name), name) if own == "hidden_act" else getattr(theirs, name)
+            first = first_names.setdefault(own, name)
             if ours.setdefault(own, value) != value:
-                raise InputError(f"{name} {value} cannot be imported, since the rest of the model has {ours[own]}")
+                raise InputError(f"{name} {value} cannot be imported, since {first} is {ours[own]}")
         # A model of images has no vocabulary, and one of two towers has none of these at its top.
         common = {
             "emb_size": ours.get("hidden_size"),

@@ -1,5 +1,6 @@
 """A Hugging Face model as one of our checkpoints."""
 
+import glob
 import logging
 import re
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.huggingface.families import str2family
-from tencentpretrain.checkpoint.huggingface.family import Family, Link, Rule
+from tencentpretrain.checkpoint.huggingface.family import Family, Link, Rule, Values
 from tencentpretrain.checkpoint.huggingface.generation import read_generation
 from tencentpretrain.checkpoint.huggingface.preprocessing import read_preprocessing
 from tencentpretrain.checkpoint.huggingface.sentence import read_sentence_modules
@@ -30,6 +31,12 @@ logger = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]
 
 _TASKS = ("classifier", "ner", "cmrc")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 # Buffers, and a table that old T5 files hold and never use.
 _NOT_WEIGHTS = re.compile(
     r"(position_ids|token_type_ids|inv_freq|embed_positions\.weights|attn\.(masked_)?bias|coder\.version"
@@ -46,16 +53,19 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
         their_config = parse_config(family, raw)
         values = family.read_config(their_config)
         values |= read_preprocessing(folder, values)
-        theirs = _read_weights(name)
+        theirs = _read_weights(name, raw.get("transformers_weights"))
         prefix = f"{family.prefix}."
         if not any(key.startswith(prefix) for key in theirs):
             prefix = ""
+        may_tie = getattr(their_config, "tie_word_embeddings", False)
         targets = _find_heads(family, raw, theirs, prefix)
+        if "lm" in targets and not _has_lm_head(family, raw, values, theirs, may_tie):
+            targets = ()
         labels = []
         if "classifier" in targets or "ner" in targets:
             labels = [label for _, label in sorted(their_config.id2label.items())]
         config = ModelConfig(**values, target=targets, labels_num=len(labels) or None)
-        tensors, is_tied = _convert(family, config, theirs, prefix, getattr(their_config, "tie_word_embeddings", False))
+        tensors, is_tied = _convert(family, config, theirs, prefix, may_tie)
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     about: CheckpointAbout = {"config": config.to_dict() | {"tie_weights": is_tied}}
@@ -69,7 +79,12 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
         about["settings"] = {"seq_length": config.side(0).max_seq_length}
     if has_tokenizer(folder):
         spec = read_huggingface(folder)
-        about["tokenizer"] = str2tokenizer[spec.kind](spec, str(name)).to_dict()
+        tokenizer = str2tokenizer[spec.kind](spec, str(name))
+        try:
+            family.check_tokenizer(their_config, config, tokenizer)
+        except InputError as error:
+            raise InputError(f"{name}: {error}") from error
+        about["tokenizer"] = tokenizer.to_dict()
     about |= read_sentence_modules(folder, about, their_config) | read_generation(folder, their_config)
     return tensors, about
 
@@ -77,8 +92,9 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
 def parse_config(family: Family, raw: Mapping[str, Any]) -> Any:
     """Parse a config with transformers' class, for its defaults and older spellings. Code that it names never runs."""
     transformers = import_extra("transformers", "transformers", "a Hugging Face model")
-    if "quantization_config" in raw or "auto_map" in raw:
-        raise InputError("quantized models, and those with code of their own, cannot be imported")
+    for key, kind in (("quantization_config", "quantized models"), ("auto_map", "models with code of their own")):
+        if key in raw:
+            raise InputError(f"config.json has {key}, but {kind} cannot be imported")
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # Export tries every family, and most would have complaints.
     try:
@@ -89,14 +105,25 @@ def parse_config(family: Family, raw: Mapping[str, Any]) -> Any:
         transformers.logging.set_verbosity(verbosity)
 
 
-def _read_weights(name: str | Path) -> Tensors:
-    for stem, suffix in (("model", ".safetensors"), ("pytorch_model", ".bin")):
-        folder = fetch(name, [f"{stem}{suffix}", f"{stem}-*{suffix}"])
-        whole, index = folder / f"{stem}{suffix}", folder / f"{stem}{suffix}.index.json"
-        if whole.is_file() or index.is_file():
-            paths = [whole] if whole.is_file() else shard_paths(index)
-            stored = {key: tensor for path in paths for key, tensor in read_tensors(path).items()}
-            return {re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key)): stored[key] for key in stored}
+def _read_weights(name: str | Path, stated_file: object) -> Tensors:
+    """Read the file that the config states, or else the first of the usual ones."""
+    files: tuple[str, ...] = _WEIGHT_FILES
+    if stated_file is not None:
+        if not isinstance(stated_file, str) or Path(stated_file).name != stated_file:
+            raise InputError("transformers_weights must name a file in the model's folder")
+        files = (stated_file,)
+    for file in files:
+        paths = [fetch(name, [glob.escape(file)]) / file]
+        if not paths[0].is_file():
+            continue
+        if file.endswith(".index.json"):
+            shards = [path.name for path in shard_paths(paths[0])]
+            folder = fetch(name, list(map(glob.escape, shards)))
+            paths = [folder / shard for shard in shards]
+        stored = {key: tensor for path in paths for key, tensor in read_tensors(path).items()}
+        return {re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", key)): stored[key] for key in stored}
+    if stated_file is not None:
+        raise InputError(f"lacks {stated_file}, which transformers_weights names")
     raise InputError("holds neither model.safetensors nor pytorch_model.bin")
 
 
@@ -116,6 +143,13 @@ def _find_heads(family: Family, raw: Mapping[str, Any], theirs: Tensors, prefix:
     return tuple(target for target in ("mlm", "sp", "lm", "clr") if target in found)
 
 
+def _has_lm_head(family: Family, raw: Mapping[str, Any], values: Values, theirs: Tensors, may_tie: bool) -> bool:
+    """Say whether a model of a generating family has an output layer, or is of a class that must have one."""
+    if family.structure.get("decoder") and not values["decoder"]:
+        return False
+    return may_tie or "lm_head.weight" in theirs or family.heads["lm"].architecture in str(raw.get("architectures"))
+
+
 def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, may_tie: bool) -> tuple[Tensors, bool]:
     with torch.device("meta"):
         wanted = stored_tensors(build_model(config, initialize=False))
@@ -133,7 +167,9 @@ def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, 
     table, is_tied = word_table(tensors), may_tie and config.encoder != "dual"
     if config.decoder and table is not None:
         if not torch.equal(tensors.get(f"tgt_{WORDS}.weight", table), table):
-            raise InputError("its encoder and decoder have different word tables, which cannot be imported")
+            raise InputError(
+                "its encoder and decoder have different word tables (tie_word_embeddings), which cannot be imported"
+            )
         tensors[f"tgt_{WORDS}.weight"] = table
     if table is not None and may_tie:
         for output in wanted.keys() & TIED_OUTPUTS:
@@ -148,7 +184,10 @@ def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, 
             raise InputError(f"the shape of {link.theirs} is at odds with config.json")
     used = {link.theirs for link in all_links}
     spare = [key for key in theirs if key not in used and not _NOT_WEIGHTS.search(key)]
-    if layers := [key for key in spare if re.search(r"\.\d+\.", key)]:
+    layers = [key for key in spare if re.search(r"\.\d+\.", key)]
+    if not config.decoder:  # An encoder may come in the file of a whole T5.
+        layers = [key for key in layers if not key.startswith("decoder.")]
+    if layers:
         raise InputError(f"has weights that config.json does not call for: {list_names(layers)}")
     if spare:
         logger.info("A head of the Hugging Face model is left out: %s", list_names(spare))

@@ -73,6 +73,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     }
     heads = (head for target, head in family.heads.items() if target in config.target)
     architecture = family.name + next((head.architecture for head in heads), "Model")
+    (architecture,) = their_config.get("architectures", [architecture])  # A family may know better.
     their_config |= {"architectures": [architecture], **_labels(config, checkpoint.about)}
     ids = token_ids(config, tokenizer, checkpoint.about)
     if config.encoder == "dual" and ids.get("eos_token_id") == 2:
@@ -153,6 +154,8 @@ def _material(config: ModelConfig) -> Values:
     values = config.to_dict() | {"attention_head_size": head_size_of(config), "embedding": sorted(config.embedding)}
     values["local_kv_heads_num"] = config.local_kv_heads_num or config.heads_num
     values["local_rotary_base"] = config.local_rotary_base or config.rotary_base
+    if config.mlm_act == config.hidden_act:
+        values["mlm_act"] = None
     ignored = set(_IMMATERIAL)
     if "classifier" not in config.target:
         ignored |= {"pooling", "cls_head", "unweighted_pooling"}

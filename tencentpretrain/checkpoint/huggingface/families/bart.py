@@ -56,6 +56,7 @@ BART = Family(
     | {"scale_embedding": "scale_embedding"},
     dropouts=("dropout", "attention_dropout"),
     required={"is_encoder_decoder": True},
+    harmless=("is_decoder",),  # Each stack knows what it is.
     body=_body(unused_rows(lambda ours: 2)),
     unused=unused_word_tables,
     heads={"lm": Head("ForConditionalGeneration", _LM_HEAD)},
@@ -74,6 +75,8 @@ PEGASUS = dataclasses.replace(
 def _read_speech(theirs: Any) -> Values:
     if theirs.pad_token_id != 1:
         raise InputError("only pad_token_id 1 can be imported, since positions are numbered from it")
+    if any(taps % 2 == 0 for taps in theirs.conv_kernel_sizes):
+        raise InputError("only odd conv_kernel_sizes can be imported, since an even one gives another length")
     channels = [theirs.conv_channels] * (theirs.num_conv_layers - 1) + [2 * theirs.d_model]
     return {"conv_channels": channels, "conv_kernel_sizes": list(theirs.conv_kernel_sizes)}
 
@@ -89,6 +92,7 @@ SPEECH_TO_TEXT = dataclasses.replace(
     | {"max_source_positions": "max_audio_frames", "input_feat_per_channel": "audio_feature_size"}
     | {"num_conv_layers": "conv_layers_num"},
     required={"is_encoder_decoder": True, "scale_embedding": True, "input_channels": 1},
+    harmless=("max_target_positions",),  # Their sinusoids grow as needed.
     body=[Rule("^encoder.conv.conv_layers.#", "embedding.speech.conv.conv_layers.#.0"), *_body(SAME)],
     heads={"lm": Head("ForConditionalGeneration", [Rule("lm_head", LM_OUTPUT)])},
     read_more=_read_speech,

@@ -1,10 +1,14 @@
 """BERT and its close kin: RoBERTa, XLM-RoBERTa and ALBERT."""
 
 import dataclasses
+from typing import Any
 
-from tencentpretrain.checkpoint.huggingface.codecs import SAME, SEGMENTS, Codec, unused_rows
-from tencentpretrain.checkpoint.huggingface.family import Family, Head, Rule, attention, within
+from tencentpretrain.checkpoint.huggingface.codecs import SAME, SEGMENTS, Codec, read_activation, unused_rows
+from tencentpretrain.checkpoint.huggingface.family import Family, Head, Rule, Values, attention, within
 from tencentpretrain.checkpoint.keys import DOWN, LAYER, POSITIONS, UP, WORDS
+from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError
+from tencentpretrain.tokenizers import Tokenizer
 
 LAYER_SIZES = {
     "hidden_size": "hidden_size",
@@ -13,6 +17,7 @@ LAYER_SIZES = {
     "num_attention_heads": "heads_num",
 }
 SIZES = LAYER_SIZES | {"max_position_embeddings": "max_seq_length"}
+BIDIRECTIONAL = {"is_causal": False}
 _TOKEN_HEADS = {
     "ner": Head("ForTokenClassification", [Rule("classifier", "output_layer")]),
     "cmrc": Head("ForQuestionAnswering", [Rule("qa_outputs", "output_layer")]),
@@ -63,6 +68,7 @@ BERT = Family(
     settings=SIZES | {"hidden_act": "hidden_act", "layer_norm_eps": "layernorm_eps", "type_vocab_size": "segments_num"},
     dropouts=("hidden_dropout_prob", "attention_probs_dropout_prob"),
     required={"is_decoder": False, "position_embedding_type": "absolute"},
+    harmless_values=BIDIRECTIONAL,
     body=[*_embeddings(), *_BERT_LAYERS],
     heads={
         "sp": _pair_head("^pooler.dense", "cls.seq_relationship"),
@@ -72,6 +78,24 @@ BERT = Family(
     },
     pooler="^pooler.dense",
 )
+
+
+def _read_roberta(theirs: Any) -> Values:
+    if theirs.pad_token_id is None or theirs.pad_token_id < 0:
+        raise InputError(f"pad_token_id {theirs.pad_token_id} cannot be imported, since positions are numbered from it")
+    ours = {"max_seq_length": theirs.max_position_embeddings - theirs.pad_token_id - 1}
+    if read_activation(theirs.hidden_act, "hidden_act") != "gelu":
+        ours["mlm_act"] = "gelu"  # Their masked-word head has it whatever the config says.
+    return ours
+
+
+def _check_padding(theirs: Any, ours: ModelConfig, tokenizer: Tokenizer) -> None:
+    if theirs.pad_token_id in tokenizer.frame([[]], ours.max_seq_length).ids:
+        raise InputError(
+            f"pad_token_id {theirs.pad_token_id} cannot be imported: the tokenizer puts that id into every text, "
+            "and transformers gives it no position"
+        )
+
 
 # RoBERTa numbers its positions from one past the id of PAD.
 ROBERTA = dataclasses.replace(
@@ -85,11 +109,19 @@ ROBERTA = dataclasses.replace(
         "classifier": classifier_head("classifier.dense", "classifier.out_proj"),
         **_TOKEN_HEADS,
     },
-    read_more=lambda theirs: {"max_seq_length": theirs.max_position_embeddings - (theirs.pad_token_id or 0) - 1},
+    read_more=_read_roberta,
+    check_tokenizer=_check_padding,
     write_more=lambda ours: {"max_position_embeddings": ours.max_seq_length + ours.pad_id + 1},
 )
 
 XLM_ROBERTA = dataclasses.replace(ROBERTA, model_type="xlm-roberta", name="XLMRoberta")
+
+
+def _read_albert(theirs: Any) -> Values:
+    if "AlbertForPreTraining" in (theirs.architectures or ()) and theirs.num_labels != 2:
+        raise InputError(f"a sentence-order head with num_labels (id2label) {theirs.num_labels} cannot be imported")
+    return {}
+
 
 ALBERT = dataclasses.replace(
     BERT,
@@ -118,5 +150,6 @@ ALBERT = dataclasses.replace(
         "classifier": classifier_head("^pooler", "classifier"),
         **_TOKEN_HEADS,
     },
+    read_more=_read_albert,
     pooler="^pooler",
 )

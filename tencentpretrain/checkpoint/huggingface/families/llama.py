@@ -5,7 +5,13 @@ from typing import Any
 
 from tencentpretrain.checkpoint.huggingface.codecs import half_split
 from tencentpretrain.checkpoint.huggingface.families.bert import LAYER_SIZES
-from tencentpretrain.checkpoint.huggingface.families.gpt2 import CAUSAL, CAUSAL_HEADS
+from tencentpretrain.checkpoint.huggingface.families.gpt2 import (
+    CAUSAL,
+    CAUSAL_HEADS,
+    check_last_token,
+    read_mask,
+    write_mask,
+)
 from tencentpretrain.checkpoint.huggingface.family import Family, Rule, Values, require_equal, within
 from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, KEY, LAYER, QUERY, UP, VALUE, WORDS
 from tencentpretrain.config import ModelConfig
@@ -13,24 +19,24 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.layers.attention import head_size_of
 
 
-def _read_rotary(theirs: Any) -> Values:
+def _read_attention(theirs: Any) -> Values:
     rope = {key: value for key, value in theirs.rope_parameters.items() if key != "type"}
     if rope.pop("partial_rotary_factor", 1) != 1:
         raise InputError("partial_rotary_factor cannot be imported")
     ours = {"rotary_base": rope.pop("rope_theta"), "attention_head_size": getattr(theirs, "head_dim", None)}
-    return ours | {"rotary_scaling": None if rope["rope_type"] == "default" else rope}
+    return ours | {"rotary_scaling": None if rope["rope_type"] == "default" else rope} | read_mask(theirs)
 
 
-def _write_rotary(ours: ModelConfig) -> Values:
-    """Write the rotary settings in the spelling that every version of transformers reads."""
+def _write_attention(ours: ModelConfig) -> Values:
+    """Write the settings of attention in the spelling that every version of transformers reads."""
     scaling = None if ours.rotary_scaling is None else dict(ours.rotary_scaling)
     heads = {"head_dim": head_size_of(ours), "num_key_value_heads": ours.local_kv_heads_num or ours.heads_num}
-    return heads | {"rope_theta": ours.rotary_base, "rope_scaling": scaling}
+    return heads | {"rope_theta": ours.rotary_base, "rope_scaling": scaling} | write_mask(ours)
 
 
 def _read_llama(theirs: Any) -> Values:
     require_equal(theirs, "attention_bias", "mlp_bias")
-    return _read_rotary(theirs) | {"remove_transformer_bias": not theirs.attention_bias}
+    return _read_attention(theirs) | {"remove_transformer_bias": not theirs.attention_bias}
 
 
 LLAMA = Family(
@@ -44,6 +50,8 @@ LLAMA = Family(
     | {"num_key_value_heads": "local_kv_heads_num", "hidden_act": "hidden_act"}
     | {"max_position_embeddings": "max_seq_length", "rms_norm_eps": "layernorm_eps"},
     dropouts=("attention_dropout",),
+    harmless=("pretraining_tp",),
+    check_tokenizer=check_last_token,
     body=[
         Rule("^embed_tokens", WORDS),
         *within(
@@ -64,7 +72,7 @@ LLAMA = Family(
     heads=CAUSAL_HEADS,
     read_more=_read_llama,
     write_more=lambda ours: (
-        _write_rotary(ours) | dict.fromkeys(("attention_bias", "mlp_bias"), not ours.remove_transformer_bias)
+        _write_attention(ours) | dict.fromkeys(("attention_bias", "mlp_bias"), not ours.remove_transformer_bias)
     ),
 )
 
@@ -74,6 +82,7 @@ QWEN2 = dataclasses.replace(
     name="Qwen2",
     structure=LLAMA.structure | {"remove_transformer_bias": True, "has_qkv_bias": True},
     required={"use_sliding_window": False},
-    read_more=_read_rotary,
-    write_more=_write_rotary,
+    harmless=("sliding_window", "max_window_layers"),  # They act only with use_sliding_window.
+    read_more=_read_attention,
+    write_more=_write_attention,
 )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tencentpretrain.checkpoint.huggingface.codecs import half_split, stacked
-from tencentpretrain.checkpoint.huggingface.families.bert import SIZES, classifier_head, mlm_head
+from tencentpretrain.checkpoint.huggingface.families.bert import BIDIRECTIONAL, SIZES, classifier_head, mlm_head
 from tencentpretrain.checkpoint.huggingface.family import Family, Rule, Values, require_equal, within
 from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, LAYER, QKV, UP, WORDS
 from tencentpretrain.config import ModelConfig
@@ -18,7 +18,9 @@ def _read_modernbert(theirs: Any) -> Values:
     types, ropes = list(theirs.layer_types), theirs.rope_parameters
     every = [*types, "full_attention"].index("full_attention", 1)
     if types != _layer_types(len(types), every) or any(rope["rope_type"] != "default" for rope in ropes.values()):
-        raise InputError("layer_types that do not repeat, and scaled rope_parameters, cannot be imported")
+        raise InputError(
+            "layer_types that do not repeat, and scaled rope_parameters (rope_scaling), cannot be imported"
+        )
     require_equal(theirs, "attention_bias", "mlp_bias")
     require_equal(theirs, "norm_bias", "classifier_bias")
     return {
@@ -56,6 +58,8 @@ MODERNBERT = Family(
     | {"hidden_activation": "hidden_act", "classifier_activation": "hidden_act", "norm_eps": "layernorm_eps"},
     dropouts=("mlp_dropout", "attention_dropout", "embedding_dropout"),
     required={"decoder_bias": True},
+    harmless=("deterministic_flash_attn", "sparse_prediction", "sparse_pred_ignore_index"),
+    harmless_values=BIDIRECTIONAL,
     body=[
         Rule("^embeddings.tok_embeddings", WORDS),
         Rule("^embeddings.norm", "embedding.layer_norm"),

@@ -3,11 +3,12 @@
 from typing import Any
 
 from tencentpretrain.checkpoint.huggingface.codecs import ONE_ROW, Codec, read_activation, transposed, write_activation
-from tencentpretrain.checkpoint.huggingface.families.bert import LAYER_SIZES
-from tencentpretrain.checkpoint.huggingface.family import Family, Head, Rule, Values, attention, within
+from tencentpretrain.checkpoint.huggingface.families.bert import BIDIRECTIONAL, LAYER_SIZES
+from tencentpretrain.checkpoint.huggingface.family import Family, Head, Rule, Values, attention, require_equal, within
 from tencentpretrain.checkpoint.keys import DOWN, LAYER, POSITIONS, UP
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
+from tencentpretrain.tokenizers import Tokenizer
 
 _SIZES = LAYER_SIZES | {"layer_norm_eps": "layernorm_eps"}
 _PRE_NORM = {"layernorm": "standard", "layernorm_positioning": "pre"}
@@ -22,7 +23,9 @@ _CLIP_HEAD = [
 def _read_grid(theirs: Any) -> Values:
     size, patch = theirs.image_size, theirs.patch_size
     if not isinstance(patch, int) and len(set(patch)) > 1:
-        raise InputError("patches that are not square cannot be imported")
+        raise InputError("a patch_size that is not square cannot be imported")
+    if theirs.num_channels > 4:
+        raise InputError(f"num_channels {theirs.num_channels} cannot be imported, since an image has at most 4")
     height, width = (size, size) if isinstance(size, int) else size
     grid = {"image_height": height, "image_width": width, "patch_size": patch if isinstance(patch, int) else patch[0]}
     return grid | {"channels_num": theirs.num_channels, "max_seq_length": 1}  # That grows to the number of patches.
@@ -31,6 +34,19 @@ def _read_grid(theirs: Any) -> Values:
 def _write_grid(ours: ModelConfig) -> Values:
     size = ours.image_height if ours.image_height == ours.image_width else [ours.image_height, ours.image_width]
     return {"image_size": size, "patch_size": ours.patch_size, "num_channels": ours.channels_num}
+
+
+def _read_vit(theirs: Any) -> Values:
+    if "ViTForImageClassification" not in (theirs.architectures or ()):  # That class has no pooler.
+        require_equal(theirs, "pooler_output_size", "hidden_size")
+        if theirs.pooler_act != "tanh":
+            raise InputError(f"pooler_act {theirs.pooler_act!r} cannot be imported, only 'tanh'")
+    return _read_grid(theirs) | {"attention_head_size": getattr(theirs, "head_dim", None)}
+
+
+def _write_vit(ours: ModelConfig) -> Values:
+    head = {"head_dim": ours.attention_head_size} if ours.attention_head_size else {}
+    return _write_grid(ours) | head
 
 
 VIT = Family(
@@ -43,6 +59,8 @@ VIT = Family(
     settings=_SIZES | {"hidden_act": "hidden_act"},
     dropouts=("hidden_dropout_prob", "attention_probs_dropout_prob"),
     required={"qkv_bias": True},
+    harmless=("encoder_stride", "pooler_output_size", "pooler_act"),  # Of heads that the model may not have.
+    harmless_values=BIDIRECTIONAL,
     body=[
         Rule("^embeddings.cls_token", "embedding.patch.cls_emb"),
         Rule("^embeddings.patch_embeddings.projection", "embedding.patch.projection"),
@@ -59,8 +77,8 @@ VIT = Family(
         Rule("^layernorm", "encoder.layer_norm"),
     ],
     heads={"classifier": Head("ForImageClassification", [Rule("classifier", "output_layer_2")])},
-    read_more=_read_grid,
-    write_more=_write_grid,
+    read_more=_read_vit,
+    write_more=_write_vit,
     pooler="^pooler.dense",
 )
 
@@ -84,7 +102,7 @@ def _clip_tower(theirs: str, side: int, final_norm: str, *embeddings: Rule) -> l
 def _read_clip(theirs: Any) -> Values:
     def tower(config: Any) -> Values:
         own = {ours: getattr(config, name) for name, ours in _SIZES.items()}
-        activation = read_activation(config.hidden_act)
+        activation = read_activation(config.hidden_act, "hidden_act")
         return own | {"encoder": "transformer", "emb_size": config.hidden_size, "hidden_act": activation}
 
     text, grid = theirs.text_config, _read_grid(theirs.vision_config)
@@ -109,6 +127,18 @@ def _write_clip(ours: ModelConfig) -> Values:
     return towers | {"projection_dim": ours.feature_size}
 
 
+def _check_end_token(theirs: Any, ours: ModelConfig, tokenizer: Tokenizer) -> None:
+    """Their text tower pools at eos_token_id, or at the largest id if that is 2. Ours pools at the last token."""
+    stated = theirs.text_config.eos_token_id
+    pooled = len(tokenizer) - 1 if stated == 2 else stated
+    framed = tokenizer.frame([[]], ours.side(0).max_seq_length).ids
+    if framed[-1] != pooled or pooled in framed[:-1]:
+        raise InputError(
+            f"text_config.eos_token_id {stated} cannot be imported: transformers then pools at the first id {pooled}, "
+            f"but the tokenizer frames a text with {framed}"
+        )
+
+
 CLIP = Family(
     "clip",
     "CLIP",
@@ -118,6 +148,9 @@ CLIP = Family(
     | {"image_preprocess": ("center_crop", "normalize"), "image_resample": "bicubic"},
     settings={},
     dropouts=(),
+    harmless=("text_config.projection_dim", "vision_config.projection_dim"),  # Only a tower on its own reads these.
+    harmless_values={"text_config.is_causal": True, "vision_config.is_causal": False},
+    check_tokenizer=_check_end_token,
     body=[
         *_clip_tower("text_model.", 0, "final_layer_norm", Rule("embeddings.token_embedding", "word.embedding")),
         *_clip_tower(
