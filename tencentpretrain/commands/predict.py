@@ -1,11 +1,11 @@
 """Commands that read a text with a pre-trained model."""
 
 from tencentpretrain.commands.table import command
-from tencentpretrain.config import groups, tools
+from tencentpretrain.config import data, groups, tools
 from tencentpretrain.config.settings import Settings
 
 
-@command(tools.LinesConfig, *groups.RUN_MODEL, tools.FeaturesConfig)
+@command(tools.LinesConfig, *groups.RUN_MODEL, data.EmptyRowsConfig, tools.FeaturesConfig)
 def extract_features(settings: Settings) -> None:
     """Turn each line into a vector."""
     from tencentpretrain.tools import features

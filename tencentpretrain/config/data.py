@@ -1,8 +1,11 @@
 """Settings of tokenizers, corpora and the examples drawn from them."""
 
 from functools import partial
+from pathlib import Path
 
 from tencentpretrain.config.options import MAX_PROCESSES, MAX_SEED, REQUIRED, Config, option
+from tencentpretrain.errors import InputError
+from tencentpretrain.files.text import TextFile
 
 _NO_CODES = "only training beit and dalle, and generating with the latter, use an image tokenizer"
 _SPAN = {"span_masking": True}
@@ -47,13 +50,39 @@ class ImageTokenizerConfig(Config):
 class EncodingConfig(Config):
     """Reading text"""
 
-    encoding: str | None = option(None, "encoding of the files that are not Unicode, if detection is unsure")
+    encoding: str | None = option(None, "encoding of the files that are not Unicode, in place of detection")
+    lone_cr: str = option(
+        "auto",
+        "what a CR with no LF is; auto takes it for a line end only where all lines end so",
+        choices=("auto", "space", "line_end"),
+    )
+
+    def open(self, path: str | Path) -> TextFile:
+        """Open a text file as these settings ask."""
+        try:
+            "".encode(self.encoding or "utf-8")  # Unlike a lookup, this refuses codecs that are not for text.
+        except (LookupError, ValueError):
+            raise InputError(f"--encoding {self.encoding}: no such encoding") from None
+        return TextFile(path, self.encoding, self.lone_cr)
 
 
 class ReadingConfig(EncodingConfig):
     """Reading text"""
 
     skip_bad_rows: bool = option(False, "count and skip unreadable rows instead of stopping")
+    literal_quotes: str = option(
+        "auto", "whether a table's quotation marks are text, and enclose no cells", choices=("auto", "true", "false")
+    )
+
+
+class EmptyRowsConfig(Config):
+    """Reading text"""
+
+    empty_rows: str = option(
+        "auto",
+        "whether blank rows of --test_path get an output; auto keeps those within a table of one column",
+        choices=("auto", "keep", "skip"),
+    )
 
 
 class DataConfig(Config):

@@ -152,6 +152,7 @@ class PredictConfig(ModelRunConfig):
     load_model_path: str | None = option(None, "fine-tuned checkpoint (required)")
     test_path: str = option(REQUIRED, "table to predict")
     prediction_path: str = option(REQUIRED, "table to write, a row for each row of --test_path", writes="file")
+    plain_cells: bool = option(False, "write a table as the original does: no quotes, and no mark before a formula")
     batch_size: int = option(64, "examples per batch", minimum=1, maximum=10_000_000)
     seq_length: int = option(128, "most tokens in an example; checkpoints carry theirs", minimum=2)
 

@@ -10,7 +10,17 @@ from typing import NamedTuple
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
 from tencentpretrain.data.source import PlacedRecords, Records, RowSource
-from tencentpretrain.data.table import ListCell, is_table, json_records, normalize_name, read_table, record_rows
+from tencentpretrain.data.table import (
+    FilledColumns,
+    ListCell,
+    header_of,
+    is_table,
+    json_records,
+    normalize_name,
+    read_table,
+    record_rows,
+    refuse_json_document,
+)
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import parse_object
@@ -73,7 +83,7 @@ class Corpus:
     ) -> None:
         self._sources: Sequence[RowSource] = config.corpus_path if source is None else [source]
         self.name = " ".join(map(str, self._sources))
-        self._parts = [part for one in self._sources for part in self._open(one, reading.encoding)]
+        self._parts = [part for one in self._sources for part in self._open(one, reading)]
         self.files = [part for part in self._parts if isinstance(part, TextFile)]
         self.size = sum(file.path.stat().st_size for file in self.files)
         self.format, self.tally = format, tally
@@ -82,7 +92,7 @@ class Corpus:
         self.held_out_from: int | None = None
         """The first of the documents that the corpus itself sets aside for validation."""
         self._is_json = config.json_format_corpus or format.json_only
-        self._first_line_is_title, self._encoding = config.titles and format.has_titles, reading.encoding
+        self._first_line_is_title, self._reading = config.titles and format.has_titles, reading
         self._document = self._finished_bytes = 0
         self._current: TextFile | None = None
 
@@ -92,6 +102,13 @@ class Corpus:
         return self._finished_bytes + (self._current.bytes_read if self._current else 0)
 
     def __iter__(self) -> Iterator[Row]:
+        texts = FilledColumns(self.format.required)
+        for row in self._rows():
+            texts.note(row.cells)
+            yield row
+        texts.check(self.name)
+
+    def _rows(self) -> Iterator[Row]:
         unseen = set(self.format.expected)
         for part in self._parts:
             self._document += 1
@@ -102,31 +119,31 @@ class Corpus:
         if unseen:
             raise InputError(f"{self.name}: no record has the key {min(unseen)!r}; expected {self.format.description}")
 
-    def _open(self, source: RowSource, encoding: str | None) -> Sequence[TextFile | Records]:
+    def _open(self, source: RowSource, reading: ReadingConfig) -> Sequence[TextFile | Records]:
         if isinstance(source, Records):
             return [source]
         root = Path(source)
         if not root.is_dir():
-            return [TextFile(root, encoding)]
+            return [reading.open(root)]
         visible = (path for path in root.rglob("*") if not any(part[0] == "." for part in path.relative_to(root).parts))
         files = [path for path in visible if not path.is_dir()]
         if not files:
             raise InputError(f"{root}: the folder holds no files")
         # part-2 comes before part-10.
         files.sort(key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
-        return [TextFile(path, encoding) for path in files]
+        return [reading.open(path) for path in files]
 
     def _file_rows(self, file: TextFile) -> Iterator[Row]:
         self._current = file
-        has_table = self.format.has_titles and is_table(file, "text")
+        refuse_json_document(file)
         lines = file.lines(self.tally.bad_row)
         if first := next((line for line in lines if not _is_blank(line[1])), None):
             lines = chain([first], lines)
             if self._holds_json(file.path, first[1]):
                 filled = ((number, line.lstrip("\ufeff")) for number, line in lines if not _is_blank(line))
                 yield from self._record_rows(json_records(file.path, filled, self.tally))
-            elif has_table:
-                yield from self._table_rows(file.path)
+            elif self._holds_table(file):
+                yield from self._table_rows(file)
             else:
                 yield from self._plain_rows(file.path, lines)
         self._finished_bytes, self._current = self.bytes_read, None
@@ -144,6 +161,16 @@ class Corpus:
             return False
         return True
 
+    def _holds_table(self, file: TextFile) -> bool:
+        if self.format.columns != ("text",):  # Several columns are read as such anyway.
+            return False
+        if self.format.has_titles and is_table(file, "text"):
+            return True
+        names = header_of(file)
+        if names and "text" not in names:
+            logger.warning("%s: is a table with no column named text, so its rows are read whole, as text", file.path)
+        return "text" in names
+
     def _record_rows(self, records: PlacedRecords) -> Iterator[Row]:
         lists = ["text"] if self.format.has_documents else []
         for place, cells in record_rows(records, self.format.required, self.format.optional, self.tally, lists):
@@ -151,21 +178,24 @@ class Corpus:
             if _is_blank(cells.get("label", "none")):
                 self.tally.bad_row(f"{place}: the label is empty")
             elif all(map(_is_blank, cells.values())):
-                self.tally.read += 1
-                self.tally.dropped += 1
+                self.tally.drop()
             elif self.format.has_documents:
                 yield from self._document_rows(cells)
             else:
                 yield Row(cells, self._document)
 
-    def _table_rows(self, path: Path) -> Iterator[Row]:
-        for row in read_table(str(path), ["text"], ["id", "title"], self.tally, self._encoding):
+    def _table_rows(self, file: TextFile) -> Iterator[Row]:
+        optional, texts = ["id", "title"] if self.format.has_titles else [], FilledColumns(["text"])
+        for _, cells in read_table(file, ["text"], optional, self.tally, self._reading):
             self._document += 1
-            if _is_blank(row.cells["text"]):
-                self.tally.read += 1
-                self.tally.dropped += 1
+            texts.note(cells)
+            if _is_blank(cells["text"]):
+                self.tally.drop()
+            elif self.format.has_documents:
+                yield from self._document_rows(cells)
             else:
-                yield from self._document_rows(row.cells)
+                yield Row(cells, self._document)
+        texts.check(file.path)
 
     def _document_rows(self, cells: dict[str, str]) -> Iterator[Row]:
         if not _is_blank(cells.get("title", "")):

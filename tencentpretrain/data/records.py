@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
+from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.data.source import Records, RowSource
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import as_cell, parse_json
-from tencentpretrain.files.text import TextFile
 
 
 class Record(NamedTuple):
@@ -45,12 +45,12 @@ class Record(NamedTuple):
         return [item.text() for item in self.items()] if isinstance(self.value, list) else [self.text()]
 
 
-def read_records(source: RowSource, encoding: str | None, tally: Tally) -> Iterator[Record]:
+def read_records(source: RowSource, reading: ReadingConfig, tally: Tally) -> Iterator[Record]:
     """Yield the items of a list, the lines of JSON Lines, or the one object that the file is."""
     if isinstance(source, Records):
         yield from (Record(f"{place}: $", row) for place, row in source)
         return
-    file = TextFile(source, encoding)
+    file = reading.open(source)
     lines = (line for _, line in file.lines(lambda _: None) if line.strip())
     if (first := next(lines, None)) is None:
         raise InputError(f"{source}: is empty")

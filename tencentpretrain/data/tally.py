@@ -10,6 +10,7 @@ from tencentpretrain.errors import InputError
 logger = logging.getLogger(__name__)
 
 _NAMED_SKIPS = 10
+_TOLERATED_SHARE = 0.01
 _SUSPICIOUS_UNKNOWN_SHARE = 0.2
 
 
@@ -18,7 +19,10 @@ class Tally:
     """Counts rows and tokens, and decides whether a bad row ends the work."""
 
     skip_bad_rows: bool = False
+    empty_rows: str | None = None
+    """--empty_rows, where outputs must pair with the rows. Elsewhere a blank row is no row."""
     read: int = 0
+    changed: int = 0
     truncated: int = 0
     dropped: int = 0
     skipped: int = 0  # Those of the dropped rows that could not be read.
@@ -42,10 +46,14 @@ class Tally:
                 raise
             self.bad_row(f"{place}: {error}" if place else str(error))
 
-    def skip(self, message: str) -> None:
-        """Count a row that cannot be read, and name the first few in the log."""
+    def drop(self) -> None:
+        """Count a row that holds nothing to use."""
         self.read += 1
         self.dropped += 1
+
+    def skip(self, message: str) -> None:
+        """Count a row that cannot be read, and name the first few in the log."""
+        self.drop()
         self.skipped += 1
         if self.skipped <= _NAMED_SKIPS:
             logger.warning("%s; skipped%s", message, " (more are only counted)" if self.skipped == _NAMED_SKIPS else "")
@@ -62,11 +70,23 @@ class Tally:
             self.unknown_tokens += ids.count(unknown_id)
 
     def log(self, source: object) -> None:
-        """Log the counts, and warn if too many tokens are unknown."""
+        """Log the counts, and warn of losses."""
         if self.unused_keys:
             logger.info("%s: keys not used: %s", source, ", ".join(self.unused_keys))
         share = self.unknown_tokens / max(1, self.tokens)
         counts = f"{self.read} rows read, {self.read - self.dropped} kept, {self.truncated} truncated"
         logger.info("%s: %s, %d dropped; %.2f%% unknown tokens", source, counts, self.dropped, 100 * share)
-        if share > _SUSPICIOUS_UNKNOWN_SHARE:
+        self.warn_of_losses(source)
+
+    def warn_of_losses(self, source: object) -> None:
+        """Warn wherever more than 1% of the data was dropped, cut or changed."""
+        for count, total, fate in (
+            (self.dropped, self.read, "rows were dropped"),
+            (self.truncated, self.read, "rows were cut at seq_length"),
+            (self.changed, self.read, "rows had a broken character, read as U+FFFD"),
+            (self.unknown_tokens, self.tokens, "tokens are not in the vocabulary"),
+        ):
+            if count > _TOLERATED_SHARE * total:
+                logger.warning("%s: %d of %d %s (%.1f%%)", source, count, total, fate, 100 * count / max(1, total))
+        if self.unknown_tokens > _SUSPICIOUS_UNKNOWN_SHARE * self.tokens:
             logger.warning("%s: so many unknown tokens suggest the wrong vocabulary, tokenizer or encoding", source)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from tqdm import tqdm
 
+from tencentpretrain.config.data import EmptyRowsConfig
 from tencentpretrain.data.example import Drawn, Example, collate, draw, in_groups
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.loading.source import ModelSource
@@ -41,8 +42,9 @@ class Predictor:
         outputs = run_examples(self.task, self._model, examples, self._hardware.device, self._hardware.predicting)
         return with_outputs(items, outputs)
 
-    def rows_of(self, path: str, tally: Tally) -> Iterator[Result | None]:
+    def rows_of(self, path: str) -> Iterator[Result | None]:
         """Yield a result per row of the file, and None for a row that was skipped."""
+        tally = Tally(self.task.reading.skip_bad_rows, self.task.group(EmptyRowsConfig).empty_rows)
         items = tqdm(self.task.items(self.task.rows(path, tally), tally), unit="row", disable=None, leave=False)
         numbered, ahead = tee((tally.read, item) for item in items)
         written = 0

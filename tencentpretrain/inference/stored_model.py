@@ -9,7 +9,6 @@ from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import LoadConfig
 from tencentpretrain.data.example import Example, collate, in_groups
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.text import TextFile
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.tokenizer import choose_tokenizer
@@ -65,7 +64,7 @@ class StoredModel:
 
 def read_lines(path: str, settings: Settings) -> list[tuple[str, str]]:
     """Return each line that is not blank, after its place for messages, such as `texts.txt:3`."""
-    file = TextFile(path, settings.build(EncodingConfig).encoding)
+    file = settings.build(EncodingConfig).open(path)
     lines = [(f"{path}:{number}", line) for number, line in file.lines() if line.strip()]
     if not lines:
         raise InputError(f"{path}: holds no text")

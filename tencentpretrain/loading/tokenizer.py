@@ -5,7 +5,7 @@ from typing import Any
 
 from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
 from tencentpretrain.config import TokenizerConfig
-from tencentpretrain.config.data import ImageTokenizerConfig
+from tencentpretrain.config.data import EncodingConfig, ImageTokenizerConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
@@ -36,10 +36,10 @@ def choose_tokenizer(
     key = f"{prefix}tokenizer"
     candidates = [restore_tokenizer(about[key], source) for source, about in stored if key in about]
     if flags or not candidates:
-        encoding = settings["encoding"] if settings.is_typed("encoding") else None
+        reading = settings.build(EncodingConfig)
         assumed = {"tokenizer": kind} if not candidates and kind != "bert" else {}
         first = candidates[0] if candidates else None
-        candidates.append(tokenizer_from_flags(assumed | flags, first, prefix, encoding))
+        candidates.append(tokenizer_from_flags(assumed | flags, first, prefix, reading))
     chosen = candidates[0]
     for other in candidates[1:]:
         if not _agree(chosen, other):

@@ -31,7 +31,7 @@ def evaluate_retriever(settings: Settings) -> None:
     """Print the top-k accuracies as a table, and then as one line of JSON."""
     config, reading = settings.build(QuestionsConfig), settings.build(ReadingConfig)
     tally = Tally(reading.skip_bad_rows)
-    questions = read_questions(config.questions_path, reading.encoding, tally)
+    questions = read_questions(config.questions_path, reading, tally)
     searcher, texts = Searcher(settings), [question.text for question in questions]
     index, model = searcher.index, searcher.towers.stored.model
     cutoffs = sorted({*_ALWAYS_REPORTED, config.top_k, *model.config.retriever_report_topk_accuracies})

@@ -28,7 +28,7 @@ def build_index(settings: Settings) -> None:
     towers = Towers(settings)
     with write_atomically(path) as file, IndexWriter(path.parent) as writer:
         # The whole table is read first, so that a bad row stops the command before the long work.
-        for passage in _passages(config.evidence_path, reading.encoding, tally):
+        for passage in _passages(config.evidence_path, reading, tally):
             writer.add_passage(passage)
         if not len(writer):
             raise InputError(f"{config.evidence_path}: has no passage")
@@ -46,9 +46,9 @@ def build_index(settings: Settings) -> None:
     logger.info("Wrote %s: %d passages", path, len(writer))
 
 
-def _passages(path: str, encoding: str | None, tally: Tally) -> Iterator[Passage]:
+def _passages(path: str, reading: ReadingConfig, tally: Tally) -> Iterator[Passage]:
     seen: set[str] = set()
-    for place, cells in read_table(path, ["text"], ["id", "title"], tally, encoding, ["text"]):
+    for place, cells in read_table(path, ["text"], ["id", "title"], tally, reading, ["text"]):
         passage_id = cells.get("id", str(tally.read + 1))
         passage = Passage(passage_id.strip(), cells.get("title", "").strip(), cells["text"].strip())
         if not (passage.text or passage.title):

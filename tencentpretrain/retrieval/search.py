@@ -59,7 +59,7 @@ def search(settings: Settings) -> None:
     """Write the best passages for each query as JSON Lines, in which any passage stays text."""
     config, reading = settings.build(QueryConfig), settings.build(ReadingConfig)
     tally = Tally(reading.skip_bad_rows)
-    queries = _queries(config, reading.encoding, tally)
+    queries = _queries(config, reading, tally)
     lines = _result_lines(Searcher(settings), queries, tally)
     if config.output_path:
         with write_atomically(config.output_path) as file:
@@ -76,13 +76,13 @@ def _result_lines(searcher: Searcher, queries: list[str], tally: Tally) -> Itera
             yield json.dumps(result, ensure_ascii=False) + "\n"
 
 
-def _queries(config: QueryConfig, encoding: str | None, tally: Tally) -> list[str]:
+def _queries(config: QueryConfig, reading: ReadingConfig, tally: Tally) -> list[str]:
     if (config.query is None) == (config.queries_path is None):
         raise InputError("give either --query or --queries_path")
     if config.queries_path is None:
         queries = [as_cell(config.query) or ""]
     else:
-        rows = read_table(config.queries_path, ["question"], [], tally, encoding, headless=True, implied=["answers"])
+        rows = read_table(config.queries_path, ["question"], [], tally, reading, headless=True, implied=["answers"])
         queries = [row.cells["question"] for row in rows]
     if not any(query.strip() for query in queries):
         raise InputError(f"{config.queries_path or '--query'}: is empty")

@@ -5,7 +5,6 @@ rows of a file -> `encode` -> an Item of examples -> `run` -> an output per exam
 
 import functools
 import logging
-import re
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +16,7 @@ from tencentpretrain.batch import Batch, Metrics, Terms
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.data import ReadingConfig
-from tencentpretrain.config.run import FinetuneConfig
+from tencentpretrain.config.run import FinetuneConfig, PredictConfig
 from tencentpretrain.config.settings import Kind
 from tencentpretrain.config.tasks import ScoresConfig
 from tencentpretrain.config.tools import LoadConfig
@@ -25,9 +24,10 @@ from tencentpretrain.data.example import Drawn, Example, Text, join
 from tencentpretrain.data.media.listing import media_rows
 from tencentpretrain.data.sentences import SentenceReader
 from tencentpretrain.data.source import RowSource
-from tencentpretrain.data.table import TableRow, read_table
+from tencentpretrain.data.table import FilledColumns, TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import Diverged, InputError, import_extra
+from tencentpretrain.files.cells import plain_line, table_line
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.tokenizer import choose_tokenizer, no_text_tokenizer
@@ -143,6 +143,10 @@ class Task(ABC):
         tally = tally or Tally(self.reading.skip_bad_rows)
         if not (rows := list(self.labelled_rows(path, split, tally))):
             raise InputError(f"{path}: has no usable row")
+        texts = FilledColumns(self.inputs + self.optional_inputs)
+        for row in rows:
+            texts.note(row.cells)
+        texts.check(path)
         return Table(str(path), rows, tally)
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
@@ -162,8 +166,8 @@ class Task(ABC):
         columns = self.columns or dict.fromkeys(self.inputs, True) | dict.fromkeys(self.optional_inputs, False)
         required, optional = ([name for name in columns if columns[name] == always] for always in (True, False))
         if "path" in required:
-            return media_rows(path, [*labels, *required], optional, tally, self.reading.encoding)
-        return read_table(path, [*labels, *required], optional, tally, self.reading.encoding, self.list_columns)
+            return media_rows(path, [*labels, *required], optional, tally, self.reading)
+        return read_table(path, [*labels, *required], optional, tally, self.reading, self.list_columns)
 
     def items(self, rows: Iterable[TableRow], tally: Tally) -> Iterator[Item]:
         """Encode the rows. `tally` counts them, and decides whether a bad one is skipped or ends the run."""
@@ -268,10 +272,11 @@ class Task(ABC):
 
     def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
         """Write the prediction file. A skipped row is None and gets empty cells, so that the rows stay aligned."""
+        line = plain_line if self.group(PredictConfig).plain_cells else table_line
         if header := self.header():
-            file.write(_table_line(header))
+            file.write(line(header))
         for result in results:
-            file.write(_table_line(self.cells(result) if result else [""] * len(header)))
+            file.write(line(self.cells(result) if result else [""] * len(header)))
 
     # For subclasses.
 
@@ -310,8 +315,3 @@ class Task(ABC):
     def _columns_of(self, table: Table) -> dict[str, bool]:
         counts = Counter(name for row in table.rows for name in row.cells if name in self.inputs + self.optional_inputs)
         return {name: count == len(table.rows) for name, count in counts.items()}
-
-
-def _table_line(cells: list[str]) -> bytes:
-    # A label from a quoted cell or from JSON may hold what would break the table.
-    return ("\t".join(re.sub(r"[\t\r\n]", " ", cell) for cell in cells) + "\n").encode()

@@ -57,7 +57,7 @@ class C3Task(ChoiceTask):
         return self.rows(path, tally, ["answer"])
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        for number, record in enumerate(read_records(path, self.reading.encoding, tally)):
+        for number, record in enumerate(read_records(path, self.reading, tally)):
             with tally.guard():
                 if len(parts := record.items()) < 2:
                     raise InputError(f"{record.place}: expected a list of the passage's lines and its questions")
@@ -119,7 +119,7 @@ class ChidTask(ChoiceTask):
                 yield TableRow(place, cells | {"answers": [answers[blank] for blank in blanks]})
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        for record in read_records(path, self.reading.encoding, tally):
+        for record in read_records(path, self.reading, tally):
             with tally.guard():
                 yield TableRow(record.place, {name: record.key(name).texts() for name in self.inputs})
 

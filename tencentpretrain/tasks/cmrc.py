@@ -63,7 +63,7 @@ class CmrcTask(Task):
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         seen: set[str] = set()
-        for record in read_records(path, self.reading.encoding, tally):
+        for record in read_records(path, self.reading, tally):
             for one in squad_questions(record, tally):
                 if (name := one.id or str(len(seen))) in seen and not labels:
                     tally.bad_row(f"{one.place}: the id {name!r} is used twice")

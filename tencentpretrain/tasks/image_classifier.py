@@ -91,7 +91,7 @@ class ZeroShotTask(ClassifierTask):
         self._image_side = self.config.side(1)
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        return media_rows(path, ["path"], ["label"], tally, self.reading.encoding)
+        return media_rows(path, ["path"], ["label"], tally, self.reading)
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         gold = None

@@ -22,7 +22,6 @@ from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tags import as_iobes, is_conll, is_strict_bio, read_conll, repair_bio, words_of
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.text import TextFile
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 
 logger = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class NerTask(Task):
     tags: list[str]
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        if isinstance(path, str) and is_conll(file := TextFile(path, self.reading.encoding)):
+        if isinstance(path, str) and is_conll(file := self.reading.open(path)):
             logger.info("%s: has no column text_a, so it is read as CoNLL columns", path)
             return read_conll(file, tally, None if labels else self.tags)
         return super().rows(path, tally, labels)
@@ -93,10 +92,11 @@ class NerTask(Task):
         gold = self._gold(cells["label"], len(words)) if "label" in cells else [0] * len(words)
         opening, closing = ([], []) if self.is_original else (self.tokenizer.opening, [self.tokenizer.special("sep")])
         room = max(1, self.seq_length - len(opening + closing))
-        pieces = [self.tokenize(f" {word}", tally)[:room] or [self.tokenizer.special("unk")] for word in words]
+        whole = [self.tokenize(f" {word}", tally) for word in words]
+        pieces = [ids[:room] or [self.tokenizer.special("unk")] for ids in whole]
         windows = list(_windows(list(map(len, pieces)), room))
+        tally.truncated += any(len(ids) > room for ids in whole) or (self.is_original and len(windows) > 1)
         if self.is_original:
-            tally.truncated += len(windows) > 1
             del windows[1:]
         examples = []
         for window in windows:

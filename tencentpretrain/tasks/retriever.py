@@ -58,7 +58,7 @@ class RetrieverTask(Task):
         pooled: set[Passage] = set()
         # A question may come in several rows. They share one set, which is whole by the time that they are encoded.
         right_keys = defaultdict[int, set[int]](set)
-        for record in read_records(path, self.reading.encoding, tally):
+        for record in read_records(path, self.reading, tally):
             is_squad = record.has("data") or record.has("context")
             for place, cells in _squad_rows(record, tally) if is_squad else _dpr_rows(record, tally):
                 if split != "train":  # Every question is ranked against one pool, which needs each passage once.

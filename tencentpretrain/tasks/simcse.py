@@ -52,7 +52,7 @@ class SimcseTask(Task):
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         if split != "train":
             return super().labelled_rows(path, split, tally)
-        return read_table(path, ["text_a"], ["text_b"], tally, self.reading.encoding)
+        return read_table(path, ["text_a"], ["text_b"], tally, self.reading)
 
     def learn(self, tables: dict[str, Table]) -> None:
         if any("text_b" in row.cells for row in tables["train"].rows):

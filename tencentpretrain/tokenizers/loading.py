@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tencentpretrain.config import TokenizerConfig
+from tencentpretrain.config.data import EncodingConfig
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.files.json_text import read_object
@@ -45,7 +46,7 @@ _FILES = {"vocabulary": None, "sentencepiece": None, "huggingface": None}
 def load_tokenizer(config: TokenizerConfig) -> Tokenizer:
     """Build the tokenizer that the config describes, from the files that it names."""
     flags = {name: value for name, value in config.to_dict().items() if value is not None}
-    return tokenizer_from_flags(flags, base=None, prefix="", encoding=None)
+    return tokenizer_from_flags(flags, base=None, prefix="", reading=None)
 
 
 def restore_tokenizer(stored: Mapping[str, Any], source: object) -> Tokenizer:
@@ -58,12 +59,13 @@ def restore_tokenizer(stored: Mapping[str, Any], source: object) -> Tokenizer:
 
 
 def tokenizer_from_flags(
-    flags: Mapping[str, str], base: Tokenizer | None, prefix: str, encoding: str | None
+    flags: Mapping[str, str], base: Tokenizer | None, prefix: str, reading: EncodingConfig | None
 ) -> Tokenizer:
     """Build the tokenizer that the flags describe, and take what they leave open from `base`."""
     spec = base.spec if base else TokenizerSpec("bert")
     path = flags.get("spm_model_path") or flags.get("vocab_path")
     changes: dict[str, Any] = {"kind": flags.get("tokenizer", spec.kind)}
+    encoding = reading.encoding if reading else None
     if path and "spm_model_path" not in flags and is_tokenizer_json(path, encoding):
         return _with_map(read_tokenizer_json(path, encoding), flags, path)
     if path and (is_huggingface(path) or flags.get("tokenizer") == "hfpretrained"):
@@ -73,12 +75,12 @@ def tokenizer_from_flags(
     if "do_lower_case" in flags:
         changes["lower_case"] = flags["do_lower_case"] == "true"
     if "merges_path" in flags and changes["kind"] == "bpe":
-        changes["merges"] = _read_merges(flags["merges_path"], encoding)
+        changes["merges"] = _read_merges(flags["merges_path"], reading)
     if path and "spm_model_path" in flags:
         model = check_file(check_exists(path)).read_bytes()
         changes |= _FILES | {"sentencepiece": base64.b64encode(model).decode()}
     elif path:
-        changes |= _FILES | {"vocabulary": read_vocabulary(path, encoding)}
+        changes |= _FILES | {"vocabulary": read_vocabulary(path, reading)}
     elif base is None:
         raise InputError(
             f"no vocabulary: give --{prefix}vocab_path (a file or hf:NAME) or --{prefix}spm_model_path; "
@@ -94,9 +96,9 @@ def _with_map(spec: TokenizerSpec, flags: Mapping[str, str], source: str) -> Tok
     return str2tokenizer[spec.kind](spec, source)
 
 
-def _read_merges(path: str, encoding: str | None) -> list[str]:
+def _read_merges(path: str, reading: EncodingConfig | None) -> list[str]:
     merges = []
-    for number, line in enumerate(read_lines(path, encoding)[1:], 2):  # The first line names a version.
+    for number, line in enumerate(read_lines(path, reading)[1:], 2):  # The first line names a version.
         if len(pair := line.split()) == 2:
             merges.append(" ".join(pair))
         elif pair:

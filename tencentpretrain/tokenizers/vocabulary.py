@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
+from tencentpretrain.config.data import EncodingConfig
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.text import TextFile
 
 logger = logging.getLogger(__name__)
 
@@ -19,9 +19,9 @@ def check_exists(path: str) -> str:
     return path
 
 
-def read_vocabulary(path: str, encoding: str | None = None) -> list[str]:
+def read_vocabulary(path: str, reading: EncodingConfig | None = None) -> list[str]:
     """Return the tokens of a vocabulary file by id, numbered as the original numbers them."""
-    lines = read_lines(path, encoding)
+    lines = read_lines(path, reading)
     if not lines:
         raise InputError(f"{path}: the vocabulary is empty")
     if lines[0].startswith('{"') or (lines[0] == "{" and lines[-1] == "}"):
@@ -46,9 +46,9 @@ def read_vocabulary(path: str, encoding: str | None = None) -> list[str]:
     return tokens[:size]
 
 
-def read_lines(path: str, encoding: str | None = None) -> list[str]:
+def read_lines(path: str, reading: EncodingConfig | None = None) -> list[str]:
     """Return the lines of a vocabulary or merges file, without the empty ones at its end."""
-    lines = [line for _, line in TextFile(check_exists(path), encoding).lines()]
+    lines = [line for _, line in (reading or EncodingConfig()).open(check_exists(path)).lines()]
     while lines and not lines[-1]:
         lines.pop()
     return lines

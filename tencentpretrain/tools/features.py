@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tencentpretrain.checkpoint.torch_file import write_torch_file
+from tencentpretrain.config.data import EmptyRowsConfig, EncodingConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import CandidatesConfig, ClozeConfig, FeaturesConfig, LinesConfig, NeighboursConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
@@ -26,7 +27,7 @@ def extract_features(settings: Settings) -> None:
     stored, files, tally = StoredModel(settings), settings.build(LinesConfig), Tally()
     load_embedder(stored)
     config = settings.build(FeaturesConfig)  # Only now, since a sentence model says whether to normalise.
-    features = embed(stored, (line for _, line in read_lines(files.test_path, settings)), tally)
+    features = embed(stored, _texts_to_embed(files.test_path, settings), tally)
     if config.whitening_size:
         features = _whiten(features, config.whitening_size)
     if config.whitening_size or config.normalize:
@@ -75,7 +76,9 @@ def topn_words_dep(settings: Settings) -> None:
         logger.info("%d of %d candidates are in the vocabulary", len(candidates), len(words))
         if not candidates:
             raise InputError(f"{path}: none of its words is in the model's vocabulary")
-    questions = [_word_in_context(stored, place, line) for place, line in read_lines(config.test_path, settings)]
+    tally = Tally()
+    questions = [_word_in_context(stored, *line, tally) for line in read_lines(config.test_path, settings)]
+    tally.warn_of_losses(config.test_path)
     for word, ids, position in questions:
         others = [number for number in candidates if number != ids[position]]
         batches = stored.batches(_substituted(ids, position, number) for number in (ids[position], *others))
@@ -83,10 +86,26 @@ def topn_words_dep(settings: Settings) -> None:
         print_neighbours(word, states[0], states[1:], [tokenizer.tokens[number] for number in others], config.topn)
 
 
-def _word_in_context(stored: StoredModel, place: str, line: str) -> tuple[str, list[int], int]:
+def _texts_to_embed(path: str, settings: Settings) -> list[str]:
+    """Vectors pair with lines by their order alone, so it matters whether a blank line gets one."""
+    lines = [line for _, line in settings.build(EncodingConfig).open(path).lines()]
+    texts, empty_rows = [line for line in lines if line.strip()], settings.build(EmptyRowsConfig).empty_rows
+    if not texts:
+        raise InputError(f"{path}: holds no text")
+    if empty_rows == "auto" and len(texts) < len(lines):
+        logger.warning(
+            "%s: %d blank lines get no vector; --empty_rows keep gives them one", path, len(lines) - len(texts)
+        )
+    return lines if empty_rows == "keep" else texts
+
+
+def _word_in_context(stored: StoredModel, place: str, line: str, tally: Tally) -> tuple[str, list[int], int]:
     """Return the line's word, the ids of its sentence, and the word's position among them."""
     word, _, sentence = line.strip().partition("\t")
-    ids = stored.tokenizer.encode(sentence)[: stored.config.seq_length]
+    ids = stored.tokenizer.encode(sentence)
+    tally.read += 1
+    tally.truncated += len(ids) > stored.config.seq_length
+    ids = ids[: stored.config.seq_length]
     for number in (stored.tokenizer.find_word(word), stored.tokenizer.ids.get(word)):
         if number is not None and number in ids:
             return word, ids, ids.index(number)

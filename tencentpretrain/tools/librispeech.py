@@ -8,6 +8,7 @@ from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import LibriSpeechConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.files.cells import table_line
 from tencentpretrain.files.text import TextFile
 
 logger = logging.getLogger(__name__)
@@ -30,5 +31,5 @@ def prepare_librispeech_data(settings: Settings) -> None:
                 raise InputError(f"{str(path)!r}: a table cannot hold this name")
             if config.add_column and path.stem not in transcripts:
                 raise InputError(f"{path}: no .trans.txt has a line for {path.stem}")
-            table.write((f"{transcripts[path.stem]}\t{path}\n" if config.add_column else f"{path}\n").encode())
+            table.write(table_line([transcripts[path.stem], str(path)] if config.add_column else [str(path)]))
     logger.info("Wrote %s: %d recordings", config.output_file, len(chosen))

@@ -2,10 +2,8 @@
 
 import logging
 
-from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.config.run import PredictConfig
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.data.tally import Tally
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.inference.predictor import Predictor
 from tencentpretrain.loading.source import ModelSource
@@ -17,8 +15,8 @@ logger = logging.getLogger(__name__)
 def predict(task_name: str, settings: Settings) -> None:
     """Run a fine-tuned model over --test_path, and write its predictions in the task's format."""
     source = ModelSource.trained(settings, "load_model_path")
-    config, tally = settings.build(PredictConfig), Tally(settings.build(ReadingConfig).skip_bad_rows)
+    config = settings.build(PredictConfig)
     predictor = Predictor(str2task[task_name], source)
     with write_atomically(config.prediction_path) as file:
-        predictor.task.write(file, predictor.rows_of(config.test_path, tally))
+        predictor.task.write(file, predictor.rows_of(config.test_path))
     logger.info("Wrote %s", config.prediction_path)

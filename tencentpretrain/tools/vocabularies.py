@@ -54,6 +54,7 @@ def build_vocabulary(settings: Settings) -> None:
         content, size = "".join(f"{token}\n" for token in tokens).encode(), len(tokens)
     with write_atomically(config.output_path) as file:
         file.write(content)
+    tally.warn_of_losses(corpus.name)
     logger.info("Wrote %s: %d tokens, from %d lines (%d skipped)", config.output_path, size, tally.read, tally.skipped)
 
 

@@ -116,7 +116,7 @@ def predict_with_folds(settings: Settings) -> None:
             own.mark_needless(["output_logits", "output_prob"], "there is no --prediction_path")
         predictor = Predictor(ClassifierTask, ModelSource.trained(own, "load_model_path"))
         folds_num = own.build(PredictFoldsConfig).folds_num  # Each fold's checkpoint says how many there are.
-        rows = predictor.rows_of(config.test_path, Tally(predictor.task.reading.skip_bad_rows))
+        rows = predictor.rows_of(config.test_path)
         folds.append([Result(one.item._replace(examples=()), one.outputs) if one else None for one in rows])
     skipped = torch.full((predictor.task.config.require("labels_num"),), torch.nan)
     means = [

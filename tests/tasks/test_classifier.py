@@ -29,7 +29,7 @@ def space(space):
 
 
 def column(space, name, index=0):
-    return [line.split("\t")[index] for line in (space.folder / name).read_text().splitlines()]
+    return [row[index] for row in csv.reader((space.folder / name).read_text().splitlines(), delimiter="\t")]
 
 
 def as_csv(rows, **dialect):

@@ -5,6 +5,7 @@ import gzip
 import json
 import lzma
 import pickle
+import re
 import struct
 
 import pytest
@@ -88,20 +89,24 @@ def test_a_vocabulary_saved_another_way(space, name):
         ("cp1252", "Le garçon a dit: “c’est déjà l’été”.\nIl coûte 5 € à la fenêtre.\n"),
     ],
 )
-def test_older_encodings_are_detected_and_logged(space, encoding, text):
+def test_older_encodings_are_detected_and_named(space, encoding, text):
     space.write("vocab.txt", "\n".join(VOCABULARY[:5] + sorted(set(text) - set(" \n"))))
     flags = "--data_processor lm --tokenizer char"
     clean = dataset_bytes(space, text, flags)
     assert dataset_bytes(space, text.encode(encoding), flags) == clean
-    assert "reading as" in space.run(f"{PREPROCESS} --corpus_path corpus.txt {flags}").log
+    log = space.run(f"{PREPROCESS} --corpus_path corpus.txt {flags}").log
+    assert re.search(f"WARNING.*reading as {encoding.replace('big5', 'cp950')}.*--encoding", log)
 
 
-def test_an_unclear_encoding_stops_until_it_is_named(space):
+def test_another_encoding_is_warned_of_until_it_is_named(space):
     text, flags = "Сегодня хорошая погода, и мы идём гулять в парк.\n", "--data_processor lm --tokenizer char"
     space.write("vocab.txt", "\n".join(VOCABULARY[:5] + sorted(set(text) - set(" \n"))))
     clean = dataset_bytes(space, text, flags)
     assert dataset_bytes(space, text.encode("cp1251"), f"{flags} --encoding cp1251") == clean
-    assert "--encoding" in space.error(f"{PREPROCESS} --corpus_path corpus.txt {flags}")
+    command = f"{PREPROCESS} --corpus_path corpus.txt {flags}"
+    assert re.search("WARNING.*reading as cp1252.*--encoding", space.run(command).log)
+    assert "--encoding" not in space.run(f"{command} --encoding cp1251").log
+    assert "no such encoding" in space.error(f"{command} --encoding hex")
 
 
 @needs_shared
@@ -149,7 +154,7 @@ def test_the_summary_accounts_for_every_row(space):
         ('{"text": "red"}\n' + "[" * 100_000, "--data_processor lm", ["corpus.txt:2", "nested"]),
         ('{"text": "red\n{"text": "cat"}\n', "--data_processor lm", ["corpus.txt:1", "JSON"]),
         ('{"text": ' + "[" * 100_000, "--data_processor lm", ["corpus.txt:1", "nested"]),
-        ("红色\n".encode() * 9 + b"\xff\n", "--data_processor lm", ["corpus.txt:10", "utf-8"]),
+        ("红色\n".encode() * 9 + b"\xff\n", "--data_processor lm --encoding utf-8", ["corpus.txt:10", "utf-8"]),
         (gzip.compress(documents().encode())[:-30], "", ["corpus.txt", "cannot be read"]),
         (bytes(range(256)) + bytes(300), "", ["corpus.txt", "not a text file"]),
         (documents(), "--vocab_path models/google_zh_vocab.txt", ["own copy", "hf:NAME", "build_vocab.py"]),

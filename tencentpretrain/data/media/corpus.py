@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tencentpretrain.config.data import FolderConfig
+from tencentpretrain.config.data import FolderConfig, ReadingConfig
 from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.data.media.listing import folder_rows, media_rows, split_folders
 from tencentpretrain.data.source import Records, RowSource
@@ -21,11 +21,11 @@ class MediaCorpus(Corpus):
     folders = FolderConfig()
     """How much of a folder is used."""
 
-    def __iter__(self) -> Iterator[Row]:
+    def _rows(self) -> Iterator[Row]:
         held_out = []
         for source in self._sources:
             if isinstance(source, Records) or not Path(source).is_dir():
-                yield from self._numbered(media_rows(source, self.format.columns, (), self.tally, self._encoding))
+                yield from self._numbered(media_rows(source, self.format.columns, (), self.tally, self._reading))
                 continue
             splits = split_folders(Path(source))
             rows = folder_rows(splits["train"], self.format.columns, self.folders)
@@ -41,8 +41,8 @@ class MediaCorpus(Corpus):
             self.held_out_from = self._document + 1
             yield from self._numbered(held_out)
 
-    def _open(self, source: RowSource, encoding: str | None) -> Sequence[TextFile | Records]:
-        return [] if isinstance(source, str) and Path(source).is_dir() else super()._open(source, encoding)
+    def _open(self, source: RowSource, reading: ReadingConfig) -> Sequence[TextFile | Records]:
+        return [] if isinstance(source, str) and Path(source).is_dir() else super()._open(source, reading)
 
     def _numbered(self, rows: Iterable[TableRow]) -> Iterator[Row]:
         for place, cells in rows:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from tencentpretrain.config.data import FolderConfig
+from tencentpretrain.config.data import FolderConfig, ReadingConfig
 from tencentpretrain.data.example import Item
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow, read_table
@@ -20,7 +20,7 @@ _HELD_OUT_FOLDERS = ("val", "valid", "validation")
 
 
 def media_rows(
-    source: RowSource, required: Sequence[str], optional: Sequence[str], tally: Tally, encoding: str | None
+    source: RowSource, required: Sequence[str], optional: Sequence[str], tally: Tally, reading: ReadingConfig
 ) -> Iterator[TableRow]:
     """Yield the rows of a table, each `path` as it can be opened, or of a folder with a subfolder per label."""
     if isinstance(source, str) and Path(source).is_dir():
@@ -33,7 +33,7 @@ def media_rows(
     folders = [Path(), Path(source).parent] if isinstance(source, str) else [Path()]
     # Without a header, the path comes last; prediction may be given the table that training had.
     leading = optional[:1] or ["other"]
-    for place, cells in read_table(source, required, optional, tally, encoding, headless=True, leading=leading):
+    for place, cells in read_table(source, required, optional, tally, reading, headless=True, leading=leading):
         yield TableRow(place, cells | {"path": locate(cells["path"].strip(), folders)})
 
 
