@@ -45,6 +45,8 @@ class State:
     weights: Mapping[str, Any]
     engine: Mapping[str, Any]
     window: Mapping[str, Any]
+    order: Mapping[str, Any] = field(default_factory=dict)
+    """A mixture's weights, and where each dataset stood when they began."""
 
 
 def write_state(state: State) -> None:

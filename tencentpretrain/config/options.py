@@ -61,6 +61,8 @@ class Option:
     refused: str | None = None
     """Why only the default is accepted."""
     is_positional: bool = False
+    has_weights: bool = False
+    """Numbers may stand between its strings, and are kept as text."""
     on_resume: Literal["inherit", "forget"] = "inherit"
     """A resumed run forgets the settings that only say what to do now."""
     counts_steps: bool = False
@@ -88,7 +90,8 @@ class Option:
         """Return `value` in its canonical type, or raise. An optional path that is empty counts as left out."""
         if self.is_path and self.is_nullable and self.name not in _NEVER_EMPTY and isinstance(value, str):
             value = value or None
-        if value is None and self.is_nullable:
+        is_blank = self.is_list and value in ("", [""])  # As from a job script's unset variable.
+        if self.is_nullable and (value is None or is_blank):
             return None
         if self.is_list:
             value = tuple(map(self._check_one, value if isinstance(value, list | tuple) else [value]))
@@ -155,6 +158,8 @@ class Option:
             return float(value)
         if self.type is int and isinstance(value, float) and value.is_integer():
             return int(value)
+        if self.has_weights and type(value) in (int, float) and abs(value) <= MAX_NUMBER:
+            return str(value)
         if self.choices == ("true", "false") and isinstance(value, bool):
             return str(value).lower()
         return os.fspath(value) if isinstance(value, os.PathLike) else value

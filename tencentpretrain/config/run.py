@@ -99,14 +99,20 @@ class RunConfig(ModelRunConfig):
 class PretrainConfig(RunConfig):
     """Pre-training"""
 
-    dataset_path: str = option(
-        "dataset.pt", "dataset from preprocess.py, Megatron's .bin and .idx, or a folder of images", also=("data_path",)
+    dataset_path: tuple[str, ...] = option(
+        ("dataset.pt",),
+        "datasets from preprocess.py, Megatron's .bin and .idx, or folders of images",
+        also=("data_path",),
+        has_weights=True,
+    )
+    dataset_weights: tuple[float, ...] | None = option(
+        None, "each dataset's share of the examples; without them the datasets are shards of one corpus", minimum=0
     )
     titles_data_path: str | None = option(
         None, "Megatron's titles for ict, if not the _title_ twin of its _text_ files"
     )
     split: str | None = option(None, "shares of the documents for training, validation and test, such as 98,2,0")
-    valid_dataset_path: str | None = option(None, "a separate dataset for validation")
+    valid_dataset_path: tuple[str, ...] | None = option(None, "separate datasets for validation")
     total_steps: int = option(100000, "batches to train on, per process", minimum=1, counts_steps=True)
     batch_tokens: int | None = option(
         None, "fill each batch with up to this many tokens, in place of --batch_size", minimum=2, maximum=1_000_000_000

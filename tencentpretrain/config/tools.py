@@ -50,7 +50,7 @@ class TargetSideConfig(TargetTokenizerConfig):
 class EvaluateConfig(Config):
     """What to score (one of these)"""
 
-    dataset_path: str | None = option(None, "dataset from preprocess.py")
+    dataset_path: tuple[str, ...] | None = option(None, "datasets from preprocess.py, or Megatron's files")
     corpus_path: tuple[str, ...] = option((), "text, in the format of the model's objective")
     test_path: tuple[str, ...] = option((), "the same as --corpus_path")
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -24,6 +24,9 @@ class DataLoader(ABC):
 
     reads_media: bool = False
     """Whether examples are slow enough to make that workers should make them ahead."""
+
+    sources: Mapping[str, "DataLoader"] = {}
+    """The parts of a mixture by name, which are scored one by one."""
 
     def __init__(self, seq_length: int) -> None:
         self.seq_length = seq_length

@@ -4,7 +4,7 @@ So resuming needs no replay, and no list of indices is ever held, whatever the s
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -44,12 +44,20 @@ class Order:
             epoch, batch = divmod(update, self.updates_per_epoch)
             start = epoch * self.examples_num + batch * self.global_batch
             stop = min(start + self.global_batch, (epoch + 1) * self.examples_num)
+        return self.between(start, stop)
+
+    def between(self, start: int, stop: int) -> list[Draw]:
+        """Return the examples at these positions of the run."""
         epochs, places = np.divmod(np.arange(start, stop), self.examples_num)
         return [
             Draw(epoch, example)
             for epoch in np.unique(epochs).tolist()
             for example in permute(places[epochs == epoch], self.examples_num, (self.seed, epoch)).tolist()
         ]
+
+    def state(self) -> dict[str, Any]:
+        """Return what a resumed run cannot work out from its settings."""
+        return {}
 
 
 def permute(places: Ints, size: int, key: tuple[int, ...]) -> Ints:

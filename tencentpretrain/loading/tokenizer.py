@@ -34,7 +34,12 @@ def choose_tokenizer(
     if flags.get("tokenizer") == "virtual":
         raise InputError(f"this command reads text, but has {settings.describe(prefix + 'tokenizer')}")
     key = f"{prefix}tokenizer"
-    candidates = [restore_tokenizer(about[key], source) for source, about in stored if key in about]
+    specs: list[object] = []
+    candidates = []
+    for source, about in stored:
+        if key in about and about[key] not in specs:  # A corpus may have a thousand shards.
+            specs.append(about[key])
+            candidates.append(restore_tokenizer(about[key], source))
     if flags or not candidates:
         reading = settings.build(EncodingConfig)
         assumed = {"tokenizer": kind} if not candidates and kind != "bert" else {}

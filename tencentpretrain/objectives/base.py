@@ -41,6 +41,7 @@ class Recipe:
     model: ModelConfig | None = None  # Loaders have it; builders do not.
     image_tokenizer: ImageTokenizer | None = None
     training: bool = False  # Whether a loader may augment.
+    dataset_number: int = 0  # Of a loader's dataset within a mixture.
 
 
 class Line(NamedTuple):

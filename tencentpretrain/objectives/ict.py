@@ -21,6 +21,7 @@ from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items,
 _LONGEST_SENTENCE = 512
 # The sentence splitter's time grows faster than the text, and a stray quotation mark can make it join all that follows.
 _WINDOW = 4000
+_GROUPS_PER_DATASET = 1 << 36  # Keeps the blocks of a mixture's datasets apart.
 
 
 def split_sentences(text: str) -> Iterator[str]:
@@ -104,6 +105,7 @@ class IctDataLoader(CorpusLoader):
             del sentences[chosen]
         # A batch that spans two epochs may hold a block twice, and that is never its own negative.
         group = dataset.document_of(block) if self.config.mask_same_document else block
+        group += self.recipe.dataset_number * _GROUPS_PER_DATASET
         context = passage_text(tokenizer, title, np.concatenate(sentences), self.seq_length)
         wanted, offered = wanted_keys([group, sentence_keys[chosen]]), [group, *sentence_keys]
         return retrieval_example(passage_text(tokenizer, [], query, self.seq_length), [context], wanted, [offered])

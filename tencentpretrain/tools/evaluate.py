@@ -6,11 +6,12 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from tencentpretrain.batch import Metrics
+from tencentpretrain.batch import Metrics, Terms
 from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import EvaluateConfig
 from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.engines.base import measure
 from tencentpretrain.errors import InputError
 from tencentpretrain.inference.predictor import Predictor
@@ -35,7 +36,7 @@ def evaluate(settings: Settings) -> None:
     if corpus and "output_layer_2.weight" in stored.source.tensors:
         scores = _score_table(stored.source, corpus)
     else:
-        scores = _score_objective(stored, corpus, config.dataset_path)
+        scores = _score_objective(stored, corpus, config.dataset_path or ())
     print(json.dumps(scores))
 
 
@@ -50,25 +51,26 @@ def _score_table(source: ModelSource, paths: Sequence[str]) -> Metrics:
     return predictor.task.score(list(predictor.results(items))) | {"examples": len(items)}
 
 
-def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_path: str | None) -> Metrics:
+def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_paths: Sequence[str]) -> Metrics:
     settings, source = stored.settings, stored.source
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(dataset_path or Path(folder, "dataset"))
+        path = Path(folder, "dataset")
         if corpus:
             data = settings.build(DataConfig, data_processor=_processor_for_text(source))
             files = CorpusConfig(corpus_path=corpus)
             write_dataset(*open_corpus(settings, files, data, PreprocessConfig(), [source.stored]), path)
-        opened = datasets.open_dataset(str(path))
+        opened = [datasets.open_dataset(name) for name in dataset_paths or [str(path)]]
     data = datasets.settle_data_config(settings, opened)
     objective = str2objective[data.data_processor]
-    recipe = choose_recipe(settings, data, objective.dataset, [(opened.path, opened.about), source.stored])
-    dataset = datasets.arranged(opened, objective, recipe)
+    stored_files = [*((dataset.path, dataset.about) for dataset in opened), source.stored]
+    recipe = choose_recipe(settings, data, objective.dataset, stored_files)
+    arranged = [datasets.arranged(dataset, objective, recipe) for dataset in opened]
     labels = None
     if "label" in objective.dataset.format.columns:
         if names := source.about.get("labels"):
             labels = LabelSet(names)
         else:
-            labels = datasets.as_classes(dataset, datasets.labels_in(dataset), source.described.labels_num)
+            labels = datasets.as_classes(arranged, datasets.labels_in(arranged), source.described.labels_num)
     recipe, decided = with_image_tokenizer(recipe, objective.dataset, source)
     stored.tokenizer, trainer = recipe.tokenizer, objective.trainer
     tgt_tokenizer = None if recipe.tgt_tokenizer is recipe.tokenizer else recipe.tgt_tokenizer
@@ -78,12 +80,16 @@ def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_path:
     model = stored.load(trainer.targets, tgt_tokenizer, trainer.needs_dual, trainer.reads, **decided)
     check_fit(model, trainer, data.data_processor)
     recipe = dataclasses.replace(recipe, prefix_lm_loss=model.config.prefix_lm_loss, labels=labels, model=model.config)
-    loader = datasets.build_loader(dataset, range(dataset.documents_num), "test", objective, recipe)
-    batches, hardware = loader.in_order(stored.config.batch_size), stored.hardware
-    with hardware.predicting():
-        terms = measure(batches, lambda batch, module: module(loader.finish(batch)), model, hardware.device)
-    counts = {"examples": len(loader), "labels": sum(term.count for term in terms.values())}
-    return trainer.held_out_metrics(terms, model.config) | counts
+    parts = list(map(datasets.Part.whole, arranged))
+    loader, hardware = datasets.mixed(datasets.build_loaders(parts, "test", objective, recipe)), stored.hardware
+
+    def measure_all(own: DataLoader) -> Terms:
+        batches = own.in_order(stored.config.batch_size)
+        with hardware.predicting():
+            return measure(batches, lambda batch, module: module(own.finish(batch)), model, hardware.device)
+
+    metrics, terms = trainer.score_held_out(loader, measure_all, model.config)
+    return metrics | {"examples": len(loader), "labels": sum(term.count for term in terms.values())}
 
 
 def _processor_for_text(source: ModelSource) -> str:

@@ -18,11 +18,11 @@ def deal_examples(order: Order, batch_size: int, update: int, batches_num: int) 
 
 def deal_tokens(order: Order, loader: DataLoader, budget: int, drawn: int) -> Iterator[list[Draw]]:
     """Yield batches from `drawn` examples into the order on. Each takes examples until the next would not fit."""
-    first, skipped = divmod(drawn, order.global_batch)
-    draws = itertools.chain.from_iterable(map(order.draws, itertools.count(first)))
+    starts = itertools.count(drawn, order.global_batch)
+    draws = itertools.chain.from_iterable(order.between(start, start + order.global_batch) for start in starts)
     batch: list[Draw] = []
     tokens = 0
-    for draw in itertools.islice(draws, skipped, None):
+    for draw in draws:
         length = loader.tokens_of(draw, order.seed)
         if batch and tokens + length > budget:
             yield batch

@@ -5,11 +5,12 @@ update does follows from the seed and its number, so a resumed run repeats an un
 """
 
 import contextlib
+import functools
 import logging
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import ClassVar
@@ -22,6 +23,7 @@ from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.batch import Batch, LossTerm, Metrics, Terms, add_terms, metrics_of
 from tencentpretrain.checkpoint.state import Progress
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.engines.base import Outcome
 from tencentpretrain.engines.prepare import CompileClock
 from tencentpretrain.errors import Diverged, Interrupted
@@ -134,11 +136,32 @@ class Trainer:
 
     def evaluate(self, split: str) -> Metrics:
         """Score a held-out split, and log the result."""
-        batches = self.job.loaders[split].in_order(self.config.batch_size)
-        metrics = self.held_out_metrics(self.engine.measure(batches, self._forward), self.engine.model.config)
+
+        def measure(loader: DataLoader) -> Terms:
+            return self.engine.measure(loader.in_order(self.config.batch_size), self._forward)
+
+        metrics, _ = self.score_held_out(self.job.loaders[split], measure, self.engine.model.config)
         perplexity = f"| perplexity: {metrics['perplexity']:.2f}" if "perplexity" in metrics else ""
         logger.info(f"| {split} at step {self.step}| loss {metrics['loss']:7.4f}{self._fields(metrics)}{perplexity}")
+        if self.job.loaders[split].sources:
+            names = [name for name in metrics if name.startswith("loss_") and name not in dict(self.log_fields)]
+            logger.info("| %s by dataset%s", split, "".join(f"| {name}: {metrics[name]:.4f}" for name in names))
         return metrics
+
+    @classmethod
+    def score_held_out(
+        cls, loader: DataLoader, measure: Callable[[DataLoader], Terms], model: ModelConfig
+    ) -> tuple[Metrics, Terms]:
+        """Return a held-out split's metrics, with the loss of each source of a mixture, and its summed terms."""
+        each = {name: measure(source) for name, source in loader.sources.items() if len(source)}
+        terms = functools.reduce(add_terms, each.values()) if each else measure(loader)
+        metrics = cls.held_out_metrics(terms, model)
+        for name, own in each.items():
+            key = f"loss_{name}"
+            while key in metrics:  # A file may be named as a term is, such as mlm.pt.
+                key += "_data"
+            metrics[key] = cls.metrics(own, model)["loss"]
+        return metrics, terms
 
     @classmethod
     def metrics(cls, terms: Terms, model: ModelConfig) -> Metrics:

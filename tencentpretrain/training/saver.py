@@ -32,8 +32,8 @@ class Saver:
             self._remove_old_checkpoints(progress)  # First, so that no saved list forgets a file that still exists.
             named = host_tensors(job.engine.model, weights)
             numbers = {name: term.numbers() for name, term in window.items()}
-            folder = job.files.folder
-            write_state(State(folder, progress, job.settings, job.identity, job.about, named, engine_state, numbers))
+            run = job.files.folder, progress, job.settings, job.identity, job.about
+            write_state(State(*run, named, engine_state, numbers, job.order.state()))
 
         distributed.on_leader(write)
 

@@ -23,7 +23,15 @@ logger = logging.getLogger(__name__)
 _SHAPE_THE_RUN = (*(name for name in options_of(OptimConfig) if name != "optimizer"), "precision")
 _SET_THE_LENGTH = ("total_steps", "epochs_num")
 _COUNT_BATCHES = [name for name, option in options_of(PretrainConfig).items() if option.counts_steps]
-_SHARED_BY_RANKS = (*_SHAPE_THE_RUN, *_COUNT_BATCHES, "epochs_num", "stop_at_step", "batch_size", "deepspeed")
+_SHARED_BY_RANKS = (
+    *_SHAPE_THE_RUN,
+    *_COUNT_BATCHES,
+    "epochs_num",
+    "stop_at_step",
+    "batch_size",
+    "dataset_weights",
+    "deepspeed",
+)
 
 
 class ResumeCheck:

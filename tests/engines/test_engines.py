@@ -43,7 +43,12 @@ def pretrain(objective, batch_size, flags=""):
     return f"pretrain {files} {options} --batch_size {batch_size} {flags}"
 
 
+def mixture(batch_size, flags=""):
+    return pretrain("lm", batch_size, f"--dataset_path lm.pt more.pt --dataset_weights 0.7 0.3 {flags}")
+
+
 def prepare(space):
+    space.dataset("lm", name="more.pt")
     for objective, family in (MODELS | OTHER_MODELS).items():
         space.dataset(objective, name=f"{objective}.pt")
         changes = {"target": ["clr"], "projection": True, "feature_size": 7} if family == "sbert" else {}
@@ -89,6 +94,7 @@ def lines_for_two_ranks():
         lines[f"muon_{engine}"] = pretrain("lm", 4, f"{ENGINES[engine]} --optimizer muon")
         lines[f"corrected_{engine}"] = pretrain("lm", 4, f"{ENGINES[engine]} --adam_bias_correction --head_lr_mult 2")
     lines["budget_ddp"] = pretrain("lm", 4, "--batch_tokens 40")
+    lines["mixed_grown"] = mixture(4, "--resume_from_checkpoint mixed_half.state")
     lines["prescaled"] = pretrain("bert", 4, "--deepspeed --deepspeed_config prescaled.json")
     still = "--precision bf16 --learning_rate 0 --pretrained_model_path bert-5"
     lines |= {f"still_{stage}": pretrain("bert", 4, f"{STAGES[stage]} {still}") for stage in ("zero0", "zero2")}
@@ -113,6 +119,7 @@ def runs(tmp_path_factory):
         alone["corrected"] = pretrain("lm", 8, "--adam_bias_correction --head_lr_mult 2")
         alone["budget"] = pretrain("lm", 4, "--batch_tokens 40 --accumulation_steps 2 --total_steps 10")
         alone["half"] = pretrain("bert", 8, "--stop_at_step 2")
+        alone |= {"mixed": mixture(8), "mixed_half": mixture(8, "--stop_at_step 2")}
         alone["lora"] = pretrain("lm", 8, "--use_lora --pretrained_model_path lm-5")
         alone["tuned"] = f"{TUNE} --batch_size 8 --pretrained_model_path bert-5"
         for name, line in alone.items():
@@ -171,6 +178,10 @@ def test_a_run_moves_between_one_process_and_two_ranks(runs, engine, monkeypatch
     monkeypatch.chdir(runs.folder)
     runs.run(f"pretrain --output_model_path half_{engine} --resume --batch_size 8")
     assert_same_run(runs, f"half_{engine}", "bert")
+
+
+def test_a_mixture_resumes_on_another_number_of_ranks(runs):
+    assert_same_run(runs, "mixed_grown", "mixed")
 
 
 def test_resuming_with_accumulation_in_place_of_ranks_keeps_the_schedule(runs, monkeypatch):

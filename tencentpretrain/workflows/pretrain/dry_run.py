@@ -4,24 +4,16 @@ import json
 
 import torch
 
-from tencentpretrain.data.order import Order
 from tencentpretrain.layers.attention import cpu_trains_plainly
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
-
-_SAMPLED_EXAMPLES = 256
 
 
 def describe_plan(plan: PretrainPlan) -> str:
     """Spell out the settled settings, and estimate the run's size and memory."""
     with torch.device("meta"):
         model = plan.model()
-    config, loader, global_batch = plan.config, plan.loaders["train"], plan.order.global_batch
-    draws = Order(len(loader), min(len(loader), _SAMPLED_EXAMPLES), config.seed).draws(0)
-    sample = loader.batch(draws, config.seed)
-    batch_size = config.batch_size
-    if config.batch_tokens:
-        batch_size = max(1, config.batch_tokens * len(draws) // sample.tokens)
-        global_batch = global_batch // config.batch_size * batch_size
+    config, batch_size, (sample, sampled_num) = plan.config, plan.examples_per_batch, plan.sample
+    global_batch = batch_size * config.accumulation_steps * plan.ranks
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     longest_batch = config.batch_tokens or batch_size * sum(stream.layout.longest for stream in sample.streams.values())
@@ -33,8 +25,9 @@ def describe_plan(plan: PretrainPlan) -> str:
     lines = [
         json.dumps({name: value for name, value in plan.resolved.items() if value is not None}, indent=2),
         f"parameters: {parameters:,} ({trained:,} trained)",
-        f"tokens per update: about {sample.tokens / len(draws) * global_batch:,.0f} in {global_batch} examples",
-        f"epochs: {config.total_steps / config.accumulation_steps * global_batch / len(loader):.2f}",
+        f"tokens per update: about {sample.tokens / sampled_num * global_batch:,.0f} in {global_batch} examples",
+        f"epochs: {plan.examples_in_all / len(plan.loaders['train']):.2f}",
+        *plan.describe_shares(),
         f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB per process on {hardware} ({parts})",
     ]
     return "\n".join(lines)

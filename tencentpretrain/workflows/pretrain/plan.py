@@ -1,11 +1,14 @@
 """Resolve and check everything about a pre-training run, before any weight is allocated."""
 
 import dataclasses
+import functools
 import logging
+from itertools import chain
 from pathlib import Path
 
 import torch
 
+from tencentpretrain.batch import Batch
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.data import FolderConfig
@@ -13,8 +16,7 @@ from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.data.labels import LabelSet
-from tencentpretrain.data.megatron import MegatronFiles
-from tencentpretrain.data.order import Order
+from tencentpretrain.data.mixture import MixedOrder
 from tencentpretrain.errors import InputError
 from tencentpretrain.loading.heads import CLASS_LAYERS, labels_of_stored_head
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
@@ -25,13 +27,15 @@ from tencentpretrain.objectives import str2objective
 from tencentpretrain.runtime import distributed
 from tencentpretrain.training import Job
 from tencentpretrain.workflows.preprocess import image_folder_dataset
-from tencentpretrain.workflows.pretrain import datasets
+from tencentpretrain.workflows.pretrain import datasets, mixing
 from tencentpretrain.workflows.pretrain.fit import check_fit, choose_targets
 from tencentpretrain.workflows.recipe import choose_recipe, describe_tokenizers, with_image_tokenizer
 from tencentpretrain.workflows.resume import inheritable
 from tencentpretrain.workflows.run_setup import open_run
 
 logger = logging.getLogger(__name__)
+
+_SAMPLED_EXAMPLES = 256
 
 
 class PretrainPlan:
@@ -40,46 +44,93 @@ class PretrainPlan:
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings, self.run = settings, open_run(settings, device, trains_adapters=True)
         self.source, self.optim = self.run.source, self.run.engine_plan.optim
+        mixing.settle_weights(settings)
         self.config = settings.build(PretrainConfig)
         self.ranks = max(distributed.data_size(), self.run.engine_plan.parallel.world_size)  # A dry run spawns none.
         opened = self._open_datasets()
         data = datasets.settle_data_config(settings, opened["train"])
         self.objective = str2objective[data.data_processor]
-        stored_files = [*((dataset.path, dataset.about) for dataset in opened.values()), self.source.stored]
-        self.recipe = choose_recipe(settings, data, self.objective.dataset, stored_files)
-        self.datasets = {split: datasets.arranged(one, self.objective, self.recipe) for split, one in opened.items()}
+        stored_files = [(dataset.path, dataset.about) for own in opened.values() for dataset in own]
+        self.recipe = choose_recipe(settings, data, self.objective.dataset, [*stored_files, self.source.stored])
+        self.datasets = {
+            split: [datasets.arranged(dataset, self.objective, self.recipe) for dataset in own]
+            for split, own in opened.items()
+        }
         self._is_relabelled = False
         self.model_config = self._settle_model()
-        self.loaders = datasets.build_loaders(self.datasets, self.config, self.objective, self.recipe)
+        parts = datasets.split_datasets(self.datasets, self.config, self.objective.dataset.least_documents)
+        self.corpus_loaders = {
+            split: datasets.build_loaders(own, split, self.objective, self.recipe) for split, own in parts.items()
+        }
+        self.loaders = {split: datasets.mixed(own) for split, own in self.corpus_loaders.items()}
         global_batch = self.config.batch_size * self.config.accumulation_steps * self.ranks
-        self.order = Order(len(self.loaders["train"]), global_batch, self.config.seed)
+        self.order = mixing.choose_order(self.loaders["train"], self.config, global_batch)
         self._check_lengths()
         if self.config.batch_tokens and "valid" not in self.loaders:
             settings.mark_needless(["batch_size"], "--batch_tokens fills the batches")
         self.run.resume_check.check(self.identity)
+        self._updates_done = self._examples_done = 0
+        if (state := self.run.files.state) is not None:
+            self._updates_done = state.progress.updates
+            self._examples_done = (
+                state.progress.examples if self.config.batch_tokens else self._updates_done * global_batch
+            )
+            self.order = mixing.resume_order(self.order, state, self._examples_done)
         if "valid" not in self.loaders:
             settings.mark_needless(["eval_steps", "patience"], "there is no validation split")
 
     @property
     def resolved(self) -> dict[str, object]:
         """The settings that a resumed run takes over."""
-        return inheritable(self.model_config, self.recipe.config, self.optim, self.config)
+        values = inheritable(self.model_config, self.recipe.config, self.optim, self.config)
+        for name in ("dataset_path", "valid_dataset_path"):  # As a user would write them.
+            if len(values[name] or ()) == 1:
+                values[name] = values[name][0]
+        return values
 
     @property
     def identity(self) -> dict[str, object]:
         """What a resumed run may not change, by the name that an error gives it."""
         data = {name: getattr(self.recipe.config, name) for name in self.objective.dataset.settings}
         budget, batches = self.config.batch_tokens, self.config.accumulation_steps * self.ranks
+        loaders = self.corpus_loaders
         return {
-            "dataset": self.loaders["train"].fingerprint[:16],
-            "validation dataset": self.loaders["valid"].fingerprint[:16] if "valid" in self.datasets else None,
-            "split": [loader.documents_num for loader in self.loaders.values()],
+            "dataset": datasets.fingerprint(loaders["train"]),
+            "validation dataset": datasets.fingerprint(loaders["valid"]) if "valid" in self.datasets else None,
+            "split": [sum(loader.documents_num for loader in own) for own in loaders.values()],
             "data_processor": self.recipe.config.data_processor,
             "seq_length": self.recipe.config.seq_length,
             **data,
             "batch_tokens and batches per update": [budget, batches] if budget else None,
             **self.run.resume_check.of(self.order, self.optim, self.model_config),
         }
+
+    @functools.cached_property
+    def sample(self) -> tuple[Batch, int]:
+        """A batch of the run's next examples, for estimates, and their number."""
+        loader, start = self.loaders["train"], self._examples_done
+        draws = self.order.between(start, start + min(len(loader), _SAMPLED_EXAMPLES))
+        return loader.batch(draws, self.config.seed), len(draws)
+
+    @property
+    def examples_per_batch(self) -> int:
+        """Under --batch_tokens this is an estimate."""
+        if not self.config.batch_tokens:
+            return self.config.batch_size
+        sample, examples_num = self.sample
+        return max(1, self.config.batch_tokens * examples_num // sample.tokens)
+
+    @property
+    def examples_in_all(self) -> int:
+        """How many examples the run will have drawn at its end."""
+        steps_left = max(0, self.config.total_steps - self._updates_done * self.config.accumulation_steps)
+        return self._examples_done + steps_left * self.ranks * self.examples_per_batch
+
+    def describe_shares(self) -> list[str]:
+        """Spell the share and the epochs of each dataset of a mixture."""
+        if not isinstance(self.order, MixedOrder):
+            return []
+        return mixing.describe_shares(self.order, self.config.dataset_path, self.examples_in_all)
 
     def model(self) -> Model:
         """Build the model with its starting weights. On the meta device this checks them and allocates nothing."""
@@ -94,6 +145,8 @@ class PretrainPlan:
     def job(self) -> Job:
         """Start the engine, and return all that the Trainer needs."""
         config, recipe = self.config, self.recipe
+        for line in self.describe_shares():
+            logger.info("%s by step %d", line, config.total_steps)
         engine = self.run.engine_class(self.run.engine_plan, self.model, pretraining=True)
         about: CheckpointAbout = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
         about |= self.source.inherited(self.model_config) | self.source.base
@@ -120,24 +173,29 @@ class PretrainPlan:
             batch_tokens=config.batch_tokens,
         )
 
-    def _open_datasets(self) -> dict[str, datasets.AnyDataset | MegatronFiles]:
-        is_folder = Path(self.config.dataset_path).is_dir()
-        if is_folder:  # A folder does not say what it is for.
+    @property
+    def _has_folder(self) -> bool:
+        return any(Path(path).is_dir() for path in self.config.dataset_path)
+
+    def _open_datasets(self) -> dict[str, list[datasets.Opened]]:
+        config = self.config
+        if self._has_folder:  # A folder does not say what it is for.
             self.settings.add(Source.DATASET, {"data_processor": self.source.about.get("data_processor", "vit")}, "")
-        opened = {"train": self._open(self.config.dataset_path, self.config.titles_data_path)}
-        if self.config.valid_dataset_path:
-            opened["valid"] = self._open(self.config.valid_dataset_path)
-        if not is_folder:
+        train = (self._open(path, config.titles_data_path) for path in config.dataset_path)
+        opened = {"train": datasets.sharing_tokenizers(train)}
+        if config.valid_dataset_path:
+            opened["valid"] = datasets.sharing_tokenizers(map(self._open, config.valid_dataset_path))
+        if not self._has_folder:
             self.settings.mark_needless(options_of(FolderConfig), "the dataset is no folder of images")
         return opened
 
-    def _open(self, path: str, titles: str | None = None) -> datasets.AnyDataset | MegatronFiles:
+    def _open(self, path: str, titles: str | None = None) -> datasets.Opened:
         return image_folder_dataset(self.settings, path) if Path(path).is_dir() else datasets.open_dataset(path, titles)
 
     def _settle_model(self) -> ModelConfig:
         """Also tells the recipe what the loaders need to know of the model."""
         settings, builder, trainer = self.settings, self.objective.dataset, self.objective.trainer
-        dataset, processor = self.datasets["train"], self.recipe.config.data_processor
+        dataset, processor = self.datasets["train"][0], self.recipe.config.data_processor
         targets = choose_targets(settings, trainer, f"{dataset.path}, made with data_processor {processor},")
         if not trainer.honours_prefix_lm_loss:
             settings.mark_needless(["prefix_lm_loss"], "only llm_sft uses it")
@@ -158,22 +216,22 @@ class PretrainPlan:
 
     def _find_labels(self) -> LabelSet:
         """Also decides whether a stored head is kept."""
-        dataset = self.datasets["train"]
-        own = datasets.labels_in(dataset)
+        train = self.datasets["train"]
+        own = datasets.labels_in(train)
         is_stated = self.settings.is_given("labels_num") or self.source.is_resumed
         count = self.settings["labels_num"] if is_stated else None
-        if self.settings.build(FolderConfig).classes_fraction < 1 and Path(self.config.dataset_path).is_dir():
+        if self.settings.build(FolderConfig).classes_fraction < 1 and self._has_folder:
             count = len(own)
             self.settings.mark_needless(["labels_num"], "the head has the classes that --classes_fraction keeps")
         stored = labels_of_stored_head(self.source, own, CLASS_LAYERS["cls"], count)
-        labels = stored or datasets.as_classes(dataset, own, count)
+        labels = stored or datasets.as_classes(train, own, count)
         self._is_relabelled = stored is None and self.source.about.get("labels", labels.names) != labels.names
         return labels
 
     def _check_lengths(self) -> None:
         if self.config.batch_tokens and self.objective.dataloader.compares_examples:
             raise InputError("--batch_tokens would change the number of negatives at every step; use --batch_size")
-        for loader in self.loaders.values():
+        for loader in chain.from_iterable(self.corpus_loaders.values()):
             self.model_config.check_length(loader.longest)
             if (self.config.batch_tokens or loader.longest) < loader.longest and self.objective.dataset.has_text:
                 raise InputError(f"--batch_tokens {self.config.batch_tokens} is below a row's {loader.longest} tokens")
