@@ -1,6 +1,7 @@
 """What fine-tuning, prediction and the Python API ask of a task.
 
-rows of a file -> `encode` -> an Item of examples -> `run` -> an output per example -> `score`, `decode`, `write`
+rows of a file -> `encode` -> an Item of examples -> `run` -> an output per example -> `decode`, `write`
+In validation each output goes through `condense`, and all of them together to `score`.
 """
 
 import functools
@@ -90,6 +91,8 @@ class Task(ABC):
     saves_epochs: ClassVar[bool] = False
     has_general_head: ClassVar[bool] = False
     """Whether its head is the same whatever the labels are, so that a stored one is always kept."""
+    defers_examples: ClassVar[bool] = False
+    """Whether its examples are made when needed only to save memory, and so are the same each time."""
     original_tokenizer: ClassVar[str] = "bert"
     """The kind that the original's script always uses, and so its fine-tuned checkpoints need."""
     encodes_otherwise: ClassVar[bool] = False
@@ -256,9 +259,17 @@ class Task(ABC):
     def decode(self, result: Result) -> Any:
         """Return the prediction as the Python API gives it."""
 
+    def condense(self, cells: Cells, output: Any) -> Any:
+        """Return what `score` needs of one output for a labelled row, since that is kept for a whole table."""
+        return output
+
+    def condensed(self, results: Iterable[Result]) -> list[Result]:
+        """Return the results as `score` takes them."""
+        return [Result(item, [self.condense(item.cells, one) for one in outputs]) for item, outputs in results]
+
     @abstractmethod
     def score(self, results: Sequence[Result]) -> Metrics:
-        """Log and return the scores. If `loss` is not among them, another pass measures it."""
+        """Log and return the scores of condensed results. If `loss` is not among them, another pass measures it."""
 
     def header(self) -> list[str]:
         """Return the columns of the prediction file; with none, the file has no header."""

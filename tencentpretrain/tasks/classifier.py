@@ -5,10 +5,9 @@ import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Metrics, Terms
@@ -27,6 +26,19 @@ from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
 logger = logging.getLogger(__name__)
 
 _LARGEST_PRINTED_MATRIX = 30
+
+
+class Verdict(NamedTuple):
+    """Scoring keeps this of a row, since the logits of all rows would grow with the square of the classes."""
+
+    predicted: int
+    gold: int
+    loss: float
+
+    @classmethod
+    def of(cls, logits: Tensor, gold: int) -> "Verdict":
+        """Judge one row's logits."""
+        return cls(int(logits.argmax()), gold, -logits.log_softmax(0)[gold].item())
 
 
 class ClassifierTask(Task):
@@ -117,9 +129,11 @@ class ClassifierTask(Task):
     def decode(self, result: Result) -> Any:
         return self.labels.names[result.outputs[0].argmax()]
 
+    def condense(self, cells: Cells, output: Tensor) -> Any:
+        return Verdict.of(output, self.labels.number(cells["label"]))
+
     def score(self, results: Sequence[Result]) -> Metrics:
-        gold = [self.labels.number(result.item.cells["label"]) for result in results]
-        return score_classes(self.labels, torch.stack([result.outputs[0] for result in results]), torch.tensor(gold))
+        return score_classes(self.labels, [result.outputs[0] for result in results])
 
     def cells(self, result: Result) -> list[str]:
         vectors = {"logits": result.outputs[0], "prob": self.chances(result.outputs[0])}
@@ -175,9 +189,10 @@ def at_least_two(path: str, labels: LabelSet) -> LabelSet:
     return labels
 
 
-def score_classes(labels: LabelSet, logits: Tensor, gold: Tensor) -> Metrics:
+def score_classes(labels: LabelSet, verdicts: Sequence[Verdict]) -> Metrics:
     """Log the confusion matrix and each class's scores, and return the loss, accuracy and macro F1."""
-    predicted, classes, matrix = logits.argmax(1), len(labels), {}
+    predicted, gold, losses = map(torch.tensor, zip(*verdicts, strict=True))
+    classes, matrix = len(labels), {}
     if classes <= _LARGEST_PRINTED_MATRIX:
         confusion = torch.bincount(predicted * classes + gold, minlength=classes**2).view(classes, classes)
         logger.info("Confusion matrix (rows are predicted):\n%s", confusion.numpy())
@@ -189,8 +204,7 @@ def score_classes(labels: LabelSet, logits: Tensor, gold: Tensor) -> Metrics:
     for row in zip(labels.names, hits / claimed.clamp(min=1), hits / present.clamp(min=1), f1, strict=True):
         logger.info("Label %s: %.3f, %.3f, %.3f", *row)
     macro_f1 = f1[claimed + present > 0].mean().item()
-    loss = F.cross_entropy(logits, gold).item()
-    return {"loss": loss, **accuracy((predicted == gold).tolist()), "f1": macro_f1, **matrix}
+    return {"loss": losses.mean().item(), **accuracy((predicted == gold).tolist()), "f1": macro_f1, **matrix}
 
 
 def accuracy(is_right: Sequence[bool]) -> Metrics:

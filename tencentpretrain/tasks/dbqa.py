@@ -4,11 +4,13 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 
+from torch import Tensor
+
 from tencentpretrain.batch import Metrics
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.errors import InputError
-from tencentpretrain.tasks.base import Result, Table
-from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.tasks.base import Cells, Result, Table
+from tencentpretrain.tasks.classifier import ClassifierTask, Verdict, score_classes
 
 logger = logging.getLogger(__name__)
 
@@ -32,12 +34,16 @@ class DbqaTask(ClassifierTask):
             )
         return labels
 
+    def condense(self, cells: Cells, output: Tensor) -> Tensor:
+        return output  # There are only two logits, and ranking needs one.
+
     def score(self, results: Sequence[Result]) -> Metrics:
         questions, right = defaultdict(list), LabelSet(self.labels.names, by_value=True).number("1")
         for result in sorted(results, key=lambda result: -result.outputs[0][right].item()):
             questions[result.item.cells["qid"].strip()].append(self.labels.number(result.item.cells["label"]))
         # A question with no right answer counts as if it came after all the others.
         mrr = sum(1 / (1 + [*labels, right].index(right)) for labels in questions.values()) / len(questions)
-        metrics = super().score(results)
+        verdicts = [Verdict.of(outputs[0], self.labels.number(item.cells["label"])) for item, outputs in results]
+        metrics = score_classes(self.labels, verdicts)
         logger.info("Mean Reciprocal Rank: %.4f", mrr)
         return metrics | {"mrr": mrr}

@@ -1,24 +1,34 @@
 """Classification in which a text has any number of the labels."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, LossTerm, Metrics, Terms
-from tencentpretrain.data.example import Answers
+from tencentpretrain.data.example import Answers, Example, Text
 from tencentpretrain.data.labels import LabelSet, collect_labels
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import ListCell, TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
-from tencentpretrain.tasks.base import Cells, Result, Table
+from tencentpretrain.tasks.base import Cells, Item, Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
 
 _ID = re.compile(r"0|[1-9][0-9]{0,8}")
 _NUMBERS = re.compile(r"[\d.,;| ]*|\[[\d., ]*\]")
+
+
+class _Counts(NamedTuple):
+    hits: int
+    claimed: int
+    present: int
+    loss: float
 
 
 class MultiLabelTask(ClassifierTask):
@@ -27,6 +37,7 @@ class MultiLabelTask(ClassifierTask):
     name = "classifier_multi_label"
     problem_type = "multi_label_classification"
     list_columns = ("label",)
+    defers_examples = True  # Each has a number for every label.
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         return self.rows(path, tally, ["label"])  # A text may have none.
@@ -54,9 +65,19 @@ class MultiLabelTask(ClassifierTask):
             return own
         return own.placed_in(LabelSet.numbered(count)) or own
 
+    def encode(self, cells: Cells, tally: Tally) -> Item:
+        if "label" not in cells:
+            return super().encode(cells, tally)
+        self.answers(cells)  # So that an unknown label is refused with its row.
+        return Item(cells, [functools.partial(self._example, self.frame_row(cells, tally), cells)])
+
+    def _example(self, text: Text, cells: Cells, _: np.random.Generator | None) -> Example:
+        return Example({"src": text}, self.answers(cells))
+
     def answers(self, cells: Cells) -> dict[str, Answers]:
-        present = set(map(self.labels.number, _names(cells["label"])))
-        return {"cls": Answers.of_numbers([number in present for number in range(len(self.labels))])}
+        present = np.zeros(len(self.labels), np.float32)
+        present[[self.labels.number(name) for name in _names(cells["label"])]] = 1
+        return {"cls": Answers.of_numbers(present)}
 
     def forward(self, batch: Batch, model: nn.Module) -> Terms:
         logits, gold = model(batch, predict=True)["cls"].float(), batch.labels["cls"].values
@@ -66,12 +87,16 @@ class MultiLabelTask(ClassifierTask):
     def decode(self, result: Result) -> list[str]:
         return [name for name, logit in zip(self.labels.names, result.outputs[0].tolist(), strict=True) if logit > 0]
 
+    def condense(self, cells: Cells, output: Tensor) -> _Counts:
+        gold, claimed = torch.from_numpy(self.answers(cells)["cls"].values[0]), output > 0
+        loss = F.binary_cross_entropy_with_logits(output, gold).item()
+        return _Counts(int(gold[claimed].sum()), int(claimed.sum()), int(gold.sum()), loss)
+
     def score(self, results: Sequence[Result]) -> Metrics:
-        logits = torch.stack([result.outputs[0] for result in results])
-        gold = torch.cat([torch.from_numpy(self.answers(result.item.cells)["cls"].values) for result in results])
-        micro_f1 = 2 * ((logits > 0) * gold).sum() / ((logits > 0) + gold).sum().clamp(min=1)
-        exact = accuracy(((logits > 0) == gold).all(1).tolist())
-        return {"loss": F.binary_cross_entropy_with_logits(logits, gold).item(), **exact, "f1": micro_f1.item()}
+        rows = [result.outputs[0] for result in results]
+        total = _Counts(*map(sum, zip(*rows, strict=True)))
+        exact = accuracy([row.hits == row.claimed == row.present for row in rows])
+        return {"loss": total.loss / len(rows), **exact, "f1": 2 * total.hits / max(1, total.claimed + total.present)}
 
     def label_cell(self, result: Result) -> str:
         return ",".join(self.decode(result))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tencentpretrain.batch import Metrics
@@ -19,7 +18,7 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.loading.heads import continued_labels
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
-from tencentpretrain.tasks.classifier import at_least_two, classes_of, score_classes
+from tencentpretrain.tasks.classifier import Verdict, at_least_two, classes_of, score_classes
 
 logger = logging.getLogger(__name__)
 
@@ -90,25 +89,28 @@ class MultitaskTask(Task):
         return Item(cells, [Example({"src": self.frame_row(cells, tally)}, labels)])
 
     def decode(self, result: Result) -> list[str]:
-        return [labels.names[own.argmax()] for labels, own in zip(self.labels, self._by_task(result), strict=True)]
+        by_task = self._by_task(result.outputs[0])
+        return [labels.names[own.argmax()] for labels, own in zip(self.labels, by_task, strict=True)]
+
+    def condense(self, cells: Cells, output: Tensor) -> Verdict:
+        return Verdict.of(self._by_task(output)[cells["task"]], self.labels[cells["task"]].number(cells["label"]))
 
     def score(self, results: Sequence[Result]) -> Metrics:
         """Return each task's scores under its number, and their means."""
         each, folders = [], self.group(MultitaskConfig).dataset_path_list
         for at, (folder, labels) in enumerate(zip(folders, self.labels, strict=True)):
             logger.info("%s:", folder)
-            own = [result for result in results if result.item.cells["task"] == at]
-            gold = torch.tensor([labels.number(result.item.cells["label"]) for result in own])
-            each.append(score_classes(labels, torch.stack([self._by_task(result)[at] for result in own]), gold))
+            each.append(score_classes(labels, [outputs[0] for item, outputs in results if item.cells["task"] == at]))
         means = {name: sum(own[name] for own in each) / len(each) for name in ("loss", "acc", "f1")}
         return means | {f"{name}_{at}": own[name] for at, own in enumerate(each) for name in means}
 
     def cells(self, result: Result) -> list[str]:
-        vectors = {"logits": self._by_task(result), "prob": [logits.softmax(0) for logits in self._by_task(result)]}
+        by_task = self._by_task(result.outputs[0])
+        vectors = {"logits": by_task, "prob": [logits.softmax(0) for logits in by_task]}
         cells = ["|".join(self.decode(result))]
         for name in self.header()[1:]:
             cells.append("|".join(" ".join(f"{value:.4f}" for value in one.tolist()) for one in vectors[name]))
         return cells
 
-    def _by_task(self, result: Result) -> Sequence[Tensor]:
-        return result.outputs[0].split(list(map(len, self.labels)))
+    def _by_task(self, logits: Tensor) -> Sequence[Tensor]:
+        return logits.split(list(map(len, self.labels)))

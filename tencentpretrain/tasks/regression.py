@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Sequence
 
-from torch import nn
+from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, LossTerm, Metrics, Terms
 from tencentpretrain.data.example import Answers
@@ -56,6 +56,9 @@ class RegressionTask(ClassifierTask):
         score = result.outputs[0][0]
         has_sigmoid = self.source.about.get("has_sigmoid") and not self.training
         return (score.sigmoid() if has_sigmoid else score).item()
+
+    def condense(self, cells: Cells, output: Tensor) -> Tensor:
+        return output
 
     def score(self, results: Sequence[Result]) -> Metrics:
         predicted = list(map(self.decode, results))

@@ -48,7 +48,7 @@ def _score_table(source: ModelSource, paths: Sequence[str]) -> Metrics:
         table.tally.log(path)
     if not items:
         raise InputError(f"{' '.join(paths)}: has no usable row")
-    return predictor.task.score(list(predictor.results(items))) | {"examples": len(items)}
+    return predictor.task.score(predictor.task.condensed(predictor.results(items))) | {"examples": len(items)}
 
 
 def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_paths: Sequence[str]) -> Metrics:

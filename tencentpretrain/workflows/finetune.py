@@ -6,6 +6,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -18,7 +19,7 @@ from tencentpretrain.config import groups
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.run import FinetuneConfig
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.data.example import Example
+from tencentpretrain.data.example import Example, draw
 from tencentpretrain.data.loader import ListLoader
 from tencentpretrain.data.matches import KEY_LABELS
 from tencentpretrain.data.order import Order
@@ -29,7 +30,7 @@ from tencentpretrain.inference.predictor import run_examples, with_outputs
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.runtime import distributed
 from tencentpretrain.tasks import Task, str2task
-from tencentpretrain.tasks.base import Item, Result
+from tencentpretrain.tasks.base import Cells, Item, Result
 from tencentpretrain.training import Job, Trainer
 from tencentpretrain.training.run_files import metrics_path
 from tencentpretrain.workflows.resume import inheritable
@@ -65,7 +66,7 @@ class TaskTrainer(Trainer):
         if split == "test":
             logger.info("Test set evaluation.")
             self.load_saved_model()
-        metrics = self.task.score(self.results(split))
+        metrics = self.task.score(self.results(split, self.task.condense))
         if "loss" not in metrics:
             batches = self.job.loaders[split].in_order(self.config.batch_size)
             metrics = {"loss": metrics_of(self.engine.measure(batches, self.forward_propagation))["loss"]} | metrics
@@ -76,16 +77,17 @@ class TaskTrainer(Trainer):
         with ledger.own_files():
             reload_weights(self.engine.model, read_checkpoint(self.files.output))
 
-    def results(self, split: str) -> list[Result]:
-        """Run the model on a split, with the ranks sharing the work."""
-        examples = [example for item in self.items[split] for example in item.examples]
+    def results(self, split: str, keep: Callable[[Cells, Any], Any]) -> list[Result]:
+        """Run the model on a split, with the ranks sharing the work. `keep` picks what is kept of each output."""
+        examples = [(item.cells, example) for item in self.items[split] for example in item.examples]
         # Sharded weights need the same passes on every rank, and only the same texts take the same number to write.
         ranks = 1 if self.task.target == "lm" and self.engine.shards_weights else distributed.data_size()
         share = ceil_div(len(examples), ranks)
-        own = [*examples[distributed.data_rank() % ranks :: ranks], examples[0]][:share]
+        cells, own = zip(*[*examples[distributed.data_rank() % ranks :: ranks], examples[0]][:share], strict=True)
         with self.engine.evaluating() as model:
-            outputs = list(run_examples(self.task, model, own, self.engine.hardware.device, contextlib.nullcontext))
-        turns = zip(*distributed.collect(outputs)[:ranks], strict=True)
+            outputs = run_examples(self.task, model, own, self.engine.hardware.device, contextlib.nullcontext)
+            kept = list(map(keep, cells, outputs))
+        turns = zip(*distributed.collect(kept)[:ranks], strict=True)
         return list(with_outputs(self.items[split], (output for turn in turns for output in turn)))
 
     def score(self, metrics: Metrics) -> float:
@@ -147,7 +149,7 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
         global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         identity = {
-            **{f"{split} set": _fingerprint(items.get(split, ())) for split in ("train", "dev")},
+            **{f"{split} set": _fingerprint(task, items.get(split, ())) for split in ("train", "dev")},
             "task": task.name,
             "set of labels": about.get("labels"),
             **resume_check.of(order, optim, model_config),
@@ -192,13 +194,14 @@ def _encode_tables(task: Task) -> dict[str, list[Item]]:
     return items
 
 
-def _fingerprint(items: Iterable[Item]) -> str:
+def _fingerprint(task: Task, items: Iterable[Item]) -> str:
     digest = hashlib.sha256()
     for item in items:
-        for example in item.examples:
-            if not isinstance(example, Example):
+        for drawn in item.examples:
+            if not isinstance(drawn, Example) and not task.defers_examples:
                 digest.update(repr(item.cells).encode(errors="replace"))
                 continue
+            example = draw(drawn, None)
             texts = (text.ids for name in example.streams for text in example.texts(name))
             labels = (own.values for name, own in example.labels.items() if name not in KEY_LABELS)
             for array in (*texts, *labels):

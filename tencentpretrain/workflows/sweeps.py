@@ -93,7 +93,8 @@ def _run_folds(device: torch.device, settings: Settings) -> None:
         trainer.load_saved_model()
         logger.info("Fold %d:", fold)
         task = cast(_FoldTask, trainer.task)
-        scores.append(task.score(results := trainer.results("dev")))
+        results = trainer.results("dev", keep=lambda _, logits: logits)
+        scores.append(task.score(task.condensed(results)))
         chances |= {task.row_numbers[id(result.item.cells)]: result.outputs[0].softmax(0) for result in results}
         del trainer  # Its model would stay beside the next.
     means = (sum(own[name] for own in scores) / len(scores) for name in ("acc", "f1"))
