@@ -20,6 +20,7 @@ _MODERN = _BERT | {"num_hidden_layers": 4, "local_attention": 6, "pad_token_id":
 _GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64, "pad_token_id": 0}
 _STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
 _LLAMA3 = _STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 2.0}
+_WINDOWS = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 _LABELS = {"id2label": {0: "no", 1: "yes", 2: "maybe"}}
 
 MODELS = {
@@ -47,13 +48,15 @@ MODELS = {
     "llama_biased": ("LlamaForCausalLM", _LLAMA | {"attention_bias": True, "mlp_bias": True}),
     "qwen2": ("Qwen2ForCausalLM", _LLAMA),
     "qwen2_yarn": ("Qwen2ForCausalLM", _LLAMA | {"rope_parameters": _STRETCHED | {"rope_type": "yarn"}}),
+    "qwen3": ("Qwen3ForCausalLM", _LLAMA | {"head_dim": 12, "rms_norm_eps": 1e-3}),
+    "qwen3_windows": ("Qwen3ForCausalLM", _LLAMA | _WINDOWS | {"head_dim": 8, "tie_word_embeddings": True}),
     "bloom": ("BloomForCausalLM", {"hidden_size": 36, "n_layer": 2, "n_head": 6}),
     "t5": ("T5ForConditionalGeneration", _T5),
     "t5_v1_1": ("T5ForConditionalGeneration", _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "bart": ("BartForConditionalGeneration", _BART),
     "pegasus": ("PegasusForConditionalGeneration", _BART | {"scale_embedding": True, "activation_function": "relu"}),
 }
-GENERATING = ["gpt2", "llama3", "qwen2", "bloom", "t5_v1_1", "bart", "pegasus"]
+GENERATING = ["gpt2", "llama3", "qwen2", "qwen3_windows", "bloom", "t5_v1_1", "bart", "pegasus"]
 
 
 def random_model(name, vocab_size=50):

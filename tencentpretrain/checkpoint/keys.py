@@ -14,6 +14,7 @@ HEAD_PREFIXES = ("target.", "output_layer", "classifier.", "crf.")
 WORDS, POSITIONS = "embedding.word.embedding", "embedding.pos.embedding"
 LAYER, DECODER_LAYER = "encoder.transformer.#.", "decoder.transformer_decoder.#."
 QUERY, KEY, VALUE = QKV = tuple(f"self_attn.linear_layers.{number}" for number in range(3))
+QUERY_NORM, KEY_NORM = "self_attn.query_layer_norm", "self_attn.key_layer_norm"
 ATTENDED = "self_attn.final_linear"
 GATE, UP, DOWN = (f"feed_forward.linear_{name}" for name in ("gate", "1", "2"))
 LM_OUTPUT = "target.lm.output_layer"

@@ -148,6 +148,7 @@ class ModelConfig(Config):
     has_residual_attention: bool = _transformer(False, "attention scores accumulate over depth")
     remove_attention_scale: bool = _attention(False, "do not divide scores by sqrt(head size)")
     qk_norm: bool = _attention(False, "scale each query and key to a root mean square of 1")
+    qk_norm_gain: bool = option(False, "and then by learned gains, as in Qwen3", when={"qk_norm": True})
     remove_transformer_bias: bool = _attention(False, "no biases in attention and feed-forward")
     has_qkv_bias: bool = option(
         False, "keep the biases of queries, keys and values", when={"remove_transformer_bias": True}

@@ -113,6 +113,12 @@ class ToFolderConfig(ConvertConfig):
     output_model_path: str = option(REQUIRED, "folder to write", writes="folder")
 
 
+class ExportConfig(ToFolderConfig):
+    """Conversion"""
+
+    dtype: str = option("fp32", "type of the weights; only fp32 is exact", choices=("fp32", "bf16", "fp16"))
+
+
 class RenameConfig(ConvertConfig):
     """Conversion"""
 

@@ -17,7 +17,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention_plan import AttentionPlan, FlatPlan, Plan, select_rows
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.lora import projection
-from tencentpretrain.layers.norms import rms_norm
+from tencentpretrain.layers.norms import DEFAULT_EPS, RMSNorm, rms_norm
 from tencentpretrain.layers.rotary import rotate
 from tencentpretrain.layers.tuning import product_dtype
 
@@ -79,6 +79,9 @@ class Attention(nn.Module):
         )
         self.final_linear = projection("output", self.heads_num * self.head_size, hidden, bias, config)
         self.dropout = Dropout(config.dropout)
+        has_gains = config.qk_norm and config.qk_norm_gain
+        self.query_layer_norm = RMSNorm(self.head_size, config.layernorm_eps) if has_gains else None
+        self.key_layer_norm = RMSNorm(self.head_size, config.layernorm_eps) if has_gains else None
 
     def forward(
         self,
@@ -111,7 +114,8 @@ class Attention(nn.Module):
         """Project to [T, n or g, d]. Queries and keys come ready to be compared."""
         heads = self.linear_layers[role](x).unflatten(1, (-1, self.head_size))
         if self.normalizes and role != _VALUE:
-            heads = rms_norm(heads, None, eps=1e-6)
+            norm = self.query_layer_norm if role == _QUERY else self.key_layer_norm
+            heads = rms_norm(heads, None, DEFAULT_EPS) if norm is None else norm(heads)
         return heads if turns is None else rotate(heads, turns)
 
     def _own_pairs(self, x: Tensor, plan: AttentionPlan) -> Iterable[tuple[Tensor, ...]]:

@@ -3,6 +3,7 @@
 import base64
 import json
 import logging
+import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,6 +34,8 @@ def tokenizer_files(
         content = _rebuild(tokenizer, is_prompted).to_str()
         present = {name: role for name, role in _ROLES.items() if tokenizer.find_special(role) is not None}
         about = {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in present.items()}
+    elif is_prompted and tokenizer.frame([[-1]], sys.maxsize).ids[-1] != -1:  # No token has the id -1.
+        content = _without_closing(tokenizer, content)
     inputs = ["input_ids", "attention_mask"]
     if "seg" in config.embedding and config.segments_num > 1:
         inputs.insert(1, "token_type_ids")
@@ -106,13 +109,29 @@ def _rebuild(tokenizer: Tokenizer, is_prompted: bool) -> Any:
         raise InputError(f"the {tokenizer.spec.kind} tokenizer has no Hugging Face form")
     if built.encode(PROBE).ids != tokenizer.encode(PROBE):
         logger.warning("The exported tokenizer does not give the same ids for %r; compare it on your text", PROBE)
-    framing = {role: tokenizer.special(role) for role in ("cls", "sep")}
-    built.post_processor = tokenizers.processors.TemplateProcessing(
+    built.post_processor = _template(tokenizer, is_prompted)
+    return built
+
+
+def _without_closing(tokenizer: Tokenizer, content: str) -> str:
+    import tokenizers
+
+    built = tokenizers.Tokenizer.from_str(content)
+    built.post_processor = _template(tokenizer, is_prompted=True)
+    return built.to_str()
+
+
+def _template(tokenizer: Tokenizer, is_prompted: bool) -> Any:
+    from tokenizers import processors
+
+    framing = {"cls": tokenizer.opening, "sep": [tokenizer.special("sep")]}
+    return processors.TemplateProcessing(
         single="cls $A" if is_prompted else "cls $A sep",
         pair="cls $A sep $B:1 sep:1",
-        special_tokens=[{"id": role, "ids": [one], "tokens": [tokenizer.tokens[one]]} for role, one in framing.items()],
+        special_tokens=[
+            {"id": role, "ids": ids, "tokens": [tokenizer.tokens[one] for one in ids]} for role, ids in framing.items()
+        ],
     )
-    return built
 
 
 def _rebuild_sentencepiece(tokenizer: Tokenizer) -> Any:

@@ -15,7 +15,7 @@ from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
 from tencentpretrain.config import ModelConfig, TokenizerConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.settings import Settings, Source
-from tencentpretrain.config.tools import AverageConfig, BlocksConfig, ConvertConfig, MergeConfig
+from tencentpretrain.config.tools import AverageConfig, BlocksConfig, ConvertConfig, ExportConfig, MergeConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
@@ -51,15 +51,16 @@ def convert_from_huggingface(settings: Settings) -> None:
 
 def convert_to_huggingface(settings: Settings) -> None:
     """Save a checkpoint as a folder for transformers or, if it is a retriever, for sentence-transformers."""
-    folder = Path(settings.build(ConvertConfig).output_model_path)
+    config = settings.build(ExportConfig)
+    folder = Path(config.output_model_path)
     check_output(folder / "config.json", create=False)
     source = ModelSource.trained(settings, "input_model_path")
     is_retriever = source.described.encoder == "dual" and "clr" not in source.described.target
     model, tokenizer, checkpoint = _shared_tower(source) if is_retriever else _whole_model(source)
-    settings.mark_needless(["precision"], "weights are exported in fp32")
+    settings.mark_needless(["precision"], "--dtype sets the type of the weights")
     settings.log_needless()
     try:
-        architecture = write_model(folder, model, tokenizer, checkpoint)
+        architecture = write_model(folder, model, tokenizer, checkpoint, config.dtype)
     except InputError as error:
         raise InputError(f"{checkpoint.path}: {error}") from error
     logger.info("Wrote %s, a %s", folder, architecture)

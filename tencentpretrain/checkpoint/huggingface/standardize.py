@@ -8,10 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tencentpretrain.checkpoint.keys import LM_OUTPUT, POOLER, POSITIONS, WORDS, stored_tensors
+from tencentpretrain.checkpoint.keys import (
+    KEY,
+    KEY_NORM,
+    LM_OUTPUT,
+    POOLER,
+    POSITIONS,
+    QUERY,
+    QUERY_NORM,
+    WORDS,
+    stored_tensors,
+)
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.embeddings.text import SinusoidalPosEmbedding
 from tencentpretrain.errors import InputError
+from tencentpretrain.layers.attention import head_size_of
 from tencentpretrain.layers.norms import DEFAULT_EPS
 from tencentpretrain.model import Model
 
@@ -49,6 +60,9 @@ def standardize(model: Model) -> tuple[ModelConfig, Tensors]:
             tensors[name] = tensors[name] * math.sqrt(1 - 1 / len(tensors[name]))
     elif config.layernorm in ("t5", "rms") and not config.decoder:
         changes["layernorm"] = "rms"
+        if config.qk_norm and not config.qk_norm_gain and config.layernorm_eps > 0 and config.encoder != "dual":
+            changes["qk_norm_gain"] = True
+            _add_qk_gains(tensors, config)
     if config.embedding == config.tgt_embedding == ("word", "sinusoidalpos"):
         changes |= dict.fromkeys(("embedding", "tgt_embedding"), ("word", "pos")) | {"scale_embedding": True}
         table = SinusoidalPosEmbedding(config).at(torch.arange(config.max_seq_length))
@@ -60,6 +74,16 @@ def standardize(model: Model) -> tuple[ModelConfig, Tensors]:
         if not config.remove_embedding_layernorm and config.layernorm_positioning == "post":
             _enlarge_embeddings(tensors, config)
     return dataclasses.replace(config, **changes), tensors
+
+
+def _add_qk_gains(tensors: Tensors, config: ModelConfig) -> None:
+    """Give a plain QK-norm gains of one. Its epsilon becomes layernorm_eps, so its inputs are scaled to match."""
+    scale = math.sqrt(config.layernorm_eps / DEFAULT_EPS)
+    for projection, norm in ((QUERY, QUERY_NORM), (KEY, KEY_NORM)):
+        for name in [name for name in tensors if f".{projection}." in name]:
+            tensors[name] = tensors[name] * scale
+            layer = name.partition(projection)[0]
+            tensors[f"{layer}{norm}.weight"] = torch.ones(head_size_of(config))
 
 
 def _trim_patch_tables(config: ModelConfig, tensors: Tensors) -> ModelConfig:

@@ -21,6 +21,7 @@ from tencentpretrain.checkpoint.huggingface.sentence import (
     sentence_files,
 )
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
+from tencentpretrain.checkpoint.huggingface.windows import global_period
 from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, list_names, word_table
 from tencentpretrain.checkpoint.torch_file import write_safetensors
 from tencentpretrain.checkpoint.weights import Checkpoint
@@ -36,6 +37,7 @@ from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.export import TOKENIZER_FILES, tokenizer_files
 from tencentpretrain.version import __version__
 
+_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _MARK = "tencentpretrain_version"
 _OUR_FILES = (
     *("config.json", "model.safetensors", GENERATION_FILE, PREPROCESSOR_FILE, DENSE_WEIGHTS),
@@ -52,8 +54,8 @@ _IMMATERIAL = {
 }
 
 
-def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpoint: Checkpoint) -> str:
-    """Write the model and its tokenizer into `folder`, and return the name of transformers' class for it."""
+def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpoint: Checkpoint, dtype: str) -> str:
+    """Write the model in `dtype` and its tokenizer into `folder`, and return the name of transformers' class for it."""
     config, tensors = standardize(model)
     family = _choose_family(config)
     tensors = _pooler(family, config, checkpoint) | tensors
@@ -61,7 +63,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     outputs = tensors.keys() & TIED_OUTPUTS
     tied = {name for name in outputs if table is not None and torch.equal(tensors[name], table)}
     config = dataclasses.replace(config, tie_weights=tied == outputs and config.encoder != "dual")
-    their_config: Values = {"tie_word_embeddings": config.tie_weights, "dtype": "float32", _MARK: __version__}
+    their_config: Values = {"tie_word_embeddings": config.tie_weights, "dtype": _DTYPE_NAMES[dtype], _MARK: __version__}
     their_config |= family.write_config(config)
     stored = list(tensors)
     if config.tie_weights and their_config["tie_word_embeddings"]:
@@ -83,7 +85,9 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     if config.input_kind == "speech":
         ids["pad_token_id"] = 1  # Their positions are numbered from it.
     their_config.get("text_config", their_config).update(ids)
-    is_prompted = config.target == ("lm",) and not config.decoder
+    # An imported model's own tokenizer.json goes back as it came.
+    keeps_framing = "token_ids" in checkpoint.about and tokenizer is not None and tokenizer.spec.huggingface is not None
+    is_prompted = config.target == ("lm",) and not config.decoder and not keeps_framing
     files = tokenizer_files(tokenizer, is_prompted, config, their_config) if tokenizer else {}
     if "lm" in config.target:
         files[GENERATION_FILE] = json.dumps(generation_config(ids, checkpoint.about), indent=2)
@@ -93,6 +97,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     if "sentence" in checkpoint.about and config.has_only_language_heads:
         projected = len(dense.get(f"{DENSE}.bias", ()))
         files |= sentence_files(checkpoint.about["sentence"], config.require("hidden_size"), projected)
+    theirs, dense = _rounded(theirs, dtype), _rounded(dense, dtype)
     _clear_earlier_export(folder)
     if dense:
         write_safetensors(folder / DENSE_WEIGHTS, dense)
@@ -102,6 +107,18 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
         with write_atomically(folder / name) as file:
             file.write(text if isinstance(text, bytes) else f"{text}\n".encode())
     return architecture
+
+
+def check_range(name: str, tensor: Tensor, dtype: str) -> None:
+    """Refuse a weight that would become infinite in `dtype`."""
+    if dtype == "fp16" and (tensor.half().isinf() & tensor.isfinite()).any():
+        raise InputError(f"{name} has a value too large for fp16; use --dtype bf16 or fp32")
+
+
+def _rounded(tensors: dict[str, Tensor], dtype: str) -> dict[str, Tensor]:
+    for name, tensor in tensors.items():
+        check_range(name, tensor, dtype)
+    return {name: tensor.to(getattr(torch, _DTYPE_NAMES[dtype])) for name, tensor in tensors.items()}
 
 
 def _clear_earlier_export(folder: Path) -> None:
@@ -165,7 +182,8 @@ def _material(config: ModelConfig) -> Values:
         ignored.add("unweighted_pooling")
     if "sinusoidalpos" in config.embedding:
         ignored.add("scale_embedding")
-    if config.local_attention_window is None or config.global_attention_every == 1:
+    values["global_attention_every"] = global_period(config)
+    if values["global_attention_every"] == 1:
         values["local_attention_window"] = None
         ignored |= {"global_attention_every", "local_rotary_base"}
     options = options_of(ModelConfig)

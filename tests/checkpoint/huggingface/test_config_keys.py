@@ -25,6 +25,7 @@ _SPEECH |= {"d_model": 16, "conv_channels": 12, "input_feat_per_channel": 6}
 CASES = {
     **{name: MODELS[name] for name in ("bert", "roberta", "albert", "modernbert", "gpt2", "llama", "qwen2", "t5")},
     **{name: MODELS[name] for name in ("bart", "pegasus")},
+    "qwen3": MODELS["qwen3_windows"],
     "xlm-roberta": MODELS["xlm_roberta"],
     "bloom": (MODELS["bloom"][0], MODELS["bloom"][1] | {"pretraining_tp": 2}),  # Or slow_but_exact would do nothing.
     "vit": ("ViTForImageClassification", _IMAGES),
@@ -35,7 +36,7 @@ CASES = {
 # Their config classes take these and store them under other names.
 _OLD_ROPE = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 OLD_SPELLINGS = {
-    **dict.fromkeys(("llama", "qwen2"), _OLD_ROPE),
+    **dict.fromkeys(("llama", "qwen2", "qwen3"), _OLD_ROPE),
     "modernbert": (*_OLD_ROPE, "global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
     "bloom": ("n_embed",),
 }
@@ -68,7 +69,8 @@ VALUES = {
     "pad_token_id": [4, None, -1],
     "transformers_version": ["4.0.0"],
 }
-OTHER_NAMES = {"rope_scaling": "rope_type"}  # A refusal may name a key within it.
+# A refusal may name a key within this one, or the one that their class makes of it.
+OTHER_NAMES = {"rope_scaling": "rope_type", "max_window_layers": "layer_types"}
 # These choose the class, or are varied key by key.
 NOT_VARIED = {"architectures", "model_type", "text_config", "vision_config"}
 

@@ -1,4 +1,4 @@
-"""LLaMA and Qwen2, the decoder-only families with rotary positions."""
+"""LLaMA, Qwen2 and Qwen3, the decoder-only families with rotary positions."""
 
 import dataclasses
 from typing import Any
@@ -13,7 +13,20 @@ from tencentpretrain.checkpoint.huggingface.families.gpt2 import (
     write_mask,
 )
 from tencentpretrain.checkpoint.huggingface.family import Family, Rule, Values, require_equal, within
-from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, KEY, LAYER, QUERY, UP, VALUE, WORDS
+from tencentpretrain.checkpoint.huggingface.windows import global_period, read_layer_types, write_layer_types
+from tencentpretrain.checkpoint.keys import (
+    ATTENDED,
+    DOWN,
+    GATE,
+    KEY,
+    KEY_NORM,
+    LAYER,
+    QUERY,
+    QUERY_NORM,
+    UP,
+    VALUE,
+    WORDS,
+)
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.attention import head_size_of
@@ -85,4 +98,48 @@ QWEN2 = dataclasses.replace(
     harmless=("sliding_window", "max_window_layers"),  # They act only with use_sliding_window.
     read_more=_read_attention,
     write_more=_write_attention,
+)
+
+
+def _window_offset(mask: str) -> int:
+    """Return their sliding_window less our window: reading left to right, theirs counts the token itself."""
+    return 1 if mask == "causal" else 0
+
+
+def _read_qwen3(theirs: Any) -> Values:
+    ours, every = _read_attention(theirs), read_layer_types(theirs.layer_types)
+    window = theirs.sliding_window
+    if every == 1:
+        return ours
+    if window is None or window < 1:
+        raise InputError("layer_types that slide need use_sliding_window and a positive sliding_window")
+    return ours | {"local_attention_window": window - _window_offset(ours["mask"]), "global_attention_every": every}
+
+
+def _write_qwen3(ours: ModelConfig) -> Values:
+    theirs = _write_attention(ours)
+    if global_period(ours) > 1:
+        window = ours.require("local_attention_window") + _window_offset(ours.mask)
+        theirs |= {"use_sliding_window": True, "sliding_window": window, "layer_types": write_layer_types(ours)}
+    return theirs
+
+
+QWEN3 = dataclasses.replace(
+    LLAMA,
+    model_type="qwen3",
+    name="Qwen3",
+    structure=LLAMA.structure | {"remove_transformer_bias": True, "qk_norm": True, "qk_norm_gain": True},
+    required={"attention_bias": False},
+    harmless=("use_sliding_window", "max_window_layers"),  # Their class turns them into the keys that are read.
+    body=[
+        *LLAMA.body,
+        *within(
+            "^layers.#.self_attn.",
+            LAYER,
+            Rule("q_norm", QUERY_NORM, half_split()),
+            Rule("k_norm", KEY_NORM, half_split()),
+        ),
+    ],
+    read_more=_read_qwen3,
+    write_more=_write_qwen3,
 )

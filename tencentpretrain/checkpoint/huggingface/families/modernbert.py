@@ -5,29 +5,23 @@ from typing import Any
 from tencentpretrain.checkpoint.huggingface.codecs import half_split, stacked
 from tencentpretrain.checkpoint.huggingface.families.bert import BIDIRECTIONAL, SIZES, classifier_head, mlm_head
 from tencentpretrain.checkpoint.huggingface.family import Family, Rule, Values, require_equal, within
+from tencentpretrain.checkpoint.huggingface.windows import global_period, read_layer_types
 from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, LAYER, QKV, UP, WORDS
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
 
 
-def _layer_types(depth: int, every: int) -> list[str]:
-    return ["sliding_attention" if number % every else "full_attention" for number in range(depth)]
-
-
 def _read_modernbert(theirs: Any) -> Values:
-    types, ropes = list(theirs.layer_types), theirs.rope_parameters
-    every = [*types, "full_attention"].index("full_attention", 1)
-    if types != _layer_types(len(types), every) or any(rope["rope_type"] != "default" for rope in ropes.values()):
-        raise InputError(
-            "layer_types that do not repeat, and scaled rope_parameters (rope_scaling), cannot be imported"
-        )
+    ropes = theirs.rope_parameters
+    if any(rope["rope_type"] != "default" for rope in ropes.values()):
+        raise InputError("scaled rope_parameters (rope_scaling) cannot be imported")
     require_equal(theirs, "attention_bias", "mlp_bias")
     require_equal(theirs, "norm_bias", "classifier_bias")
     return {
         "layernorm": "standard" if theirs.norm_bias else "standard_no_bias",
         "remove_transformer_bias": not theirs.attention_bias,
         "local_attention_window": theirs.local_attention // 2,
-        "global_attention_every": every,
+        "global_attention_every": read_layer_types(theirs.layer_types),
         "rotary_base": ropes["full_attention"]["rope_theta"],
         "local_rotary_base": ropes.get("sliding_attention", ropes["full_attention"])["rope_theta"],
         "pooling": "mean" if theirs.classifier_pooling == "mean" else "first",
@@ -35,13 +29,12 @@ def _read_modernbert(theirs: Any) -> Values:
 
 
 def _write_modernbert(ours: ModelConfig) -> Values:
-    has_window = ours.local_attention_window is not None
     return {
         **dict.fromkeys(("norm_bias", "classifier_bias"), ours.layernorm == "standard"),
         **dict.fromkeys(("attention_bias", "mlp_bias"), not ours.remove_transformer_bias),
         **dict.fromkeys(("cls_token_id", "sep_token_id")),  # Unused, and their defaults belong to one vocabulary.
         "local_attention": 2 * (ours.local_attention_window or 0),
-        "global_attn_every_n_layers": ours.global_attention_every if has_window else 1,
+        "global_attn_every_n_layers": global_period(ours),
         "global_rope_theta": ours.rotary_base,
         "local_rope_theta": ours.local_rotary_base or ours.rotary_base,
         "classifier_pooling": "mean" if ours.pooling == "mean" else "cls",
