@@ -16,7 +16,7 @@ from common import CHINESE, ENGLISH, ROOT, Row, command, existing_file, new_pars
 sys.path.insert(0, str(ROOT))
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
-from tokenizers import BertWordPieceTokenizer
+from tokenizers import BertWordPieceTokenizer, Tokenizer
 
 from tencentpretrain import cli
 
@@ -44,6 +44,42 @@ def measure_rate(corpus: Path, vocabulary: Path, folder: Path, rounds: int) -> R
     ours, theirs = (megabytes / statistics.median(seconds) for seconds in zip(*turns, strict=True))
     size = (dataset.stat().st_size - vocabulary_bytes) / corpus.stat().st_size
     return {"corpus": corpus.name, "ours": ours, "tokenizers": theirs, "ratio": ours / theirs, "size_ratio": size}
+
+
+def measure_bpe(corpus: Path, folder: Path, rounds: int) -> Row:
+    """Time a byte-level BPE that was trained on the corpus, by the clock, with every core on both sides."""
+    vocabulary, stub, cores = folder / "tokenizer.json", folder / "stub.txt", len(os.sched_getaffinity(0))
+    stub.write_text("a\nb\n")
+
+    def our_seconds(name: str, **flags: object) -> float:
+        started = time.perf_counter()
+        if cli.run([name, *command("", **flags, log_level="ERROR")[2:]]):
+            sys.exit(1)
+        return time.perf_counter() - started
+
+    def peer_seconds(batch_size: int) -> float:
+        peer = Tokenizer.from_file(str(vocabulary))
+        os.environ["TOKENIZERS_PARALLELISM"] = "true"
+        started, lines = time.perf_counter(), list(filter(None, corpus.read_text().split("\n")))
+        for start in range(0, len(lines), batch_size):
+            _ = [one.ids for one in peer.encode_batch_fast(lines[start : start + batch_size], add_special_tokens=False)]
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        return time.perf_counter() - started
+
+    our_seconds("build_vocab", corpus_path=corpus, delimiter="bpe", output_path=vocabulary)
+    flags = {
+        "vocab_path": vocabulary,
+        "dataset_path": folder / "bpe.pt",
+        "data_processor": "lm",
+        "processes_num": cores,
+    }
+    our_seconds("preprocess", corpus_path=stub, **flags)  # Imports.
+    turns = []
+    for _ in range(rounds):
+        start_up, whole = (our_seconds("preprocess", corpus_path=path, **flags) for path in (stub, corpus))
+        turns.append((whole - start_up, peer_seconds(1000), peer_seconds(100_000)))
+    ours, *peers = (corpus.stat().st_size / 1e6 / statistics.median(seconds) for seconds in zip(*turns, strict=True))
+    return {"corpus": corpus.name, "cores": cores, "ours": ours, "tokenizers": max(peers), "ratio": ours / max(peers)}
 
 
 def measure_scale(corpus: Path, vocabulary: Path, folder: Path, megabytes: int) -> Row:
@@ -76,8 +112,9 @@ def main() -> None:
     texts = arguments.text or [ENGLISH, CHINESE]
     with tempfile.TemporaryDirectory() as folder:
         rates = [measure_rate(*text, Path(folder), arguments.rounds) for text in texts]
+        bpe = [measure_bpe(corpus, Path(folder), arguments.rounds) for corpus, _ in texts]
         scale = [measure_scale(*texts[0], Path(folder), megabytes) for megabytes in arguments.megabytes]
-    report({"rates": rates, "scale": scale}, {}, arguments.json)
+    report({"rates": rates, "byte_level_bpe": bpe, "scale": scale}, {}, arguments.json)
 
 
 if __name__ == "__main__":

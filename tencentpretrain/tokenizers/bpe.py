@@ -1,9 +1,11 @@
 """GPT-2's byte-level BPE, on the `tokenizers` library."""
 
+import functools
 from collections.abc import Iterable
 
 from tencentpretrain.errors import InputError
 from tencentpretrain.tokenizers.base import Token, Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.byte_level import GPT2_PATTERN, ByteLevelEncoder
 
 
 class BpeTokenizer(Tokenizer):
@@ -26,7 +28,11 @@ class BpeTokenizer(Tokenizer):
         self._decoder = tokenizers.decoders.ByteLevel()
 
     def _encode(self, text: str) -> list[int]:
-        return list(map(self._own_ids.__getitem__, self._backend.encode(text).ids))
+        return self._encoder.encode(text)
+
+    @functools.cached_property
+    def _encoder(self) -> ByteLevelEncoder:
+        return ByteLevelEncoder(self._backend, GPT2_PATTERN, self._own_ids)
 
     def _encode_with_spans(self, text: str) -> list[Token]:
         encoded = self._backend.encode(text)

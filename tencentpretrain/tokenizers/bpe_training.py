@@ -10,14 +10,10 @@ from typing import Any
 
 from tencentpretrain.errors import InputError
 from tencentpretrain.tokenizers.base import BERT_SPECIALS
+from tencentpretrain.tokenizers.byte_level import LLAMA3_PATTERN
 
 logger = logging.getLogger(__name__)
 
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-"""Cuts text into the words that no token crosses. llama.cpp knows it as `llama-bpe`."""
 _SPECIALS = [BERT_SPECIALS[role] for role in ("pad", "unk", "cls", "sep", "mask")]
 # A chunk ends where a space follows anything but white space, which also ends a word. Chunks are cheaper to find.
 _CHUNK = re.compile(r"\s{0,1000}\S{1,1000}(?:[^\S ]\s{0,1000}\S{0,1000}){0,20}|\s{1,1000}")

@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -11,6 +12,7 @@ from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.hub import fetch
 from tencentpretrain.files.json_text import read_optional_object
 from tencentpretrain.tokenizers.base import PROBE, Framed, Token, Tokenizer, TokenizerSpec, first_share
+from tencentpretrain.tokenizers.byte_level import ByteLevelEncoder, find_pattern
 
 _FILES = ("tokenizer.json", "vocab.txt", "vocab.json", "*.model")
 _NAMED_TOKENS = tuple(f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))
@@ -35,7 +37,26 @@ class HuggingFaceTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         if self.spec.special_tokens["unk"] in text:
             return [token.id for token in self._encode_with_spans(text)]
+        if self._byte_level and not (self._added_words and self._added_words.search(text)):
+            return self._byte_level.encode(text)
         return self._backend.encode(text, add_special_tokens=False).ids
+
+    @functools.cached_property
+    def _byte_level(self) -> ByteLevelEncoder | None:
+        """Return a faster way to the same ids, if this is a byte-level BPE of a usual kind."""
+        pattern = find_pattern(self._backend)
+        added = self._backend.get_added_tokens_decoder().values()
+        may_hide_added_words = self._backend.normalizer and any(one.normalized and not one.special for one in added)
+        if pattern is None or may_hide_added_words:
+            return None
+        own_ids = list(range(len(self)))  # So that the cache holds each number once.
+        return ByteLevelEncoder(self._backend, pattern, own_ids)
+
+    @functools.cached_property
+    def _added_words(self) -> re.Pattern[str] | None:
+        """Return a pattern for the added tokens that are not special, which the library finds before it cuts words."""
+        words = [token.content for token in self._backend.get_added_tokens_decoder().values() if not token.special]
+        return re.compile("|".join(map(re.escape, words))) if words else None
 
     def _encode_with_spans(self, text: str) -> list[Token]:
         encoded, unknown = self._backend.encode(text, add_special_tokens=False), self.spec.special_tokens["unk"]

@@ -8,10 +8,11 @@ chunk and cached, which is also faster than the library's whole pipeline.
 import re
 import string
 import unicodedata
-from collections.abc import Callable, Iterable
-from itertools import chain, groupby
+from collections.abc import Iterable
+from itertools import groupby
 
 from tencentpretrain.tokenizers.base import Token, Tokenizer, TokenizerSpec
+from tencentpretrain.tokenizers.cache import ChunkCache
 
 IDEOGRAPHS = "\u4e00-\u9fff\u3400-\u4dbf\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ceaf\U0002f800-\U0002fa1f"
 CHUNK = re.compile(f"[{IDEOGRAPHS}]|[^{IDEOGRAPHS} \t\n\r]+")
@@ -19,7 +20,6 @@ CHUNK = re.compile(f"[{IDEOGRAPHS}]|[^{IDEOGRAPHS} \t\n\r]+")
 
 LONGEST_WORD = 200
 _CACHED_CHUNKS = 1 << 17
-_LONGEST_CACHED_CHUNK = 64
 _SPACE_BETWEEN_IDEOGRAPHS = re.compile(f"(?<=[{IDEOGRAPHS}]) (?=[{IDEOGRAPHS}])")
 
 
@@ -59,10 +59,10 @@ class WordPieceTokenizer(Tokenizer):
         super().__init__(spec, spec.vocabulary or [], source)
         unknown = self.tokens[self.special("unk")]
         self._pieces = WordPiece(self.ids, unk_token=unknown, max_input_chars_per_word=LONGEST_WORD)
-        self._cache = _ChunkCache(self._encode_chunk)
+        self._cache = ChunkCache(self._encode_chunk, _CACHED_CHUNKS)
 
     def _encode(self, text: str) -> list[int]:
-        return list(chain.from_iterable(map(self._cache.__getitem__, CHUNK.findall(text))))
+        return self._cache.ids_of(CHUNK.findall(text))
 
     def _encode_chunk(self, chunk: str) -> tuple[int, ...]:
         words = split_chunk(chunk, self.spec.lower_case)
@@ -89,18 +89,3 @@ class WordPieceTokenizer(Tokenizer):
     def decode(self, ids: Iterable[int]) -> str:
         text = " ".join(self.tokens[number] for number in ids).replace(" ##", "")
         return _SPACE_BETWEEN_IDEOGRAPHS.sub("", text)
-
-
-class _ChunkCache(dict[str, tuple[int, ...]]):
-    """This cache is bounded, and unlike functools.lru_cache no dearer than a dict on a hit."""
-
-    def __init__(self, encode: Callable[[str], tuple[int, ...]]) -> None:
-        self._encode = encode
-
-    def __missing__(self, chunk: str) -> tuple[int, ...]:
-        if len(self) >= _CACHED_CHUNKS:
-            self.clear()
-        ids = self._encode(chunk)
-        if len(chunk) <= _LONGEST_CACHED_CHUNK:
-            self[chunk] = ids
-        return ids
