@@ -87,15 +87,16 @@ def measure_scale(corpus: Path, vocabulary: Path, folder: Path, megabytes: int) 
     with large.open("wb") as file:
         for start in range(0, megabytes * 10**6, len(text)):
             file.write(text[: megabytes * 10**6 - start].rpartition(b"\n")[0] + b"\n")
-    written = watch(
-        command("preprocess.py", corpus_path=large, vocab_path=vocabulary, dataset_path=dataset, processes_num=2)
-    )
+    files = {"corpus_path": large, "vocab_path": vocabulary, "dataset_path": dataset}
+    deduplicated = watch(command("preprocess.py", **files, processes_num=2, deduplicate=True))
+    written = watch(command("preprocess.py", **files, processes_num=2))
     flags = {"dataset_path": dataset, "config_path": "bert/tiny", "output_model_path": folder / "out", "total_steps": 1}
     trained = watch(command("pretrain.py", **flags))
     return {
         "megabytes": megabytes,
         "preprocess_seconds": written["seconds"],
         "preprocess_heap_mib": max(written["heaps"]),
+        "deduplicating_heap_mib": max(deduplicated["heaps"]),
         "one_step_seconds": trained["seconds"],
         "pretrain_heap_mib": max(trained["heaps"]),
     }

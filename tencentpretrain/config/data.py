@@ -138,6 +138,7 @@ class PreprocessConfig(Config):
     dup_factor: int = option(
         5, "how many random selections gsg stores; all else is drawn in every epoch", minimum=1, maximum=10_000
     )
+    deduplicate: bool = option(False, "drop each document whose text repeats an earlier one's")
     dynamic_masking: bool = option(False, needless="masking is always dynamic")
     docs_buffer_size: int = option(100000, needless="preprocessing streams, and pairs draw on all documents")
 

@@ -68,6 +68,37 @@ class ColumnWriter:
         self._spool.flush()
         return mmap.mmap(self._spool.fileno(), 0, access=mmap.ACCESS_READ)
 
+    def values(self) -> np.ndarray:
+        """Return a copy of all that `extend` has taken."""
+        self._flush()
+        self._spool.seek(0)
+        return np.fromfile(self._spool, "<u8")
+
+    def keep(self, runs: np.ndarray, holds_offsets: bool) -> None:
+        """Keep only the values in `runs` [R, 2], which must rise and not touch. The spool is rewritten in place.
+
+        Offsets are renumbered to match, and `runs` becomes the runs that they pointed to.
+        """
+
+        def old(start: int, stop: int) -> np.ndarray:
+            return np.frombuffer(os.pread(self._spool.fileno(), 8 * (stop - start), 8 * start), "<i8")
+
+        self._flush()
+        self._spool.seek(0)  # Writing never overtakes reading.
+        self._spooled, self._largest, self._digest = 0, 0, hashlib.sha256()
+        if holds_offsets:
+            self.extend((0,))
+        kept = 0
+        for run in runs:
+            start, stop, shift = *run.tolist(), 0
+            if holds_offsets:
+                run[:] = old(start, start + 1)[0], old(stop, stop + 1)[0]
+                start, stop, shift = start + 1, stop + 1, kept - run[0]
+                kept += run[1] - run[0]
+            for at in range(start, stop, _BLOCK):
+                self.extend((old(at, min(at + _BLOCK, stop)) + shift).tolist())
+        self._spool.truncate()
+
     def describe(self) -> dict[str, Any]:
         """Return the column's entry in the header. It has no dtype if the values need no storing."""
         self._flush()

@@ -44,6 +44,12 @@ class DatasetWriter(ColumnsWriter):
             self._items.extend((len(self.tokens),))
         self._examples.extend((len(self._items) - 1,))
 
+    def keep(self, documents: ColumnWriter, runs: Ints) -> None:
+        """Drop all documents but those in `runs` [R, 2], which must rise and not touch, and are used up."""
+        for offsets in (documents, self._examples, self._items):
+            offsets.keep(runs, holds_offsets=True)
+        self.tokens.keep(runs, holds_offsets=False)
+
     def write(self, file: BinaryIO, documents: ColumnWriter, about: DatasetAbout) -> None:
         """Write the file. `documents` holds offsets into the examples; `about` goes into the header."""
         self._examples.is_rising = documents.is_rising = True  # Not the items, which may be empty.

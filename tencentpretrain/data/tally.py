@@ -10,7 +10,7 @@ from tencentpretrain.errors import InputError
 logger = logging.getLogger(__name__)
 
 _NAMED_SKIPS = 10
-_TOLERATED_SHARE = 0.01
+TOLERATED_SHARE = 0.01
 _SUSPICIOUS_UNKNOWN_SHARE = 0.2
 
 
@@ -86,7 +86,7 @@ class Tally:
             (self.changed, self.read, "rows had a broken character, read as U+FFFD"),
             (self.unknown_tokens, self.tokens, "tokens are not in the vocabulary"),
         ):
-            if count > _TOLERATED_SHARE * total:
+            if count > TOLERATED_SHARE * total:
                 logger.warning("%s: %d of %d %s (%.1f%%)", source, count, total, fate, 100 * count / max(1, total))
         if self.unknown_tokens > _SUSPICIOUS_UNKNOWN_SHARE * self.tokens:
             logger.warning("%s: so many unknown tokens suggest the wrong vocabulary, tokenizer or encoding", source)

@@ -17,12 +17,12 @@ from tencentpretrain.config import DataConfig
 from tencentpretrain.config.data import CorpusConfig, FolderConfig, PreprocessConfig, ReadingConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.data.columns import ColumnWriter
 from tencentpretrain.data.corpus import Corpus, Row
+from tencentpretrain.data.documents import Documents, HashedDocuments
 from tencentpretrain.data.media.corpus import MediaCorpus
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.store import Dataset, DatasetAbout, DatasetWriter
-from tencentpretrain.data.tally import Tally
+from tencentpretrain.data.tally import TOLERATED_SHARE, Tally
 from tencentpretrain.data.workers import map_corpus
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
@@ -94,7 +94,9 @@ def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:
     blocks = map_corpus(corpus, functools.partial(_encode_block, builder), builder.preprocessing.processes_num)
     with write_atomically(path) as file, DatasetWriter(path.parent) as writer, contextlib.closing(blocks):
         documents, held_out = _write_examples(builder, _lines(builder, blocks), corpus, writer)
-        _check_yield(builder, corpus, writer, len(documents) - 1)
+        if isinstance(documents, HashedDocuments):
+            held_out = _drop_repeats(documents, held_out, corpus.name)
+        _check_yield(builder, corpus, writer, len(documents))
         used = ("data_processor", "seq_length", *builder.settings)
         about: DatasetAbout = {"settings": {name: getattr(builder.config, name) for name in used}}
         about.update(describe_tokenizers(builder.recipe))
@@ -102,9 +104,9 @@ def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:
             about |= {"directory": str(Path.cwd()), "held_out_documents": held_out}
         if builder.labels:
             about["labels"] = list(builder.labels)
-        writer.write(file, documents, about)
+        writer.write(file, documents.offsets, about)
     builder.tally.log(corpus.name)
-    counts = f"{len(writer.tokens)} tokens in {len(documents) - 1} documents"
+    counts = f"{len(writer.tokens)} tokens in {len(documents)} documents"
     if builder.format.has_media:
         counts = f"{writer.examples_num} examples"
     if held_out:
@@ -143,25 +145,32 @@ def _lines(builder: DatasetBuilder, blocks: Iterable[tuple[list[Row], list[Encod
 
 def _write_examples(
     builder: DatasetBuilder, lines: Iterator[tuple[int, Line]], corpus: Corpus, writer: DatasetWriter
-) -> tuple[ColumnWriter, int]:
-    """Write the examples, and return the offsets of the documents, and how many the corpus holds out.
+) -> tuple[Documents, int]:
+    """Write the examples, and return the documents, and how many the corpus holds out.
 
     Where a corpus marks no documents, each line is one; that shows only at its end.
     """
-    by_blank_line, by_line, held_out = writer.new_column([0]), writer.new_column([0]), 0
+    kind = HashedDocuments if builder.preprocessing.deduplicate else Documents
+    by_blank_line, by_line, held_out = kind(writer), kind(writer), 0
     for number, numbered in groupby(lines, itemgetter(0)):
         held_out += corpus.held_out_from is not None and number >= corpus.held_out_from
-        document, document_start = (line for _, line in numbered), writer.examples_num
+        document = by_blank_line.watch(line for _, line in numbered)
         for unit in [document] if builder.format.has_documents else ([line] for line in document):
-            unit_start = writer.examples_num
-            for example in builder.examples(unit):
+            for example in builder.examples(by_line.watch(unit)):
                 writer.add_example(example)
-            if writer.examples_num > unit_start:
-                by_line.extend((writer.examples_num,))
-        if writer.examples_num > document_start:
-            by_blank_line.extend((writer.examples_num,))
-    least = max(_LEAST_MARKED_DOCUMENTS, len(by_line) // _LINES_PER_DOCUMENT)
-    return (by_blank_line if corpus.has_separators and len(by_blank_line) - 1 >= least else by_line), held_out
+            by_line.end()
+        by_blank_line.end()
+    least = max(_LEAST_MARKED_DOCUMENTS, len(by_line.offsets) // _LINES_PER_DOCUMENT)
+    return (by_blank_line if corpus.has_separators and len(by_blank_line) >= least else by_line), held_out
+
+
+def _drop_repeats(documents: HashedDocuments, held_out: int, corpus_name: str) -> int:
+    """Return how many of the `held_out` last documents are left."""
+    is_kept = documents.drop_repeats()
+    total, dropped = len(is_kept), len(is_kept) - len(documents)
+    level = logging.WARNING if dropped > TOLERATED_SHARE * total else logging.INFO
+    logger.log(level, "%s: %d of %d documents were dropped as duplicates", corpus_name, dropped, total)
+    return int(is_kept[total - held_out :].sum())
 
 
 def _check_yield(builder: DatasetBuilder, corpus: Corpus, writer: DatasetWriter, documents_num: int) -> None:
