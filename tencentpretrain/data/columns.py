@@ -90,7 +90,7 @@ class ColumnWriter:
             self.extend((0,))
         kept = 0
         for run in runs:
-            start, stop, shift = *run.tolist(), 0
+            start, stop, shift = int(run[0]), int(run[1]), 0
             if holds_offsets:
                 run[:] = old(start, start + 1)[0], old(stop, stop + 1)[0]
                 start, stop, shift = start + 1, stop + 1, kept - run[0]
