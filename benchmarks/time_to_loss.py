@@ -79,7 +79,8 @@ def prepare(corpus: Path, objective: str, folder: Path) -> Flags:
             dataset_path=dataset,
         )
     )
-    return {"dataset_path": dataset, "config_path": CONFIGS[objective], "split": "96,4", "precision": "fp32"}
+    split = {"split": "96,4", "hold_out": "last"}  # Lines count as documents here, and whole articles are to be unseen.
+    return {"dataset_path": dataset, "config_path": CONFIGS[objective], **split, "precision": "fp32"}
 
 
 def train_baseline(flags: Flags, seed: int, rate: float, steps: int, validates: bool = True) -> tuple[float, float]:

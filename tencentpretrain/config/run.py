@@ -112,6 +112,9 @@ class PretrainConfig(RunConfig):
         None, "Megatron's titles for ict, if not the _title_ twin of its _text_ files"
     )
     split: str | None = option(None, "shares of the documents for training, validation and test, such as 98,2,0")
+    hold_out: str = option(
+        "spread", "whether --split takes documents from all over a dataset, or its last", choices=("spread", "last")
+    )
     valid_dataset_path: tuple[str, ...] | None = option(None, "separate datasets for validation")
     total_steps: int = option(100000, "batches to train on, per process", minimum=1, counts_steps=True)
     batch_tokens: int | None = option(

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 # A resumed run may change these, with a warning.
 _SHAPE_THE_RUN = (*(name for name in options_of(OptimConfig) if name != "optimizer"), "precision")
 _SET_THE_LENGTH = ("total_steps", "epochs_num")
+_BEFORE_THE_FLAG = {"hold_out": "last"}  # What a state that lacks these settings was trained with.
 _COUNT_BATCHES = [name for name, option in options_of(PretrainConfig).items() if option.counts_steps]
 _SHARED_BY_RANKS = (
     *_SHAPE_THE_RUN,
@@ -38,8 +39,12 @@ class ResumeCheck:
     """Compares a run with its saved state. Creating one rescales the step counts that the run inherits."""
 
     def __init__(self, settings: Settings, state: State | None) -> None:
-        # Without its tensors, which would keep the replaced file mapped for the whole run.
-        self.settings, self.state = settings, state and dataclasses.replace(state, weights={}, engine={})
+        self.settings, self.state = settings, state
+        if state is not None:
+            unsaid = {name: value for name, value in _BEFORE_THE_FLAG.items() if name not in state.settings}
+            settings.add(Source.STORED, unsaid, state.path)
+            # Without its tensors, which would keep the replaced file mapped for the whole run.
+            self.state = dataclasses.replace(state, weights={}, engine={}, identity={**unsaid, **state.identity})
         self._keep_schedule()
 
     def _keep_schedule(self) -> None:

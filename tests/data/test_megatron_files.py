@@ -89,7 +89,7 @@ def test_it_trains_and_resumes(space):
     space.run("pretrain --output_model_path parts --resume")
     space.assert_same_weights("whole-4", "parts-4")
     # Held-out documents have their own titles, though some before them are empty or in two parts.
-    valid = plan_for(f"{train.removeprefix('pretrain')} --split 58,2").loaders["valid"]
+    valid = plan_for(f"{train.removeprefix('pretrain')} --split 58,2 --hold_out last").loaders["valid"]
     assert valid.dataset.example(valid.indices[0])[0].tolist() == [5 + 58 % 7, 6]
 
 

@@ -29,7 +29,7 @@ class MediaCorpus(Corpus):
                 continue
             splits = split_folders(Path(source))
             rows = folder_rows(splits["train"], self.format.columns, self.folders)
-            # A folder is sorted by class, and --split holds out the last rows.
+            # A folder is sorted by class, and --split holds out neighbouring rows.
             yield from self._numbered(rows[at] for at in np.random.default_rng(0).permutation(len(rows)))
             if "valid" in splits:
                 whole = dataclasses.replace(self.folders, data_per_class_fraction=1)

@@ -11,6 +11,7 @@ from tencentpretrain.config import DataConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.config.settings import Settings, Source
+from tencentpretrain.data.held_out import spread_splits
 from tencentpretrain.data.labels import LabelSet, collect_labels
 from tencentpretrain.data.legacy import LegacyDataset
 from tencentpretrain.data.loader import DataLoader
@@ -33,6 +34,7 @@ Opened = AnyDataset | MegatronFiles
 
 _FIXED = {name for name, option in options_of(DataConfig).items() if option.fixed_by_dataset}
 _SHARED_BY_A_MIXTURE = ("data_processor", "seq_length", "tgt_seq_length")
+_SPLITS = ("train", "valid", "test")
 _PROBED_EXAMPLES = 64
 _SCANNED_TOKENS = 1 << 22
 
@@ -208,6 +210,8 @@ def _split(dataset: AnyDataset, config: PretrainConfig, least: int) -> dict[str,
         return {}
     if len(ranges) > 1 and isinstance(dataset, LegacyDataset):
         logger.warning("%s: is split by record, so --dup_factor's copies of a text may be on both sides", dataset.path)
+    if len(ranges) > 1 and isinstance(dataset, Dataset) and config.hold_out == "spread":
+        dataset = spread_splits(dataset, *(len(ranges.get(split, ())) for split in _SPLITS))
     if own_valid:
         ranges["valid"] = range(dataset.documents_num - own_valid, dataset.documents_num)
     return {split: Part(dataset, documents) for split, documents in ranges.items()}
@@ -259,7 +263,7 @@ def split_documents(count: int, shares: tuple[float, float, float]) -> dict[str,
     """Cut into consecutive ranges. A split with any share gets a document, and training gets the rest."""
     held_out = [max(1, round(count * share / sum(shares))) if share else 0 for share in shares[1:]]
     edges = accumulate([count - sum(held_out), *held_out], initial=0)
-    splits = zip(("train", "valid", "test"), shares, pairwise(edges), strict=True)
+    splits = zip(_SPLITS, shares, pairwise(edges), strict=True)
     return {split: range(*edge) for split, share, edge in splits if share}
 
 

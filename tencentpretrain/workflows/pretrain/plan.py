@@ -16,6 +16,7 @@ from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.data.labels import LabelSet
+from tencentpretrain.data.legacy import LegacyDataset
 from tencentpretrain.data.mixture import MixedOrder
 from tencentpretrain.errors import InputError
 from tencentpretrain.loading.heads import CLASS_LAYERS, labels_of_stored_head
@@ -78,6 +79,10 @@ class PretrainPlan:
             self.order = mixing.resume_order(self.order, state, self._examples_done)
         if "valid" not in self.loaders:
             settings.mark_needless(["eval_steps", "patience"], "there is no validation split")
+        if not self._is_split:
+            settings.mark_needless(["hold_out"], "there is no --split")
+        elif all(isinstance(dataset, LegacyDataset) for dataset in self.datasets["train"]):
+            settings.mark_needless(["hold_out"], "of the original's datasets, the last records are held out")
 
     @property
     def resolved(self) -> dict[str, object]:
@@ -98,6 +103,7 @@ class PretrainPlan:
             "dataset": datasets.fingerprint(loaders["train"]),
             "validation dataset": datasets.fingerprint(loaders["valid"]) if "valid" in self.datasets else None,
             "split": [sum(loader.documents_num for loader in own) for own in loaders.values()],
+            **({"hold_out": self.config.hold_out} if self._is_split else {}),
             "data_processor": self.recipe.config.data_processor,
             "seq_length": self.recipe.config.seq_length,
             **data,
@@ -172,6 +178,10 @@ class PretrainPlan:
             keep_checkpoints=config.keep_checkpoints,
             batch_tokens=config.batch_tokens,
         )
+
+    @property
+    def _is_split(self) -> bool:
+        return any(self.config.shares[1:])
 
     @property
     def _has_folder(self) -> bool:
