@@ -21,6 +21,14 @@ def convert_to_huggingface(settings: Settings) -> None:
     convert.convert_to_huggingface(settings)
 
 
+@command(tools.GgufConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
+def convert_to_gguf(settings: Settings) -> None:
+    """Save a causal model for llama.cpp and Ollama."""
+    from tencentpretrain.tools import convert
+
+    convert.convert_to_gguf(settings)
+
+
 @command(tools.MergeConfig)
 def merge_lora(settings: Settings) -> None:
     """Fold a LoRA adapter into its base."""

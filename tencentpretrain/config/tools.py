@@ -119,6 +119,12 @@ class ExportConfig(ToFolderConfig):
     dtype: str = option("fp32", "type of the weights; only fp32 is exact", choices=("fp32", "bf16", "fp16"))
 
 
+class GgufConfig(ConvertConfig):
+    """Conversion"""
+
+    dtype: str = option("fp32", "type of the matrices; only fp32 is exact", choices=("fp32", "bf16", "fp16", "q8_0"))
+
+
 class RenameConfig(ConvertConfig):
     """Conversion"""
 

@@ -26,12 +26,12 @@ class Rotary:
             stretched = _str2stretch[scaling["rope_type"]](plain, base, scaling) if scaling else (plain, 1.0)
         except (KeyError, TypeError, ValueError, ArithmeticError) as error:
             raise InputError(f"rotary_scaling {scaling} lacks a key or has a wrong value: {error}") from error
-        self._frequencies, self._gain = stretched
+        self.frequencies, self._gain = stretched
 
     def turns(self, positions: Tensor) -> Tensor:
         """Return the cosine and the sine for each pair at the positions [T], as [T, 1, d / 2, 2]."""
-        self._frequencies = self._frequencies.to(positions.device)
-        angles = positions[:, None, None] * self._frequencies
+        self.frequencies = self.frequencies.to(positions.device)
+        angles = positions[:, None, None] * self.frequencies
         return torch.view_as_real(torch.polar(torch.full_like(angles, self._gain), angles))
 
 

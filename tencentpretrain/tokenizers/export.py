@@ -31,7 +31,7 @@ def tokenizer_files(
         return _speech2text_files(tokenizer)
     content, about = tokenizer.spec.huggingface, tokenizer.spec.huggingface_config
     if content is None:
-        content = _rebuild(tokenizer, is_prompted).to_str()
+        content = rebuild(tokenizer, is_prompted).to_str()
         present = {name: role for name, role in _ROLES.items() if tokenizer.find_special(role) is not None}
         about = {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in present.items()}
     elif is_prompted and tokenizer.frame([[-1]], sys.maxsize).ids[-1] != -1:  # No token has the id -1.
@@ -81,7 +81,8 @@ def _speech2text_files(tokenizer: Tokenizer) -> dict[str, str | bytes]:
     }
 
 
-def _rebuild(tokenizer: Tokenizer, is_prompted: bool) -> Any:
+def rebuild(tokenizer: Tokenizer, is_prompted: bool) -> Any:
+    """Return a tokenizer of our own kinds as one of the `tokenizers` library."""
     import tokenizers
     from tokenizers import decoders, models, normalizers, pre_tokenizers
 
@@ -134,12 +135,17 @@ def _template(tokenizer: Tokenizer, is_prompted: bool) -> Any:
     )
 
 
+def sentencepiece_proto(tokenizer: Tokenizer) -> Any:
+    """Return the parsed file of the tokenizer's SentencePiece model."""
+    messages = import_extra("sentencepiece.sentencepiece_model_pb2", "transformers", "exporting a SentencePiece model")
+    return messages.ModelProto.FromString(base64.b64decode(tokenizer.spec.sentencepiece or ""))
+
+
 def _rebuild_sentencepiece(tokenizer: Tokenizer) -> Any:
     import tokenizers
     from tokenizers import decoders, models, normalizers
 
-    messages = import_extra("sentencepiece.sentencepiece_model_pb2", "transformers", "exporting a SentencePiece model")
-    proto = messages.ModelProto.FromString(base64.b64decode(tokenizer.spec.sentencepiece or ""))
+    proto = sentencepiece_proto(tokenizer)
     scores, ids = {piece.piece: piece.score for piece in proto.pieces}, tokenizer.ids
     training, cleaning = proto.trainer_spec, proto.normalizer_spec
     model: Any

@@ -8,6 +8,7 @@ from typing import Any
 
 from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
 from tencentpretrain.checkpoint.adapters import read_with_adapter, with_adapter
+from tencentpretrain.checkpoint.gguf_file import import_gguf, write_gguf
 from tencentpretrain.checkpoint.huggingface.sentence import DENSE
 from tencentpretrain.checkpoint.huggingface.writing import write_model
 from tencentpretrain.checkpoint.keys import list_names
@@ -15,7 +16,14 @@ from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
 from tencentpretrain.config import ModelConfig, TokenizerConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.settings import Settings, Source
-from tencentpretrain.config.tools import AverageConfig, BlocksConfig, ConvertConfig, ExportConfig, MergeConfig
+from tencentpretrain.config.tools import (
+    AverageConfig,
+    BlocksConfig,
+    ConvertConfig,
+    ExportConfig,
+    GgufConfig,
+    MergeConfig,
+)
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.files.hub import is_huggingface
@@ -64,6 +72,26 @@ def convert_to_huggingface(settings: Settings) -> None:
     except InputError as error:
         raise InputError(f"{checkpoint.path}: {error}") from error
     logger.info("Wrote %s, a %s", folder, architecture)
+
+
+def convert_to_gguf(settings: Settings) -> None:
+    """Save a causal language model and its tokenizer as one GGUF file."""
+    config = settings.build(GgufConfig)
+    path = Path(config.output_model_path)
+    check_output(path, create=False)
+    import_gguf()  # A missing extra should show before a large model is read.
+    source = ModelSource.trained(settings, "input_model_path")
+    if source.described.input_kind != "text":
+        raise InputError(f"{source.stored[0]}: GGUF cannot hold the embedding {source.described.input_kind}")
+    tokenizer = choose_tokenizer(settings, [source.stored])
+    model, _, checkpoint = _whole_model(source)
+    settings.mark_needless(["precision"], "--dtype sets the type of the weights")
+    settings.log_needless()
+    try:
+        layout = write_gguf(path, model, tokenizer, config.dtype)
+    except InputError as error:
+        raise InputError(f"{checkpoint.path}: {error}") from error
+    logger.info("Wrote %s, a %s in %s", path, layout, config.dtype)
 
 
 def _whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:

@@ -57,7 +57,7 @@ _IMMATERIAL = {
 def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpoint: Checkpoint, dtype: str) -> str:
     """Write the model in `dtype` and its tokenizer into `folder`, and return the name of transformers' class for it."""
     config, tensors = standardize(model)
-    family = _choose_family(config)
+    family = choose_family(config)
     tensors = _pooler(family, config, checkpoint) | tensors
     table = word_table(tensors)
     outputs = tensors.keys() & TIED_OUTPUTS
@@ -135,7 +135,7 @@ def _clear_earlier_export(folder: Path) -> None:
         discard(folder / name)
 
 
-def _choose_family(config: ModelConfig) -> Family:
+def choose_family(config: ModelConfig) -> Family:
     """Return a family that can express the model, which it can if the config comes back the same from it."""
     if config.encoder != "transformer" and config.target != ("clr",):
         raise InputError(f"no Hugging Face family has encoder {json.dumps(config.encoder)}")
