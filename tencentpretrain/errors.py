@@ -9,6 +9,9 @@ import signal
 from collections.abc import Iterable
 from types import ModuleType
 
+_LONGEST_MESSAGE = 1500
+_UNPRINTABLE = re.compile("[\x00-\x08\x0e-\x1f\ud800-\udfff]")
+
 
 class Failure(Exception):
     """The work cannot go on, through no fault of the input."""
@@ -59,6 +62,15 @@ def as_failure(error: BaseException) -> Failure | None:
     if isinstance(error, MemoryError) or re.search("can't allocate memory|CUDA out of memory", str(error)):
         return Failure("out of memory; try a smaller model or --batch_size, or --checkpoint_activations")
     return None
+
+
+def one_line(failure: Failure) -> str:
+    """Return a failure's message as a line that can be printed, whatever the input that it quotes."""
+    message = " ".join(str(failure).splitlines())
+    if len(message) > _LONGEST_MESSAGE:  # The place comes first, and the cause last.
+        half = _LONGEST_MESSAGE // 2
+        message = f"{message[:half]} ... {message[-half:]}"
+    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), message)
 
 
 def shown(value: object) -> str:

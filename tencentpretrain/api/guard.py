@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from tencentpretrain.errors import InputError, as_failure
+from tencentpretrain.errors import InputError, as_failure, one_line
 
 
 @contextlib.contextmanager
@@ -15,7 +15,7 @@ def plain_failures() -> Iterator[None]:
         if (failure := as_failure(error)) is None:
             raise
         if isinstance(failure, InputError):
-            failure.args = (" ".join(str(failure).splitlines()),)
+            failure.args = (one_line(failure),)
         if failure is error:
             raise
         raise failure from error

@@ -10,7 +10,7 @@ from tencentpretrain.cli.overview import overview
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.commands import COMMANDS, Command, execute
 from tencentpretrain.config.run import ProcessConfig
-from tencentpretrain.errors import InputError, Interrupted, as_failure, suggest
+from tencentpretrain.errors import InputError, Interrupted, as_failure, one_line, suggest
 from tencentpretrain.version import __version__
 
 
@@ -32,7 +32,7 @@ def run(arguments: Sequence[str]) -> int:
     except (Exception, KeyboardInterrupt) as error:
         if "--debug" in arguments or (failure := as_failure(error)) is None:
             raise
-        print("error:", " ".join(str(failure).splitlines()), file=sys.stderr)
+        print("error:", one_line(failure), file=sys.stderr)
         return failure.exit_code
     return 0
 

@@ -71,6 +71,7 @@ def test_every_command_refuses_an_empty_output_path():
         ("--total_steps 1e400", "total_steps"),
         ("--learning_rate nan", "learning_rate must be a number"),
         (f"--layers_num {10**22}", "layers_num must be at most"),
+        ("--layers_num 1e22", "layers_num"),
         ("--layers_num 4096 --hidden_size 65536 --emb_size 65536", "too many for this machine"),
         ("--encoder lstm --layers_num 4096 --hidden_size 65536", "too many for this machine"),
         ("--plugins ''", "--plugins"),
@@ -119,9 +120,10 @@ def test_the_api_raises_only_input_errors_whatever_a_string_holds(trained, text)
         lambda: tencentpretrain.pretrain(config_path=text, output_model_path="new"),
         lambda: tencentpretrain.pretrain(config_path="config.json", output_model_path="new", encoder=text),
         lambda: classifier.predict([{text: "red"}]),
+        lambda: writer.generate(["red"], **{text: 1}),
         lambda: masked.fill_mask("[MASK]", topn=text),
         lambda: writer.generate(["red"], temperature=text),
     ]:
         with pytest.raises(InputError) as caught:
             call()
-        assert "\n" not in str(caught.value)
+        assert str(caught.value).isprintable() and len(str(caught.value)) < 2000
