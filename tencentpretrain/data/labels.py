@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from itertools import pairwise
@@ -54,6 +55,23 @@ class LabelSet:
         if (number := self.find(label)) is None:
             raise InputError(f"the label {label!r} is not among the training labels ({self})")
         return number
+
+    def accept_spellings(self, path: object, seen: Iterable[str]) -> None:
+        """Let each unknown number in `seen` stand for the only label of its value, with a warning.
+
+        Earlier releases trained 0117 and 117 as one class, and such a model must still be scored on its own table.
+        """
+        by_value = defaultdict[Decimal | None, list[int]](list)
+        for number, name in enumerate(self.names):
+            if (value := _value(name)) is not None:
+                by_value[value].append(number)
+        unknown = {label: _value(label) for label in map(str.strip, seen) if self.find(label) is None}
+        accepted = {name: by_value[value][0] for name, value in unknown.items() if len(by_value.get(value, ())) == 1}
+        self._spelled_ids |= accepted
+        if accepted:
+            name, number = next(iter(accepted.items()))
+            more = f" ({len(accepted)} such labels in all)" if len(accepted) > 1 else ""
+            logger.warning("%s: the model has no label %r, so it counts as %r%s", path, name, self.names[number], more)
 
     def covers(self, other: "LabelSet") -> bool:
         """Tell whether every label of `other` is known here."""

@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from tencentpretrain.batch import Metrics, Terms
 from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig
@@ -42,8 +43,10 @@ def evaluate(settings: Settings) -> None:
 
 def _score_table(source: ModelSource, paths: Sequence[str]) -> Metrics:
     predictor, items = Predictor(ClassifierTask, source), list[Item]()
+    labels = cast(ClassifierTask, predictor.task).labels
     for path in paths:
         table = predictor.task.table(path, "test")
+        labels.accept_spellings(path, (row.cells["label"] for row in table.rows))
         items += predictor.task.items(table.rows, table.tally)
         table.tally.log(path)
     if not items:
@@ -69,6 +72,8 @@ def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_paths
     if "label" in objective.dataset.format.columns:
         if names := source.about.get("labels"):
             labels = LabelSet(names)
+            for dataset in opened:
+                labels.accept_spellings(dataset.path, dataset.about.get("labels", []))
         else:
             labels = datasets.as_classes(arranged, datasets.labels_in(arranged), source.described.labels_num)
     recipe, decided = with_image_tokenizer(recipe, objective.dataset, source)

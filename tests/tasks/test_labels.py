@@ -74,12 +74,31 @@ def test_codes_are_learned_apart(space, form):
     assert "'00117' is not among" in space.error("evaluate --load_model_path out --test_path other")
 
 
+def test_a_model_that_merged_codes_is_still_scored_on_them(space):
+    write(space, ["117", "117", "345.1", "345.1"])
+    write(space, CODES, "codes")
+    space.run(f"finetune classifier {BERT} {START}")
+    merged, apart = (space.run(f"evaluate --load_model_path out --test_path {name}") for name in ("data", "codes"))
+    assert apart.out == merged.out
+    assert "no label '0117', so it counts as '117' (2 such" in apart.log
+
+
 def test_pretraining_keeps_codes_apart(space):
     space.write("corpus.txt", "".join(f"{code}\tred\n" for code in CODES))
     space.run("preprocess --data_processor cls --corpus_path corpus.txt --vocab_path vocab.txt")
     space.config_for("cls")
     space.run("pretrain --config_path config.json --total_steps 1 --batch_size 4 --output_model_path out")
     assert labels_of("out-1") == CODES
+    space.write("other.txt", "0345.1\tred\n")
+    assert "'0345.1' is not among" in space.error("evaluate --load_model_path out-1 --corpus_path other.txt")
+
+
+def test_a_pretrained_model_that_merged_codes_is_still_scored_on_them(space):
+    space.dataset("cls")
+    space.config_for("cls")
+    space.run("pretrain --config_path config.json --total_steps 1 --batch_size 4 --output_model_path out")
+    space.write("other.txt", "01\tred\n")
+    assert "counts as '1'" in space.run("evaluate --load_model_path out-1 --corpus_path other.txt").log
 
 
 @pytest.mark.parametrize(
