@@ -148,8 +148,7 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     if given := [settings.describe(name) for name in _SEARCHED if settings.is_given(name)]:
         logger.info("%s is needless: the lists decide that", ", ".join(given))
     check_output(record, create=False)
-    with ledger.own_files():
-        scores = read_object(record) if settings["resume"] and record.exists() else {}
+    scores = _read_scores(record) if settings["resume"] and record.exists() else {}
     if not settings["resume"] and not settings["overwrite"]:
         ledger.guard([record], ledger.Aside(output))
     trials = {}
@@ -177,6 +176,15 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     logger.info("Best Acc. is: %.4f, on configuration %s", scores[best], best)
 
 
+def _read_scores(record: Path) -> dict[str, float]:
+    with ledger.own_files():
+        scores = read_object(record)
+    for trial, score in scores.items():
+        if not isinstance(score, int | float) or not 0 <= score <= 1:
+            raise InputError(f"{record}: {trial!r} has no accuracy from 0 to 1; remove it to run that trial again")
+    return scores
+
+
 def _refuse_flags_of_one_run(settings: Settings) -> None:
     if settings["tensorboard_dir"]:
         raise InputError("--tensorboard_dir holds one run, but this command makes several")
@@ -190,5 +198,5 @@ def _fold_path(path: str, fold: int) -> str:
 
 def _save_array(path: str, rows: Sequence[torch.Tensor]) -> None:
     with write_atomically(path) as file:
-        np.save(file, np.array([row.tolist() for row in rows]))
+        np.save(file, torch.stack(list(rows)).double().numpy())
     logger.info("Wrote %s", path)

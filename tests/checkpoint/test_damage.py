@@ -18,8 +18,11 @@ from tencentpretrain.data.store import Dataset
 from tencentpretrain.errors import InputError
 from tencentpretrain.retrieval.approximate import build_faiss
 from tencentpretrain.retrieval.index import Index, IndexWriter, Passage
-from tests.support import Workspace
+from tests.support import Workspace, table
 
+TUNING = "--pretrained_model_path out-1 --train_path table.tsv --dev_path table.tsv"
+SEARCH = "search --load_model_path out-1 --index_path index --query red --top_k 70"
+EVALUATE = "evaluate --load_model_path tuned --test_path table.tsv"
 TENSORS = {"ones": torch.ones(2, 3), "zeros": torch.zeros(4), "none": torch.ones(0), "half": torch.ones(()).bfloat16()}
 
 
@@ -65,6 +68,10 @@ def run(tmp_path_factory):
         space.run(f"{pretrain} --output_model_path adapter --pretrained_model_path out-1 --use_lora")
         space.run("convert_model_into_blocks --input_model_path out-1 --output_model_path shards --block_size 0")
         space.run("convert_to_huggingface --input_model_path out-1 --output_model_path exported")
+        space.write("table.tsv", table(4))
+        space.write("passages.tsv", table(70).replace("label\ttext_a", "title\ttext"))
+        space.run(f"finetune classifier {TUNING} --epochs_num 1 --use_lora --output_model_path tuned")
+        space.run("build_index --load_model_path out-1 --evidence_path passages.tsv --index_path index --faiss")
         yield space
 
 
@@ -92,8 +99,9 @@ def test_a_flip_in_the_list_of_shards(run):
     assert count_refusals(path, lambda: vars(read_checkpoint(path.parent)), flips, named="shards") >= 6
 
 
-def test_a_flip_in_a_state(run):
-    path = run.folder / "out.state/state.pt"
+@pytest.mark.parametrize("name", ["out", "tuned"])
+def test_a_flip_in_a_state(run, name):
+    path = run.folder / f"{name}.state/state.pt"
     assert count_refusals(path, lambda: vars(read_state(path.parent)), some_flips(path, 24))
 
 
@@ -120,6 +128,45 @@ def test_a_flip_in_an_index(tmp_path):
         writer.faiss.write(build_faiss(vectors, None))
         writer.write(file, {"seq_length": 8})
     assert count_refusals(path, read, some_flips(path, 300)) > 250
+
+
+def printed(space, line):
+    result = space.attempt(line)
+    if result.code == 2:
+        raise InputError(result.log.splitlines()[-1])
+    assert result.code == 0, result.log
+    return result.out
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [
+        ("index", SEARCH),
+        ("index", f"{SEARCH} --faiss"),
+        ("tuned", EVALUATE),
+        ("out-1", EVALUATE),
+        ("dataset.pt", "evaluate --load_model_path out-1 --dataset_path dataset.pt"),
+    ],
+    ids=["exact search", "approximate search", "adapter", "base", "dataset"],
+)
+def test_a_command_prints_the_same_or_refuses(run, name, line):
+    assert printed(run, line)
+    assert count_refusals(run.folder / name, lambda: printed(run, line), some_flips(name, 12))
+
+
+def test_a_flip_in_features_shows_in_their_checksum(run):
+    """No command reads them back, so the check is the zip's own."""
+    run.run("extract_features --load_model_path out-1 --test_path table.tsv --prediction_path features")
+    damaged = bytearray((run.folder / "features").read_bytes())
+    damaged[damaged.index(run.weights("features").numpy().tobytes())] ^= 1
+    assert zipfile.ZipFile(run.folder / "features").testzip() is None
+    assert zipfile.ZipFile(run.write("features", bytes(damaged))).testzip()
+
+
+@pytest.mark.parametrize("score", ["8.5", '"0.5"', "null"])
+def test_a_grid_refuses_a_damaged_score(run, score):
+    run.write("grid.grid.json", f'{{"--batch_size 2": {score}}}')
+    assert "grid.grid.json" in run.error(f"finetune classifier_grid {TUNING} --output_model_path grid --resume")
 
 
 def test_a_command_refuses_a_damaged_checkpoint(run):
