@@ -38,6 +38,10 @@ class DataLoader(ABC):
     def example(self, index: int, rng: np.random.Generator) -> Example:
         """Make one example. All chance must come from `rng`, which is keyed by the seed, the epoch and the index."""
 
+    def label_bytes(self) -> int | None:
+        """Count the bytes of text that the labels of all examples stand for, if they are its next tokens."""
+        return None
+
     def batch(self, draws: Sequence[Draw], seed: int) -> Batch:
         """Make the drawn examples and join them into a batch."""
         return collate([self._drawn(one, seed) for one in draws], self.seq_length)

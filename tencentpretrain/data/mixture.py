@@ -38,6 +38,9 @@ class MixedLoader(DataLoader):
         source = bisect.bisect_right(self._starts, index) - 1
         return self._loaders[source].example(index - self._starts[source], rng)
 
+    def label_bytes(self) -> int | None:
+        return sum(loader.label_bytes() or 0 for loader in self._loaders) or None
+
     def finish(self, batch: Batch) -> Batch:
         return self._loaders[0].finish(batch)
 

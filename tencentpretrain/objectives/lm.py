@@ -8,8 +8,9 @@ from tencentpretrain.batch import Ints
 from tencentpretrain.data.corpus import LINES
 from tencentpretrain.data.example import Answers, Example, Text
 from tencentpretrain.data.legacy import Record
-from tencentpretrain.objectives.base import PretrainTrainer
+from tencentpretrain.objectives.base import CorpusLoader, PretrainTrainer
 from tencentpretrain.objectives.pieces import PieceDataset, PieceLoader
+from tencentpretrain.tokenizers.byte_counts import byte_counts
 
 
 def next_token_example(ids: Ints, first_segment: int | None = None, first_label: int = 0) -> Example:
@@ -17,6 +18,21 @@ def next_token_example(ids: Ints, first_segment: int | None = None, first_label:
     # A lone id predicts nothing, but a sequence cannot be empty.
     text = Text(ids[: max(1, len(ids) - 1)], first_segment)
     return Example({"src": text}, {"lm": Answers.from_position(first_label, ids[first_label + 1 :])})
+
+
+class NextTokenLoader(CorpusLoader):
+    """Serves what `next_token_example` makes of text, and so can tell how many bytes are predicted."""
+
+    _label_bytes: int | None = None
+
+    def label_bytes(self) -> int | None:
+        if self._label_bytes is None and (counts := byte_counts(self.recipe.tokenizer)):
+            self._label_bytes, rng = 0, np.random.default_rng(0)
+            for index in range(len(self)):
+                example = self.example(index, rng)
+                ids, labels = np.concatenate([text.ids for text in example.texts("src")]), example.labels["lm"]
+                self._label_bytes += counts.total(labels.values, ids[labels.positions])
+        return self._label_bytes
 
 
 class LmDataset(PieceDataset):
@@ -31,7 +47,7 @@ class LlmPretrainDataset(LmDataset):
     format = dataclasses.replace(LINES, description="JSON Lines with a text key", json_only=True)
 
 
-class LmDataLoader(PieceLoader):
+class LmDataLoader(PieceLoader, NextTokenLoader):
     """Labels each token of a piece with the one after it."""
 
     record_shapes = ("XL",)

@@ -8,8 +8,8 @@ from tencentpretrain.batch import Ints
 from tencentpretrain.data.corpus import PAIRS
 from tencentpretrain.data.example import Example, join
 from tencentpretrain.data.legacy import Record
-from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer
-from tencentpretrain.objectives.lm import next_token_example
+from tencentpretrain.objectives.base import DatasetBuilder, Items, Line, PretrainTrainer
+from tencentpretrain.objectives.lm import NextTokenLoader, next_token_example
 
 
 class PrefixlmDataset(DatasetBuilder):
@@ -26,7 +26,7 @@ class PrefixlmDataset(DatasetBuilder):
                 yield [prefix, self.cut([*line.ids["target"], self.sep], self.config.seq_length + 1 - len(prefix))]
 
 
-class PrefixlmDataLoader(CorpusLoader):
+class PrefixlmDataLoader(NextTokenLoader):
     """Joins source and target in one row, and labels only the target."""
 
     record_shapes = ("XLL",)

@@ -8,8 +8,8 @@ from tencentpretrain.batch import Ints
 from tencentpretrain.data.corpus import CorpusFormat
 from tencentpretrain.data.example import Example, join
 from tencentpretrain.data.legacy import Record
-from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line
-from tencentpretrain.objectives.lm import LmTrainer, next_token_example
+from tencentpretrain.objectives.base import DatasetBuilder, Items, Line
+from tencentpretrain.objectives.lm import LmTrainer, NextTokenLoader, next_token_example
 
 _KEYS = ("instruction", "input", "output")
 
@@ -41,7 +41,7 @@ class SftDataset(DatasetBuilder):
                 yield [prompt, self.cut([*line.ids["output"], self.sep], self.config.seq_length - len(prompt))]
 
 
-class SftDataLoader(CorpusLoader):
+class SftDataLoader(NextTokenLoader):
     """Joins prompt and output in one row. With `prefix_lm_loss`, only the output is labelled."""
 
     record_shapes = ("XL",)

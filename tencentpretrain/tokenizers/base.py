@@ -134,6 +134,11 @@ class Tokenizer(ABC):
         special = self._special_ids() - {self.find_special("unk")}
         return frozenset(number for number in special if not _ONE_CHARACTER.fullmatch(self.tokens[number]))
 
+    @property
+    def markers(self) -> frozenset[int]:
+        """Return the ids of the special tokens that stand for no text."""
+        return self._reserved | (self._special_ids() & {self.find_special("unk")})
+
     def _as_text(self, number: int) -> list[int]:
         return self._spell(self.tokens[number]) if number in self._reserved else [number]
 

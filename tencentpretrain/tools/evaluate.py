@@ -94,7 +94,10 @@ def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_paths
             return measure(batches, lambda batch, module: module(own.finish(batch)), model, hardware.device)
 
     metrics, terms = trainer.score_held_out(loader, measure_all, model.config)
-    return metrics | {"examples": len(loader), "labels": sum(term.count for term in terms.values())}
+    metrics |= {"examples": len(loader), "labels": sum(term.count for term in terms.values())}
+    if "bpb" in metrics:
+        metrics["bytes"] = loader.label_bytes()
+    return metrics
 
 
 def _processor_for_text(source: ModelSource) -> str:

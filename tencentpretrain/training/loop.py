@@ -142,7 +142,9 @@ class Trainer:
 
         metrics, _ = self.score_held_out(self.job.loaders[split], measure, self.engine.model.config)
         perplexity = f"| perplexity: {metrics['perplexity']:.2f}" if "perplexity" in metrics else ""
-        logger.info(f"| {split} at step {self.step}| loss {metrics['loss']:7.4f}{self._fields(metrics)}{perplexity}")
+        bpb = f"| bpb: {metrics['bpb']:.4f}" if "bpb" in metrics else ""
+        loss = f"| loss {metrics['loss']:7.4f}"
+        logger.info(f"| {split} at step {self.step}{loss}{self._fields(metrics)}{perplexity}{bpb}")
         if self.job.loaders[split].sources:
             names = [name for name in metrics if name.startswith("loss_") and name not in dict(self.log_fields)]
             logger.info("| %s by dataset%s", split, "".join(f"| {name}: {metrics[name]:.4f}" for name in names))
@@ -156,6 +158,8 @@ class Trainer:
         each = {name: measure(source) for name, source in loader.sources.items() if len(source)}
         terms = functools.reduce(add_terms, each.values()) if each else measure(loader)
         metrics = cls.held_out_metrics(terms, model)
+        if "perplexity" in metrics and (size := loader.label_bytes()):
+            metrics["bpb"] = terms["lm"].total.item() / math.log(2) / size
         for name, own in each.items():
             key = f"loss_{name}"
             while key in metrics:  # A file may be named as a term is, such as mlm.pt.
