@@ -9,6 +9,7 @@ class CheckpointAbout(TypedDict, total=False):
     version: int
     config: dict[str, Any]  # A ModelConfig.
     settings: dict[str, Any]  # Other settings that the model was trained for, such as seq_length.
+    pretrained_lengths: dict[str, int]  # Its seq_length and tgt_seq_length in pre-training, at which it is scored.
     tokenizer: dict[str, Any]
     tgt_tokenizer: dict[str, Any]
     vqgan: dict[str, Any]  # Where the image tokenizer is, and its fingerprint.

@@ -9,7 +9,7 @@ from typing import cast
 
 from tencentpretrain.batch import Metrics, Terms
 from tencentpretrain.config.data import CorpusConfig, DataConfig, PreprocessConfig
-from tencentpretrain.config.settings import Settings
+from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.config.tools import EvaluateConfig
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.loader import DataLoader
@@ -24,7 +24,9 @@ from tencentpretrain.tasks.classifier import ClassifierTask
 from tencentpretrain.workflows.preprocess import open_corpus, write_dataset
 from tencentpretrain.workflows.pretrain import datasets
 from tencentpretrain.workflows.pretrain.fit import check_fit
-from tencentpretrain.workflows.recipe import choose_recipe, with_image_tokenizer
+from tencentpretrain.workflows.recipe import choose_recipe, lengths_of, with_image_tokenizer
+
+_TOKENS_PER_BATCH = 1 << 15  # Where the user names no batch size, since a model's own length may be great.
 
 
 def evaluate(settings: Settings) -> None:
@@ -51,11 +53,13 @@ def _score_table(source: ModelSource, paths: Sequence[str]) -> Metrics:
         table.tally.log(path)
     if not items:
         raise InputError(f"{' '.join(paths)}: has no usable row")
-    return predictor.task.score(predictor.task.condensed(predictor.results(items))) | {"examples": len(items)}
+    scores = predictor.task.score(predictor.task.condensed(predictor.results(items)))
+    return scores | {"examples": len(items), "seq_length": source.settings["seq_length"]}
 
 
 def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_paths: Sequence[str]) -> Metrics:
     settings, source = stored.settings, stored.source
+    settings.add(Source.STORED, _own_lengths(source), source.stored[0])
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "dataset")
         if corpus:
@@ -87,9 +91,12 @@ def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_paths
     recipe = dataclasses.replace(recipe, prefix_lm_loss=model.config.prefix_lm_loss, labels=labels, model=model.config)
     parts = list(map(datasets.Part.whole, arranged))
     loader, hardware = datasets.mixed(datasets.build_loaders(parts, "test", objective, recipe)), stored.hardware
+    batch_size = stored.config.batch_size
+    if not settings.is_given("batch_size") and not objective.dataloader.compares_examples:
+        batch_size = max(1, min(batch_size, _TOKENS_PER_BATCH // data.seq_length))
 
     def measure_all(own: DataLoader) -> Terms:
-        batches = own.in_order(stored.config.batch_size)
+        batches = own.in_order(batch_size)
         with hardware.predicting():
             return measure(batches, lambda batch, module: module(own.finish(batch)), model, hardware.device)
 
@@ -97,7 +104,21 @@ def _score_objective(stored: StoredModel, corpus: tuple[str, ...], dataset_paths
     metrics |= {"examples": len(loader), "labels": sum(term.count for term in terms.values())}
     if "bpb" in metrics:
         metrics["bytes"] = loader.label_bytes()
-    return metrics
+    return metrics | lengths_of(recipe, objective.dataset)
+
+
+def _own_lengths(source: ModelSource) -> dict[str, int]:
+    """Return the lengths that the model was pre-trained at or, if it was imported, the one that its config states."""
+    if "pretrained_lengths" in source.about:
+        return source.about["pretrained_lengths"]
+    model = source.described
+    is_stated = source.settings.source_of("seq_length") > Source.DEFAULT
+    if is_stated or model.encoder == "dual" or model.input_kind != "text":
+        return {}
+    if source.stored_config and not source.about.keys() & {"data_processor", "task"}:
+        return {"seq_length": model.max_seq_length}
+    # Nothing says how many of its positions were trained.
+    return {"seq_length": min(DataConfig.seq_length, model.max_seq_length)}
 
 
 def _processor_for_text(source: ModelSource) -> str:

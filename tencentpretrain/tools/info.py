@@ -131,7 +131,8 @@ def _checkpoint(path: str) -> Facts:
 
 
 def _about(about: Mapping[str, Any], source: object) -> Facts:
-    yield from ((key, about[key]) for key in ("data_processor", "task", "settings", "labels", "base") if about.get(key))
+    keys = ("data_processor", "pretrained_lengths", "task", "settings", "labels", "base")
+    yield from ((key, about[key]) for key in keys if about.get(key))
     for key in ("tokenizer", "tgt_tokenizer"):
         if about.get(key):
             tokenizer = restore_tokenizer(about[key], source)

@@ -48,6 +48,14 @@ def describe_tokenizers(recipe: Recipe) -> Any:
     return about | recipe.image_tokenizer.about() if recipe.image_tokenizer else about
 
 
+def lengths_of(recipe: Recipe, builder: type[DatasetBuilder]) -> dict[str, int]:
+    """Return the settings that limit the length of this objective's texts."""
+    lengths = {"seq_length": recipe.config.seq_length} if builder.has_text else {}
+    if "tgt_seq_length" in builder.settings:
+        lengths["tgt_seq_length"] = recipe.config.tgt_seq_length
+    return lengths
+
+
 def with_image_tokenizer(
     recipe: Recipe, builder: type[DatasetBuilder], source: ModelSource
 ) -> tuple[Recipe, dict[str, Any]]:

@@ -20,7 +20,7 @@ def expected(space):
 
 def test_version_1_dataset_and_checkpoint(space, expected):
     scores = json.loads(space.run("evaluate --load_model_path run-3 --dataset_path examples.pt").out)
-    assert scores == pytest.approx(expected["scores"], rel=1e-4)
+    assert scores == pytest.approx(expected["scores"] | {"seq_length": 16}, rel=1e-4)
 
 
 def test_version_1_state(space, expected):

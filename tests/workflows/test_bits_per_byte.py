@@ -4,6 +4,7 @@ import json
 import math
 
 import pytest
+import sentencepiece
 import torch
 
 from tests.support import documents
@@ -16,8 +17,15 @@ TRAIN = "pretrain --config_path config.json --total_steps 3 --batch_size 4 --lea
 
 def prepare(space, delimiter="bpe", flags="--data_processor lm --seq_length 512"):
     space.write("texts.jsonl", "".join(json.dumps({"text": text}) + "\n" for text in TEXTS))
-    space.run(f"build_vocab --corpus_path texts.jsonl --delimiter {delimiter} --vocab_size 320 --output_path vocab")
-    vocabulary = "--spm_model_path vocab" if delimiter == "sentencepiece" else "--vocab_path vocab"
+    vocabulary = "--vocab_path vocab"
+    if delimiter == "sentencepiece":  # As LLaMA's.
+        lossless = {"byte_fallback": True, "normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXTS[:6]), model_prefix="sp", vocab_size=300, model_type="bpe", **lossless
+        )
+        vocabulary = "--spm_model_path sp.model"
+    else:
+        space.run(f"build_vocab --corpus_path texts.jsonl --delimiter {delimiter} --vocab_size 320 --output_path vocab")
     space.run(f"preprocess --corpus_path texts.jsonl {vocabulary} {flags}")
     space.config("llama2/tiny")
 
@@ -75,3 +83,21 @@ def test_the_manuals_code_gives_our_figure_from_the_export(space):
     exec(code, names)
     scores = evaluate(space, "--corpus_path texts.jsonl --seq_length 16 --precision fp32")
     assert (scores["bytes"], scores["bpb"]) == (names["size"], pytest.approx(names["bpb"], abs=1e-5))
+
+
+def test_evaluate_takes_the_models_own_length_and_records_it(space):
+    pytest.importorskip("transformers")
+    prepare(space, flags="--data_processor lm --seq_length 16")
+    space.run(f"{TRAIN} --max_seq_length 40")
+    own = evaluate(space, "--corpus_path texts.jsonl")
+    assert own["seq_length"] == 16
+    assert own == evaluate(space, "--dataset_path dataset.pt")
+    longer = evaluate(space, "--corpus_path texts.jsonl --seq_length 40 --precision fp32")
+    assert longer["seq_length"] == 40 and longer["examples"] < own["examples"]
+    space.run("convert_to_huggingface --input_model_path out-3 --output_model_path exported")
+    assert evaluate(space, "--corpus_path texts.jsonl --load_model_path exported --precision fp32") == pytest.approx(
+        longer
+    )
+    torch.save(dict(space.weights("out-3")), "bare.bin")
+    bare = "--load_model_path bare.bin --config_path config.json --vocab_path vocab --max_seq_length 300"
+    assert evaluate(space, f"--corpus_path texts.jsonl {bare}")["seq_length"] == 128

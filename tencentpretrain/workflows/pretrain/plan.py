@@ -30,7 +30,7 @@ from tencentpretrain.training import Job
 from tencentpretrain.workflows.preprocess import image_folder_dataset
 from tencentpretrain.workflows.pretrain import datasets, mixing
 from tencentpretrain.workflows.pretrain.fit import check_fit, choose_targets
-from tencentpretrain.workflows.recipe import choose_recipe, describe_tokenizers, with_image_tokenizer
+from tencentpretrain.workflows.recipe import choose_recipe, describe_tokenizers, lengths_of, with_image_tokenizer
 from tencentpretrain.workflows.resume import inheritable
 from tencentpretrain.workflows.run_setup import open_run
 
@@ -161,6 +161,7 @@ class PretrainPlan:
             logger.warning("%s: is trained without its prompts, and so is used without them", self.source.stored[0])
         if recipe.labels is not None:
             about["labels"] = recipe.labels.names
+        about["pretrained_lengths"] = lengths_of(recipe, self.objective.dataset)
         # Such a model is used as it is, and its later positions are untrained.
         if self.objective.trainer.needs_dual or recipe.image_tokenizer:
             about["settings"] = {"seq_length": recipe.config.seq_length}
