@@ -117,6 +117,8 @@ class PretrainConfig(RunConfig):
     )
     valid_dataset_path: tuple[str, ...] | None = option(None, "separate datasets for validation")
     total_steps: int = option(100000, "batches to train on, per process", minimum=1, counts_steps=True)
+    epochs_num: float | None = option(None, "passes over the training data, in place of --total_steps", minimum=0)
+    total_tokens: float | None = option(None, "tokens to train on, such as 2e9, in place of --total_steps", minimum=0)
     batch_tokens: int | None = option(
         None, "fill each batch with up to this many tokens, in place of --batch_size", minimum=2, maximum=1_000_000_000
     )

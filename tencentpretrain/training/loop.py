@@ -37,6 +37,7 @@ from tencentpretrain.training.job import Job
 from tencentpretrain.training.prefetch import prefetch, workers_for
 from tencentpretrain.training.run_files import Saves
 from tencentpretrain.training.saver import Saver
+from tencentpretrain.training.time_left import TimeLeft
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +97,7 @@ class Trainer:
         bar = tqdm(total=self.job.total_steps, initial=self.step, unit="step", disable=is_hidden, leave=False)
         workers = workers_for(self.config.loader_workers, self.job.loaders["train"], self.engine.hardware.device)
         feed = prefetch(self._batches_of, self._deals(), workers)
+        time_left = TimeLeft(int(min(stop_at, self.job.total_steps)))
         with StopRequest() as stop, bar, self._naming_the_step(), contextlib.closing(feed):
             if self.validates_at_start and self.progress.updates == 0:
                 self._validate()
@@ -103,8 +105,9 @@ class Trainer:
                 self._update(feed)
                 bar.update(self.step - bar.n)
                 is_last = self.progress.updates == self.total_updates
-                if is_last or self._has_crossed(self.config.report_steps):
+                if reports := is_last or self._has_crossed(self.config.report_steps):
                     self._report()
+                time_left.note(self.step, may_log=reports)
                 if is_last or self.is_validation_due():
                     self._validate()
                 if self._is_out_of_patience and not is_last:

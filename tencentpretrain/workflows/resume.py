@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tencentpretrain.arithmetic import ceil_div
@@ -21,13 +21,14 @@ logger = logging.getLogger(__name__)
 
 # A resumed run may change these, with a warning.
 _SHAPE_THE_RUN = (*(name for name in options_of(OptimConfig) if name != "optimizer"), "precision")
-_SET_THE_LENGTH = ("total_steps", "epochs_num")
+_SET_THE_LENGTH = ("total_steps", "epochs_num", "total_tokens")
 _BEFORE_THE_FLAG = {"hold_out": "last"}  # What a state that lacks these settings was trained with.
 _COUNT_BATCHES = [name for name, option in options_of(PretrainConfig).items() if option.counts_steps]
 _SHARED_BY_RANKS = (
     *_SHAPE_THE_RUN,
     *_COUNT_BATCHES,
     "epochs_num",
+    "total_tokens",
     "stop_at_step",
     "batch_size",
     "dataset_weights",
@@ -74,8 +75,11 @@ class ResumeCheck:
             batch |= {"number of hard negatives": hard, "number of negatives (batch_size x processes)": compared}
         return batch | {"seed": order.seed, "optimizer": optim.optimizer} | model.to_dict()
 
-    def check(self, identity: Mapping[str, Any]) -> None:
-        """Refuse unless this process is in the same run as the other ranks, and as the saved state."""
+    def check(self, identity: Mapping[str, Any], overruled: Collection[str] = ()) -> None:
+        """Refuse unless this process is in the same run as the other ranks, and as the saved state.
+
+        A change to the settings that another has `overruled` is not worth a warning.
+        """
         flags = {name: self.settings[name] for name in _SHARED_BY_RANKS if name in self.settings}
         saved = {"saved state (the output path must be on a shared disk)": self.state and self.state.progress.updates}
         first, *others = distributed.collect({**identity, **flags, **saved})
@@ -90,8 +94,9 @@ class ResumeCheck:
                 raise InputError(f"{self.state.path}: cannot be resumed with another {name}: was {before}, is {now}")
         inherited = self.state.settings
         for name in (*_SHAPE_THE_RUN, *_SET_THE_LENGTH):
-            if name in inherited and inherited[name] != self.settings[name]:
-                logger.warning("%s replaces the saved run's %s", self.settings.describe(name), inherited[name])
+            if name in inherited and name not in overruled and inherited[name] != self.settings[name]:
+                before = f"{inherited['total_steps']} steps" if inherited[name] is None else inherited[name]
+                logger.warning("%s replaces the saved run's %s", self.settings.describe(name), before)
 
 
 def inheritable(*configs: Config) -> dict[str, Any]:

@@ -7,16 +7,20 @@ import torch
 from tencentpretrain.layers.attention import cpu_trains_plainly
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
 
+_SAMPLED_EXAMPLES = 256
+
 
 def describe_plan(plan: PretrainPlan) -> str:
     """Spell out the settled settings, and estimate the run's size and memory."""
     with torch.device("meta"):
         model = plan.model()
-    config, batch_size, (sample, sampled_num) = plan.config, plan.examples_per_batch, plan.sample
-    global_batch = batch_size * config.accumulation_steps * plan.ranks
+    config, length, loader = plan.config, plan.length, plan.loaders["train"]
+    start = int(length.done.examples)
+    sample = loader.batch(plan.order.between(start, start + min(len(loader), _SAMPLED_EXAMPLES)), config.seed)
     parameters = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    longest_batch = config.batch_tokens or batch_size * sum(stream.layout.longest for stream in sample.streams.values())
+    longest_example = sum(stream.layout.longest for stream in sample.streams.values())
+    longest_batch = config.batch_tokens or config.batch_size * longest_example
     each = plan.run.engine_class.bytes_per_parameter(plan.run.engine_plan, plan.ranks)
     memory = {name: size * (parameters if name == "weights" else trained) for name, size in each.items()}
     memory["activations"] = longest_batch * _bytes_per_token(plan)
@@ -25,9 +29,9 @@ def describe_plan(plan: PretrainPlan) -> str:
     lines = [
         json.dumps({name: value for name, value in plan.resolved.items() if value is not None}, indent=2),
         f"parameters: {parameters:,} ({trained:,} trained)",
-        f"tokens per update: about {sample.tokens / sampled_num * global_batch:,.0f} in {global_batch} examples",
-        f"epochs: {plan.examples_in_all / len(plan.loaders['train']):.2f}",
-        *plan.describe_shares(),
+        f"tokens per update: about {length.tokens_per_update:,.0f} in {length.examples_per_update:.0f} examples",
+        f"epochs: {length.examples_in_all / length.examples_per_epoch:.2f}",
+        *(map(str, plan.shares) if loader.sources else ()),
         f"memory estimate: {sum(memory.values()) / 2**30:.2f} GiB per process on {hardware} ({parts})",
     ]
     return "\n".join(lines)

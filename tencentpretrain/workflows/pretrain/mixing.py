@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from tencentpretrain.checkpoint.state import State
 from tencentpretrain.config.run import PretrainConfig
@@ -14,6 +15,19 @@ from tencentpretrain.data.order import Order
 from tencentpretrain.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_MANY_EPOCHS = 10
+
+
+class Share(NamedTuple):
+    """What a whole run draws from one dataset."""
+
+    path: str
+    percentage: str
+    epochs: float
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.percentage} of the examples, {self.epochs:.2f} epochs"
 
 
 def settle_weights(settings: Settings) -> None:
@@ -78,10 +92,25 @@ def resume_order(order: Order, state: State, position: int) -> Order:
     return order.resumed(state.order, position)
 
 
-def describe_shares(order: MixedOrder, paths: Sequence[str], examples_num: int) -> list[str]:
-    """Spell each dataset's share, and how often the run will have seen it after this many examples."""
+def shares_of(order: Order, paths: Sequence[str], examples_num: int) -> list[Share]:
+    """Return each dataset's share, and how often the run will have seen it after this many examples."""
+    if not isinstance(order, MixedOrder):
+        return [Share(paths[0], "100%", examples_num / order.examples_num)]
     rows = zip(paths, _percentages(order.weights), order.taken_before(examples_num), order.sizes, strict=True)
-    return [f"{path}: {share} of the examples, {taken / max(1, size):.2f} epochs" for path, share, taken, size in rows]
+    return [Share(path, percentage, taken / max(1, size)) for path, percentage, taken, size in rows]
+
+
+def warn_of_repeats(shares: Sequence[Share]) -> None:
+    """Warn of the dataset that is seen most often, if that is very often."""
+    most = max(shares, key=lambda share: share.epochs)
+    if round(most.epochs) > _MANY_EPOCHS:  # Whole updates take --epochs_num 10 a little past it.
+        logger.warning(
+            "%s: the run will see it for %.1f epochs, and past %d a model may learn it by heart; "
+            "watch a validation loss, or shorten the run with --epochs_num",
+            most.path,
+            most.epochs,
+            _MANY_EPOCHS,
+        )
 
 
 def _percentages(weights: Sequence[int]) -> list[str]:

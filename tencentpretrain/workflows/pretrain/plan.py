@@ -1,14 +1,12 @@
 """Resolve and check everything about a pre-training run, before any weight is allocated."""
 
 import dataclasses
-import functools
 import logging
 from itertools import chain
 from pathlib import Path
 
 import torch
 
-from tencentpretrain.batch import Batch
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.data import FolderConfig
@@ -17,7 +15,6 @@ from tencentpretrain.config.run import PretrainConfig
 from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.data.legacy import LegacyDataset
-from tencentpretrain.data.mixture import MixedOrder
 from tencentpretrain.errors import InputError
 from tencentpretrain.loading.heads import CLASS_LAYERS, labels_of_stored_head
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
@@ -30,13 +27,12 @@ from tencentpretrain.training import Job
 from tencentpretrain.workflows.preprocess import image_folder_dataset
 from tencentpretrain.workflows.pretrain import datasets, mixing
 from tencentpretrain.workflows.pretrain.fit import check_fit, choose_targets
+from tencentpretrain.workflows.pretrain.length import RunLength
 from tencentpretrain.workflows.recipe import choose_recipe, describe_tokenizers, lengths_of, with_image_tokenizer
 from tencentpretrain.workflows.resume import inheritable
 from tencentpretrain.workflows.run_setup import open_run
 
 logger = logging.getLogger(__name__)
-
-_SAMPLED_EXAMPLES = 256
 
 
 class PretrainPlan:
@@ -69,14 +65,12 @@ class PretrainPlan:
         self._check_lengths()
         if self.config.batch_tokens and "valid" not in self.loaders:
             settings.mark_needless(["batch_size"], "--batch_tokens fills the batches")
-        self.run.resume_check.check(self.identity)
-        self._updates_done = self._examples_done = 0
+        self.length = RunLength(settings, self.config, self.loaders["train"], self.order, self.run.files.state)
+        self.config = self.length.config
+        self.run.resume_check.check(self.identity, self.length.overruled)
         if (state := self.run.files.state) is not None:
-            self._updates_done = state.progress.updates
-            self._examples_done = (
-                state.progress.examples if self.config.batch_tokens else self._updates_done * global_batch
-            )
-            self.order = mixing.resume_order(self.order, state, self._examples_done)
+            self.order = mixing.resume_order(self.order, state, int(self.length.done.examples))
+        mixing.warn_of_repeats(self.shares)
         if "valid" not in self.loaders:
             settings.mark_needless(["eval_steps", "patience"], "there is no validation split")
         if not self._is_split:
@@ -111,32 +105,10 @@ class PretrainPlan:
             **self.run.resume_check.of(self.order, self.optim, self.model_config),
         }
 
-    @functools.cached_property
-    def sample(self) -> tuple[Batch, int]:
-        """A batch of the run's next examples, for estimates, and their number."""
-        loader, start = self.loaders["train"], self._examples_done
-        draws = self.order.between(start, start + min(len(loader), _SAMPLED_EXAMPLES))
-        return loader.batch(draws, self.config.seed), len(draws)
-
     @property
-    def examples_per_batch(self) -> int:
-        """Under --batch_tokens this is an estimate."""
-        if not self.config.batch_tokens:
-            return self.config.batch_size
-        sample, examples_num = self.sample
-        return max(1, self.config.batch_tokens * examples_num // sample.tokens)
-
-    @property
-    def examples_in_all(self) -> int:
-        """How many examples the run will have drawn at its end."""
-        steps_left = max(0, self.config.total_steps - self._updates_done * self.config.accumulation_steps)
-        return self._examples_done + steps_left * self.ranks * self.examples_per_batch
-
-    def describe_shares(self) -> list[str]:
-        """Spell the share and the epochs of each dataset of a mixture."""
-        if not isinstance(self.order, MixedOrder):
-            return []
-        return mixing.describe_shares(self.order, self.config.dataset_path, self.examples_in_all)
+    def shares(self) -> list[mixing.Share]:
+        """How much the run draws from each dataset."""
+        return mixing.shares_of(self.order, self.config.dataset_path, self.length.examples_in_all)
 
     def model(self) -> Model:
         """Build the model with its starting weights. On the meta device this checks them and allocates nothing."""
@@ -151,8 +123,8 @@ class PretrainPlan:
     def job(self) -> Job:
         """Start the engine, and return all that the Trainer needs."""
         config, recipe = self.config, self.recipe
-        for line in self.describe_shares():
-            logger.info("%s by step %d", line, config.total_steps)
+        for share in self.shares:
+            logger.info("%s by step %d", share, config.total_steps)
         engine = self.run.engine_class(self.run.engine_plan, self.model, pretraining=True)
         about: CheckpointAbout = describe_tokenizers(recipe) | {"data_processor": recipe.config.data_processor}
         about |= self.source.inherited(self.model_config) | self.source.base
