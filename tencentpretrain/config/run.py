@@ -99,6 +99,9 @@ class RunConfig(ModelRunConfig):
 class PretrainConfig(RunConfig):
     """Pre-training"""
 
+    config_path: str = option(
+        DEFAULT_CONFIG, "JSON config, or a bundled one; by default the dataset's processor picks one"
+    )
     dataset_path: tuple[str, ...] = option(
         ("dataset.pt",),
         "datasets from preprocess.py, Megatron's .bin and .idx, or folders of images",

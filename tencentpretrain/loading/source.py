@@ -1,6 +1,6 @@
 """Where a model's config, tokenizer and weights come from: nowhere, a checkpoint, or a saved run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,8 +25,9 @@ _ONCE_IMPLIED: dict[str, Any] = {"image_background": "none"}
 class ModelSource:
     """The checkpoint at `path`, or the saved `state`, or neither. Creating one adds what it stores to `settings`.
 
-    The default config is read only if no stored model describes itself. With `trains_adapters` a given adapter is
-    trained further, and with `finds_base` an adapter at `path` brings the base that it remembers.
+    The default config is read only if no stored model describes itself, and `choose_config` may then set another.
+    With `trains_adapters` a given adapter is trained further, and with `finds_base` an adapter at `path` brings the
+    base that it remembers.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class ModelSource:
         state: State | None = None,
         trains_adapters: bool = False,
         finds_base: bool = False,
+        choose_config: Callable[[Settings], None] | None = None,
     ) -> None:
         self.settings, self.is_resumed = settings, state is not None
         self.checkpoint: Checkpoint | None = None
@@ -54,6 +56,8 @@ class ModelSource:
         if self.checkpoint is None:
             settings.mark_needless(["allow_partial_load"], "no checkpoint is loaded")
         if not self.about:
+            if choose_config and not settings.is_typed("config_path"):
+                choose_config(settings)
             settings.read_config_file()
 
     @classmethod

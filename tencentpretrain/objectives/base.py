@@ -12,6 +12,7 @@ from tencentpretrain.batch import Ints
 from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
 from tencentpretrain.config import DataConfig, ModelConfig
 from tencentpretrain.config.data import PreprocessConfig
+from tencentpretrain.config.run import DEFAULT_CONFIG
 from tencentpretrain.data.corpus import LINES, CorpusFormat
 from tencentpretrain.data.example import Answers, Example, join
 from tencentpretrain.data.labels import LabelSet
@@ -204,3 +205,5 @@ class Objective:
     dataset: type[DatasetBuilder]
     dataloader: type[CorpusLoader]
     trainer: type[PretrainTrainer]
+    default_config: str = DEFAULT_CONFIG
+    """What a run reads if it names no config."""

@@ -65,7 +65,12 @@ def launch(work: Work, settings: Settings, prefers_gpu: bool = False, only_check
         work(default_device() if prefers_gpu or needs_group else requested_device(None), settings)
 
 
-def open_run(settings: Settings, device: torch.device, trains_adapters: bool = False) -> Run:
+def open_run(
+    settings: Settings,
+    device: torch.device,
+    trains_adapters: bool = False,
+    choose_config: Callable[[Settings], None] | None = None,
+) -> Run:
     """Add to the settings what the run's files say. Each step depends on those before it."""
     # These four are read by name, because a resumed run's required flags are not known yet.
     output, resume_from = settings["output_model_path"], settings["resume_from_checkpoint"]
@@ -74,7 +79,8 @@ def open_run(settings: Settings, device: torch.device, trains_adapters: bool = F
         settings.mark_needless(["resume_from_checkpoint"], "this output path has its own state")
     if files.continues_itself:  # The start is not read again, and may be one of the run's own files.
         files.may_replace(settings["pretrained_model_path"], settings["lora_pretrained_model_path"])
-    source = ModelSource(settings, settings["pretrained_model_path"], files.state, trains_adapters)
+    start = settings["pretrained_model_path"]
+    source = ModelSource(settings, start, files.state, trains_adapters, choose_config=choose_config)
     parallel = settings.build(ParallelConfig)
     deepspeed_file = _read_deepspeed_file(settings, parallel) if parallel.uses_deepspeed else None
     resume_check = ResumeCheck(settings, files.state)  # It rescales step counts by the accumulation, now settled.

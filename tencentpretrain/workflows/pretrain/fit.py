@@ -13,7 +13,8 @@ logger = logging.getLogger(__name__)
 
 def choose_targets(settings: Settings, trainer: type[PretrainTrainer], dataset: str) -> tuple[str, ...]:
     """Return the user's targets, if they cover the dataset's labels. `dataset` describes it for a message."""
-    if not settings.is_given("target"):
+    is_from_a_default_config = not settings.is_typed("target") and not settings.is_typed("config_path")
+    if not settings.is_given("target") or is_from_a_default_config:
         return trainer.targets
     supplied = {term for name in trainer.targets for term in str2target[name].terms}
     usable = tuple(name for name in settings["target"] if supplied >= set(str2target[name].terms))

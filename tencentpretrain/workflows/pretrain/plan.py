@@ -26,6 +26,7 @@ from tencentpretrain.runtime import distributed
 from tencentpretrain.training import Job
 from tencentpretrain.workflows.preprocess import image_folder_dataset
 from tencentpretrain.workflows.pretrain import datasets, mixing
+from tencentpretrain.workflows.pretrain.default_config import choose_default_config
 from tencentpretrain.workflows.pretrain.fit import check_fit, choose_targets
 from tencentpretrain.workflows.pretrain.length import RunLength
 from tencentpretrain.workflows.recipe import choose_recipe, describe_tokenizers, lengths_of, with_image_tokenizer
@@ -39,7 +40,8 @@ class PretrainPlan:
     """A run with its data opened and every setting settled."""
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
-        self.settings, self.run = settings, open_run(settings, device, trains_adapters=True)
+        self.settings = settings
+        self.run = open_run(settings, device, trains_adapters=True, choose_config=choose_default_config)
         self.source, self.optim = self.run.source, self.run.engine_plan.optim
         mixing.settle_weights(settings)
         self.config = settings.build(PretrainConfig)
