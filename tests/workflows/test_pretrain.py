@@ -142,7 +142,10 @@ def test_f22_schedules_work_without_warm_up(space, scheduler):
 def test_f1_spellings_and_precedence(space):
     space.config(dropout=0.3, warmup=0.5, use_lora=True)
     printed = space.run(f"{OUT} --dry_run --dropout=0.1 --no_tie_weights --max-seq-length 40 --sched cosine").out
-    resolved = json.JSONDecoder().raw_decode(printed)[0]
+    summary, _, settings = printed.partition("\n\n")
+    assert summary.startswith("model: transformer of 2 layers x 32, from config.json\nparameters: ")
+    assert len(summary.splitlines()) < 10 and "length: 10 steps" in summary and "no validation" in summary
+    resolved = json.loads(settings)
     expected = {"dropout": 0.1, "tie_weights": False, "max_seq_length": 40, "scheduler": "cosine", "warmup": 0.5}
     assert resolved.items() >= expected.items()
     assert "(2,048 trained)" in printed
