@@ -149,7 +149,7 @@ class AverageConfig(ResultConfig):
 class DiffVocabConfig(Config):
     """Vocabularies"""
 
-    vocab_1: str = option(REQUIRED, "vocabulary file or hf:NAME")
+    vocab_1: str = option(REQUIRED, "vocabulary file, tokenizer.json or hf:NAME")
     vocab_2: str = option(REQUIRED, "another")
 
 
@@ -158,7 +158,7 @@ class AdaptVocabConfig(ResultConfig):
 
     old_model_path: str = option(REQUIRED, "checkpoint, Hugging Face folder or hf:NAME")
     old_vocab_path: str | None = option(None, "its vocabulary, if it carries none")
-    new_vocab_path: str = option(REQUIRED, "vocabulary file or hf:NAME")
+    new_vocab_path: str = option(REQUIRED, "vocabulary file, tokenizer.json or hf:NAME")
     new_model_path: str = option(REQUIRED, "file to write", writes="result")
     seed: int = option(7, "seed of the new tokens' vectors", minimum=0, maximum=MAX_SEED)
 

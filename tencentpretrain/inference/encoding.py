@@ -57,7 +57,7 @@ def encode_with_mask(tokenizer: Tokenizer, text: str) -> list[int]:
     mask = tokenizer.special("mask")
     before, spelled, after = text.partition(tokenizer.tokens[mask])
     ids = tokenizer.encode(before.rstrip())
-    return [*ids, mask, *tokenizer.encode(after)] if spelled else ids
+    return [*ids, mask, *tokenizer.encode_part(after)] if spelled else ids
 
 
 def frame_text(stored: StoredModel, ids: list[int], tally: Tally) -> list[int]:

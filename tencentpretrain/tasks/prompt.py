@@ -65,7 +65,8 @@ class PromptTask(ClassifierTask):
     def encode(self, cells: Cells, tally: Tally) -> Item:
         mask, sep = self.tokenizer.special("mask"), self.tokenizer.special("sep")
         texts = {slot: self.tokenize(cells[_SLOTS[slot]], tally) for slot in self._parts if slot in _SLOTS}
-        fixed = {part: self.tokenizer.encode(part) for part in self._parts if part not in _SLOTS} | {"[ANS]": [mask]}
+        fixed = {part: self.tokenizer.encode_part(part) for part in self._parts if part not in _SLOTS}
+        fixed["[ANS]"] = [mask]
         frame = len(self.tokenizer.opening) + len(texts) + sum(len(fixed.get(part, ())) for part in self._parts)
         if (room := self.seq_length - frame) < 1:
             raise InputError(f"the template leaves no room within seq_length {self.seq_length}")

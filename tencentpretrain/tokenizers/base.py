@@ -119,6 +119,10 @@ class Tokenizer(ABC):
         ids = self.encode(_ANCHOR + text)
         return ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.encode(text)
 
+    def encode_part(self, text: str) -> list[int]:
+        """Encode a text that stands after other tokens, so that a space at its start counts once."""
+        return self.encode_continuation(_ANCHOR, text) if text.startswith(" ") else self.encode(text)
+
     def _special_ids(self) -> set[int]:
         """Return the ids of the tokens that have a role, and of all sentinels."""
         spellings = self.spec.special_tokens
@@ -181,7 +185,7 @@ class Tokenizer(ABC):
 
     def find_word(self, word: str) -> int | None:
         """Return the one token that `word` is after a space, else the token that is spelled so, else None."""
-        ids = self.encode(f" {word}")
+        ids = self.encode_part(f" {word}")
         return ids[0] if len(ids) == 1 and ids[0] != self.find_special("unk") else self.ids.get(word)
 
     def find_special(self, role: str) -> int | None:

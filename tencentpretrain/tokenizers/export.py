@@ -30,10 +30,11 @@ def tokenizer_files(
     if tokenizer.spec.kind == "speech2text":
         return _speech2text_files(tokenizer)
     content, about = tokenizer.spec.huggingface, tokenizer.spec.huggingface_config
+    if "eos_token" not in about and "sep_token" not in about:  # Then only our roles name the special tokens.
+        present = {name: role for name, role in _ROLES.items() if tokenizer.find_special(role) is not None}
+        about = {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in present.items()} | about
     if content is None:
         content = rebuild(tokenizer, is_prompted).to_str()
-        present = {name: role for name, role in _ROLES.items() if tokenizer.find_special(role) is not None}
-        about = {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in present.items()}
     elif is_prompted and tokenizer.frame([[-1]], sys.maxsize).ids[-1] != -1:  # No token has the id -1.
         content = _without_closing(tokenizer, content)
     inputs = ["input_ids", "attention_mask"]

@@ -3,8 +3,8 @@
 import base64
 import functools
 import re
-from collections.abc import Iterable, Sequence
-from itertools import groupby
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -114,8 +114,9 @@ class HuggingFaceTokenizer(Tokenizer):
         """Lay out one text and two as runs of special ids or the number of a text, each with its token type."""
         templates = []
         has_types = "token_type_ids" in self.spec.huggingface_config.get("model_input_names", ["token_type_ids"])
-        for second in (None, "a"):
-            probe = self._backend.encode("a", second)
+        word = probe_text(self._backend)
+        for second in (None, word):
+            probe = self._backend.encode(word, second)
             types = probe.type_ids if has_types else [0] * len(probe.ids)
             tokens = zip(probe.ids, probe.sequence_ids, types, strict=True)
             runs = groupby(tokens, lambda token: token[1:])
@@ -156,11 +157,6 @@ def read_huggingface(name: str | Path) -> TokenizerSpec:
     if read_sentence_config(folder).get("do_lower_case"):
         _lower_case_first(backend)
     named = {key: str(token) for key in _NAMED_TOKENS if (token := getattr(loaded, key))}
-    stand_ins = {"cls": ("cls", "bos", "pad"), "sep": ("sep", "eos")}
-    roles = {}
-    for role in ("pad", "unk", "cls", "sep", "mask"):
-        if found := [named[key] for own in stand_ins.get(role, [role]) if (key := f"{own}_token") in named]:
-            roles[role] = found[0]
     generation = read_optional_object(folder / "config.json") | read_optional_object(folder / "generation_config.json")
     start = [generation.get(key) for key in ("decoder_start_token_id", "forced_bos_token_id")]
     stops = generation.get("eos_token_id")
@@ -169,11 +165,27 @@ def read_huggingface(name: str | Path) -> TokenizerSpec:
     return TokenizerSpec(
         "hfpretrained",
         huggingface=backend.to_str(),
-        special_tokens=roles,
+        special_tokens=roles_of(named),
         decoder_start=[number for number in start if number is not None],
         stop_ids=stops if isinstance(stops, list) else [stops],
         huggingface_config=named | _settings_of(loaded, folder),
     )
+
+
+def roles_of(named: Mapping[str, str]) -> dict[str, str]:
+    """Return the special tokens by our roles, given them by transformers' keys, such as `bos_token`."""
+    stand_ins = {"cls": ("cls", "bos", "pad", "eos"), "sep": ("sep", "eos")}
+    roles = {}
+    for role in ("pad", "unk", "cls", "sep", "mask"):
+        if found := [named[key] for own in stand_ins.get(role, [role]) if (key := f"{own}_token") in named]:
+            roles[role] = found[0]
+    return roles
+
+
+def probe_text(backend: Any) -> str:
+    """Return a text that yields a token. A BPE with no UNK drops what it lacks, and that may be any letter."""
+    words = (token for number in range(backend.get_vocab_size()) if (token := backend.id_to_token(number)))
+    return next((text for text in chain("a", words) if backend.encode(text, add_special_tokens=False).ids), "a")
 
 
 def read_sentence_config(folder: Path) -> dict[str, Any]:

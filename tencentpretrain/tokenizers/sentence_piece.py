@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -44,7 +45,16 @@ class SentencePieceTokenizer(Tokenizer):
         return [Token(self._own_ids[part], *span) for part, span in parts]
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._model.decode_pieces([self.tokens[number] for number in ids])
+        pieces: list[str] = []
+        for token in map(self.tokens.__getitem__, ids):
+            pieces += list(token) if token in self._unwritten else [token]
+        return self._model.decode_pieces(pieces)
+
+    @functools.cached_property
+    def _unwritten(self) -> set[str]:
+        """Return the special pieces, which the library would drop or write as "⁇" unless they come as characters."""
+        model = self._model
+        return {piece for at, piece in enumerate(_pieces(model)) if model.is_control(at) or model.is_unknown(at)}
 
 
 class XlmRobertaTokenizer(SentencePieceTokenizer):

@@ -31,9 +31,11 @@ _OLD_TORCH_MAGIC = b"\x80\x02\x8a\nl\xfc\x9c"
 def describe(settings: Settings) -> None:
     """Print what the file holds, one fact on each line."""
     for name, value in _facts(settings.build(InfoConfig), settings):
-        text = "".join(char if char.isprintable() else " " for char in _spelled(value))  # No file steers the terminal.
-        is_cut = name.startswith("example") and len(text) > _LONGEST_LINE
-        print(f"{name}: {text[:_LONGEST_LINE] + '...' if is_cut else text}")
+        text = _spelled(value)
+        if name.startswith("example"):
+            text = text[:_LONGEST_LINE] + "..." if len(text) > _LONGEST_LINE else text
+            text = text.replace("\\", "\\\\")  # So that a backslash and an n differ from a line end.
+        print(f"{name}: {_escaped(text)}")
     settings.log_needless()
 
 
@@ -155,3 +157,8 @@ def _spelled(value: Any) -> str:
     if type(value) is int:
         return f"{value:,}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _escaped(text: str) -> str:
+    """Write line ends and whatever else is invisible as Python does. So no file steers the terminal."""
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

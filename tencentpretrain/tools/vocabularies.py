@@ -3,12 +3,9 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import logging
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig, VocabularyConfig
 from tencentpretrain.config.settings import Settings
@@ -19,6 +16,7 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.tokenizers.base import BERT_SPECIALS
 from tencentpretrain.tokenizers.bpe_training import count_chunks, train_bpe_on_counts
+from tencentpretrain.tokenizers.sentence_piece_training import sample_lines, train_sentencepiece
 from tencentpretrain.tokenizers.simple import CharTokenizer, SpaceTokenizer
 from tencentpretrain.tokenizers.word_piece import CHUNK, split_chunk
 
@@ -31,8 +29,6 @@ _DEFAULT_SUBWORDS = 30000
 _SPECIALS = [BERT_SPECIALS[role] for role in ("pad", "unk", "cls", "sep", "mask")]
 # Counted vocabularies begin as Google's do.
 _RESERVED = [_SPECIALS[0], *(f"[unused{number}]" for number in range(1, 100)), *_SPECIALS[1:]]
-_SENTENCEPIECE_LINES = 2_000_000  # It holds its input in memory, so it samples a larger corpus.
-_SENTENCEPIECE_LINE = re.compile(r"\S.{0,999}(?!\S)|\S{1,1000}")  # And it ignores long lines, so they are cut.
 
 
 def build_vocabulary(settings: Settings) -> None:
@@ -114,38 +110,13 @@ def _count_bpe_block(rows: list[Row]) -> Counter[str]:
 def _train_sentencepiece(corpus: Corpus, config: VocabularyConfig, sentinels: list[str]) -> tuple[bytes, int]:
     import sentencepiece
 
-    failures: list[BaseException] = []
-
-    def lines() -> Iterator[str]:
-        try:
-            for row in corpus:
-                yield from (line for text in row.cells.values() for line in _SENTENCEPIECE_LINE.findall(text))
-            _check_not_empty(corpus)
-        except BaseException as error:  # The trainer would flatten it into its own message.
-            failures.append(error)
-            raise
-
-    model = io.BytesIO()
-    specials: dict[str, Any] = {}
-    for number, role in enumerate(("pad", "unk", "bos", "eos")):
-        specials |= {f"{role}_id": number, f"{role}_piece": _SPECIALS[number]}
+    lines = sample_lines(text for row in corpus for text in row.cells.values())
+    _check_not_empty(corpus)
     try:
-        sentencepiece.set_random_generator_seed(0)
-        sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=lines(),
-            model_writer=model,
-            vocab_size=config.vocab_size or _DEFAULT_SUBWORDS,
-            hard_vocab_limit=False,
-            input_sentence_size=_SENTENCEPIECE_LINES,
-            num_threads=config.workers_num,
-            **specials,
-            control_symbols=[BERT_SPECIALS["mask"], *sentinels],
-            minloglevel=2,
-        )
-    except (RuntimeError, InputError) as error:
-        cause = str(error).rpartition("] ")[2]
-        raise failures[0] if failures else InputError(f"{corpus.name}: SentencePiece cannot train: {cause}") from error
-    return model.getvalue(), sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).get_piece_size()
+        model = train_sentencepiece(lines, config.vocab_size or _DEFAULT_SUBWORDS, sentinels, config.workers_num)
+    except InputError as error:
+        raise InputError(f"{corpus.name}: {error}") from error
+    return model, sentencepiece.SentencePieceProcessor(model_proto=model).get_piece_size()
 
 
 def _count(corpus: Corpus, split: Callable[[str], list[str]], processes: int) -> Counter[str]:

@@ -18,6 +18,7 @@ from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.inference.stored_model import read_lines
 from tencentpretrain.loading.tokenizer import choose_tokenizer
 from tencentpretrain.tokenizers import Tokenizer, load_tokenizer, restore_tokenizer, str2tokenizer
+from tencentpretrain.tokenizers.json_file import is_tokenizer_json
 from tencentpretrain.tokenizers.vocabulary import read_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -104,16 +105,21 @@ def dynamic_vocab_adapter(settings: Settings) -> None:
 
 def read_tokens(path: str) -> Sequence[str]:
     """Return the tokens of a vocabulary file or of a Hugging Face tokenizer, in the order of their ids."""
-    return load_tokenizer(TokenizerConfig(vocab_path=path)).tokens if is_huggingface(path) else read_vocabulary(path)
+    return load_tokenizer(TokenizerConfig(vocab_path=path)).tokens if _is_whole(path) else read_vocabulary(path)
+
+
+def _is_whole(path: str) -> bool:
+    """Tell a tokenizer that has its own rules from a list of tokens."""
+    return is_huggingface(path) or is_tokenizer_json(path)
 
 
 def _tokenizer_like(old: Tokenizer | None, path: str) -> Tokenizer:
     """Load the new vocabulary, with the old way of splitting text where that can take it."""
-    if old and not is_huggingface(path):
+    if old and not _is_whole(path):
         if old.spec.vocabulary is not None:
             return str2tokenizer[old.spec.kind](dataclasses.replace(old.spec, vocabulary=read_vocabulary(path)), path)
         if not any(token.startswith("##") for token in old.tokens if token.strip("#")):
-            raise InputError(f"{path}: a list of tokens cannot replace this model's tokenizer; name a Hugging Face one")
+            raise InputError(f"{path}: a list of tokens cannot replace this model's tokenizer; name a tokenizer.json")
     keeps_case = old is not None and old.encode("A") != old.encode("a")
     return load_tokenizer(TokenizerConfig(vocab_path=path, do_lower_case="false" if keeps_case else "true"))
 

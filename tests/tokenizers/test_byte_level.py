@@ -123,3 +123,28 @@ def test_the_standard_library_is_stored_whole(space, sources, content, tokenizer
     stored = [dataset.item(number).tolist()[1:-1] for number in range(dataset.documents_num)]
     assert list(map(tokenizer.decode, stored)) == sources
     assert stored == plain_ids(tokenizers.Tokenizer.from_str(content), sources)
+
+
+@pytest.mark.parametrize(("bundled", "processor"), [("gpt2/tiny", "lm"), ("bert/tiny", "mlm")])
+def test_the_export_gives_the_same_ids(space, sources, content, tokenizer, bundled, processor):
+    import transformers
+
+    space.write("tokenizer.json", content)
+    space.write("corpus.txt", CODE)
+    space.run(f"preprocess --corpus_path corpus.txt --vocab_path tokenizer.json --data_processor {processor}")
+    config = space.config(bundled, target=[processor], data_processor=processor)
+    space.run(f"pretrain --dataset_path dataset.pt --config_path {config} --output_model_path m --total_steps 1")
+    space.run("convert_to_huggingface --input_model_path m-1 --output_model_path exported")
+    theirs = transformers.AutoTokenizer.from_pretrained("exported")
+    assert [theirs.bos_token, theirs.eos_token, theirs.cls_token, theirs.mask_token] == [
+        "[CLS]",
+        "[SEP]",
+        "[CLS]",
+        "[MASK]",
+    ]
+    closing = [] if processor == "lm" else [theirs.sep_token_id]  # A prompt must stay open.
+    spelling = mixed_texts(300, seed=3)
+    for samples, options in (([CODE, *sources[:6]], {}), (spelling, {"split_special_tokens": True})):
+        ids = theirs(samples, verbose=False, **options).input_ids
+        assert ids == [[theirs.cls_token_id, *tokenizer.encode(text), *closing] for text in samples]
+        assert [theirs.decode(one, skip_special_tokens=True) for one in ids] == samples

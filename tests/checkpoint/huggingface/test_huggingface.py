@@ -251,7 +251,7 @@ def exported_tokenizer_agrees(space, texts, **flags):
     assert theirs(*texts[:2]).token_type_ids == [int(at >= pair.first_segment) for at in range(len(pair.ids))]
 
 
-@pytest.mark.parametrize("kind", ["wordpiece", "char", "space", "sentencepiece"])
+@pytest.mark.parametrize("kind", ["wordpiece", "char", "space", "bpe", "sentencepiece"])
 def test_our_own_tokenizers_export(space, kind):
     space.write("corpus.txt", documents())
     space.run(f"build_vocab --corpus_path corpus.txt --output_path vocab --delimiter {kind}")
