@@ -164,6 +164,8 @@ def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, 
             tensors |= zip(link.ours, link.codec.read(theirs[link.theirs], config), strict=True)
         except (RuntimeError, ValueError, IndexError) as error:
             raise InputError(f"{link.theirs} is {[*theirs[link.theirs].shape]}, at odds with config.json") from error
+    if may_tie:
+        tensors = _with_word_table(tensors, wanted)
     table, is_tied = word_table(tensors), may_tie and config.encoder != "dual"
     if config.decoder and table is not None:
         if not torch.equal(tensors.get(f"tgt_{WORDS}.weight", table), table):
@@ -192,6 +194,13 @@ def _convert(family: Family, config: ModelConfig, theirs: Tensors, prefix: str, 
     if spare:
         logger.info("A head of the Hugging Face model is left out: %s", list_names(spare))
     return tensors, is_tied
+
+
+def _with_word_table(tensors: Tensors, wanted: Tensors) -> Tensors:
+    """Find the word table of a tied model, whose file may hold it under any one of its names."""
+    own = [name for name in (f"{WORDS}.weight", f"tgt_{WORDS}.weight") if name in wanted]
+    stored = [name for name in (*own, *sorted(TIED_OUTPUTS)) if name in tensors]
+    return {own[0]: tensors[stored[0]]} | tensors if own and stored else tensors
 
 
 def _with_implied(theirs: Tensors, config: ModelConfig, all_links: list[Link]) -> Tensors:

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.checkpoint.huggingface.test_huggingface import (
     EXPORT,
@@ -151,6 +152,26 @@ def test_weights_in_files_of_other_names(space, form):
         assert len(set(json.loads(index.read_text())["weight_map"].values())) > 2
     else:
         change_config(space, transformers_weights="part[a].safetensors")
+    inputs = uneven_inputs(theirs.config)
+    assert_close(our_outputs(our_model("theirs"), inputs), their_outputs(theirs, inputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "usual", "other"),
+    [
+        ("bart", "model.shared", "model.decoder.embed_tokens"),  # As in facebook/bart-large-cnn.
+        ("t5", "shared", "lm_head"),
+        ("llama3", "model.embed_tokens", "lm_head"),
+        ("roberta", "roberta.embeddings.word_embeddings", "lm_head.decoder"),
+    ],
+)
+def test_a_tied_table_under_any_one_of_its_names(space, name, usual, other):
+    theirs = random_model(name)
+    theirs.save_pretrained("theirs")
+    tensors = load_file("theirs/model.safetensors")
+    tensors[f"{other}.weight"] = tensors.pop(f"{usual}.weight")
+    save_file({key: one.clone() for key, one in tensors.items()}, "renamed")
+    space.write("theirs/model.safetensors", (space.folder / "renamed").read_bytes())
     inputs = uneven_inputs(theirs.config)
     assert_close(our_outputs(our_model("theirs"), inputs), their_outputs(theirs, inputs))
 
