@@ -60,7 +60,9 @@ def test_flags_and_links_exist(page):
         "fp16",
     }
     known |= set(re.findall(r'"--(\w+)"', "".join(path.read_text() for path in ROOT.glob("benchmarks/*.py"))))
-    text = re.sub(r"^(\S*(torchrun|deepspeed) .*? \S+\.py|#SBATCH.*|srun.*? \S+\.py)", "", page.read_text(), flags=re.M)
+    text = re.sub(
+        r"^(\S*(torchrun|deepspeed) .*? \S+\.py|#SBATCH.*|lm_eval .*|srun.*? \S+\.py)", "", page.read_text(), flags=re.M
+    )
     assert set(re.findall(r"(?<![\w-])--(?:no_)?([a-z]\w+)\b(?!-)", text)) <= known
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!https:)([\w./]+)", text))
 

@@ -22,7 +22,7 @@ from tencentpretrain.model_builder import build_model
 from tencentpretrain.tokenizers import load_tokenizer
 from tencentpretrain.tokenizers.bpe_training import train_bpe
 from tencentpretrain.tokenizers.byte_level import QWEN2_PATTERN
-from tests.huggingface_models import our_model, our_outputs
+from tests.huggingface_models import our_model, our_outputs, transformers
 from tests.support import documents
 
 gguf = pytest.importorskip("gguf")
@@ -244,6 +244,18 @@ def test_llama_cpp_gives_our_ids(space, kind):
     shuffled = "".join(random.Random(0).choices([*"".join(TEXTS), "red", " green", "'s", "  ", "狐"], k=3000))
     for text in (*TEXTS, shuffled):
         assert their_ids(text) == [*tokenizer.opening, *tokenizer.encode(text)]
+
+
+@needs_llama_cpp
+def test_llama_cpp_gives_the_ids_of_transformers_llama_tokenizer_but_for_a_first_space(space):
+    write_tokenizer(space, "pieces")
+    space.write("theirs/tokenizer.model", Path("pieces.model").read_bytes())
+    transformers.LlamaTokenizer.from_pretrained("theirs").save_pretrained("saved")
+    tokenizer = save_model(space, {"vocab_path": "saved/tokenizer.json"})
+    space.run(CONVERT)
+    for text in TEXTS:
+        assert their_ids(text) == [*tokenizer.opening, *tokenizer.encode(text)]
+    assert their_ids(" red") == [*tokenizer.opening, *tokenizer.encode("  red")]
 
 
 @needs_llama_cpp
