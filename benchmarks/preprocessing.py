@@ -4,11 +4,13 @@ Rates are megabytes of corpus per CPU-second, with the start-up (the time for tw
 made by repeating the given one, which would flatter a cache; so rates are measured on the corpus as it is.
 """
 
+import json
 import os
 import statistics
 import sys
 import tempfile
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
 from common import CHINESE, ENGLISH, ROOT, Row, command, existing_file, new_parser, report, watch
@@ -16,6 +18,8 @@ from common import CHINESE, ENGLISH, ROOT, Row, command, existing_file, new_pars
 sys.path.insert(0, str(ROOT))
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
+import pyarrow
+from pyarrow import parquet
 from tokenizers import BertWordPieceTokenizer, Tokenizer
 
 from tencentpretrain import cli
@@ -102,6 +106,44 @@ def measure_scale(corpus: Path, vocabulary: Path, folder: Path, megabytes: int) 
     }
 
 
+def write_records(corpus: Path, folder: Path, megabytes: int | None = None) -> dict[str, Path]:
+    """Write the corpus's documents as JSON Lines and as Parquet, repeated up to `megabytes` in one row group."""
+    texts = [text for text in corpus.read_text().split("\n\n") if text.strip()]
+    if megabytes:
+        texts = list(islice(cycle(texts), max(1, len(texts) * megabytes * 10**6 // corpus.stat().st_size)))
+    paths = {"json_lines": folder / "records.jsonl", "parquet": folder / "records.parquet"}
+    with paths["json_lines"].open("w") as file:
+        file.writelines(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in texts)
+    # A dictionary would store each repeated text once. Pages end only between batches, so these are kept small.
+    parquet.write_table(pyarrow.table({"text": texts}), paths["parquet"], use_dictionary=False, write_batch_size=16)
+    return paths
+
+
+def measure_formats(corpus: Path, vocabulary: Path, folder: Path, rounds: int) -> Row:
+    def seconds(path: Path) -> float:
+        flags = {"corpus_path": path, "vocab_path": vocabulary, "dataset_path": folder / "records.pt"}
+        started = time.process_time()
+        if cli.run(["preprocess", *command("", **flags, log_level="ERROR")[2:]]):
+            sys.exit(1)
+        return time.process_time() - started
+
+    (stub := folder / "stub.txt").write_text("a\nb\n\nc\nd\n")
+    paths = write_records(corpus, folder)
+    seconds(paths["parquet"])  # Imports.
+    turns = [[seconds(path) - seconds(stub) for path in paths.values()] for _ in range(rounds)]
+    lines, columns = (corpus.stat().st_size / 1e6 / statistics.median(own) for own in zip(*turns, strict=True))
+    return {"corpus": corpus.name, "json_lines": lines, "parquet": columns, "ratio": columns / lines}
+
+
+def measure_format_heaps(corpus: Path, vocabulary: Path, folder: Path, megabytes: int) -> Row:
+    flags = {"vocab_path": vocabulary, "dataset_path": folder / "large.pt", "processes_num": 2}
+    heaps = {
+        f"{name}_heap_mib": max(watch(command("preprocess.py", corpus_path=path, **flags))["heaps"])
+        for name, path in write_records(corpus, folder, megabytes).items()
+    }
+    return {"megabytes": megabytes, **heaps}
+
+
 def main() -> None:
     parser = new_parser(__doc__, text=None)
     parser.add_argument("--text", nargs=2, action="append", type=existing_file, metavar=("CORPUS", "VOCABULARY"))
@@ -115,7 +157,10 @@ def main() -> None:
         rates = [measure_rate(*text, Path(folder), arguments.rounds) for text in texts]
         bpe = [measure_bpe(corpus, Path(folder), arguments.rounds) for corpus, _ in texts]
         scale = [measure_scale(*texts[0], Path(folder), megabytes) for megabytes in arguments.megabytes]
-    report({"rates": rates, "byte_level_bpe": bpe, "scale": scale}, {}, arguments.json)
+        formats = [measure_formats(*text, Path(folder), arguments.rounds) for text in texts]
+        heaps = [measure_format_heaps(*texts[0], Path(folder), megabytes) for megabytes in arguments.megabytes]
+    tables = {"rates": rates, "byte_level_bpe": bpe, "scale": scale, "formats": formats, "format_heaps": heaps}
+    report(tables, {}, arguments.json)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """For each task: a small set that it can fit, and its metric worked out afresh from the inference script's file."""
 
+import csv
 import json
 import random
 from collections.abc import Callable
@@ -33,7 +34,7 @@ def tsv(header, rows):
 
 
 def column(text, at=0):
-    return [line.split("\t")[at] for line in text.splitlines()[1:]]
+    return [row[at] for row in csv.reader(text.splitlines()[1:], delimiter="\t")]
 
 
 def share_equal(gold):

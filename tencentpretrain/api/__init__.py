@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tencentpretrain.api.frames import split_off_rows
 from tencentpretrain.api.guard import plain_failures
 from tencentpretrain.commands import COMMANDS, execute
 from tencentpretrain.errors import InputError, shown, suggest
@@ -25,8 +26,8 @@ def load(path: str | os.PathLike[str], task: str | None = None, **flags: Any) ->
 
 @plain_failures()
 def preprocess(**flags: Any) -> None:
-    """Turn a corpus into a dataset."""
-    execute(COMMANDS["preprocess"], flags)
+    """Turn a corpus into a dataset. `corpus_path` may be the rows themselves: a list, a frame or a data set."""
+    execute(COMMANDS["preprocess"], *split_off_rows(flags))
 
 
 @plain_failures()
@@ -42,7 +43,7 @@ def finetune(task: str = "classifier", **flags: Any) -> list[dict[str, Any]]:
     if not isinstance(task, str) or task not in tasks:
         nearest = suggest(task, tasks) if isinstance(task, str) else ""
         raise InputError(f"no task {shown(task)}{nearest} (there are: {', '.join(tasks)})")
-    return _metrics(execute(COMMANDS[f"finetune {task}"], flags))
+    return _metrics(execute(COMMANDS[f"finetune {task}"], *split_off_rows(flags)))
 
 
 def _metrics(path: Path | None) -> list[dict[str, Any]]:

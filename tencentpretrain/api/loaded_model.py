@@ -13,15 +13,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tencentpretrain.api.guard import plain_failures
+from tencentpretrain.api.inputs import listed_inputs
 from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config import groups
+from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.config.options import merged_options, options_of
 from tencentpretrain.config.retrieval import TowerConfig
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import ClozeConfig, FeaturesConfig, LoadConfig, SamplingConfig, TargetSideConfig
 from tencentpretrain.data.tally import Tally
-from tencentpretrain.errors import InputError, shown, suggest
+from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.inference import encoding
 from tencentpretrain.inference.predictor import Predictor
 from tencentpretrain.inference.stored_model import StoredModel
@@ -62,9 +64,12 @@ class LoadedModel:
 
     @plain_failures()
     def predict(self, inputs: Iterable[Any]) -> list[Any]:
-        """Return a prediction per input: a text or a path, a tuple of the task's columns, or a dict of them."""
+        """Return a prediction per input: a text or a path, a tuple of the task's columns, a dict or a frame's row."""
         task, tally = self._predictor.task, Tally()
-        rows = [checked_row(task, given, number) for number, given in enumerate(_several(inputs))]
+        required, _ = task.input_columns()
+        optional = [name for name in task.optional_inputs if name not in required]
+        given = listed_inputs(inputs, required, optional, task.reading, task.column_names)
+        rows = [checked_row(task, one, number) for number, one in enumerate(given)]
         predictions = list(map(task.decode, self._predictor.results(task.items(rows, tally))))
         _warn_of_cuts(tally)
         return predictions
@@ -72,9 +77,10 @@ class LoadedModel:
     @plain_failures()
     def embed(self, texts: Iterable[str | tuple[str, str]], passages: bool = False) -> Tensor:
         """Return vectors [texts, width]. A retriever embeds queries, or `passages`: texts or (title, text) pairs."""
-        texts, tally = _several(texts), Tally()
-        if not texts:
+        given, tally = listed_inputs(texts, ["text"], ["title"] if passages else [], self._reading), Tally()
+        if not given:
             raise InputError("there is no text to embed")
+        texts = [(one.get("title", ""), one["text"]) if isinstance(one, dict) else one for one in given]
         both = [text if isinstance(text, tuple | list) and len(text) == 2 else ("", text) for text in texts]
         pairs = [(checked_text(title, at), checked_text(text, at)) for at, (title, text) in enumerate(both)]
         if self._is_dual or passages:
@@ -90,7 +96,9 @@ class LoadedModel:
     def generate(self, prompts: Iterable[str], **sampling: Any) -> list[str]:
         """Write a text per prompt; a language model's begins with it. Keywords are generate_lm.py's sampling flags."""
         config = Settings((SamplingConfig,), self._own_flags((SamplingConfig,)) | sampling).build(SamplingConfig)
-        placed = ((f"prompt {at}", checked_text(text, at)) for at, text in enumerate(_several(prompts)))
+        given = listed_inputs(prompts, ["text"], [], self._reading)
+        texts = (one["text"] if isinstance(one, dict) else one for one in given)
+        placed = ((f"prompt {at}", checked_text(text, at)) for at, text in enumerate(texts))
         return list(self._generator.write(placed, config))
 
     @plain_failures()
@@ -127,6 +135,10 @@ class LoadedModel:
         stored.load(["mlm"])
         return stored
 
+    @property
+    def _reading(self) -> ReadingConfig:
+        return self._settings((ReadingConfig,)).build(ReadingConfig)
+
     def _own_flags(self, kinds: groups.Kinds) -> dict[str, Any]:
         return {name: value for name, value in self._flags.items() if name in merged_options(kinds)}
 
@@ -149,16 +161,6 @@ def _task_of(source: ModelSource) -> str | None:
     if "clr" in model.target:
         return "zero_shot"
     return "classifier" if "output_layer_2.weight" in source.tensors else None
-
-
-def _several(inputs: Iterable[Any]) -> list[Any]:
-    if isinstance(inputs, str | Mapping):
-        raise InputError("expected a list of inputs; put a single one in a list")
-    try:
-        each = iter(inputs)
-    except TypeError:
-        raise InputError(f"expected a list of inputs, not {shown(inputs)}") from None
-    return list(each)
 
 
 def _warn_of_cuts(tally: Tally) -> None:

@@ -20,6 +20,7 @@ class CheckpointAbout(TypedDict, total=False):
     labels: list[Any]  # Names; for several tasks, a list of names for each.
     problem_type: str
     columns: dict[str, bool] | None  # The input columns, and whether every training row had each.
+    column_names: dict[str, str]  # What the training table called our columns, where that differs.
     prompt: dict[str, Any]
     is_strict_bio: bool
     sentence: dict[str, Any]  # How it makes a text a vector: pooling, normalize, seq_length, similarity and prompts.

@@ -29,13 +29,13 @@ for _name in ("infer classifier", "infer classifier_mt", "generate_lm", "generat
     )
 
 
-def execute(command: Command, typed: Mapping[str, Any]) -> Any:
+def execute(command: Command, typed: Mapping[str, Any], in_memory: Mapping[str, Any] | None = None) -> Any:
     """Run a command with these flags or keywords, and return the result of its work."""
     process = ProcessConfig(**{name: typed[name] for name in options_of(ProcessConfig) if name in typed})
     rank = place.rank if (place := launcher_place()) else 0
     with ledger.keeping(ledger.Ledger()), logging_to(process, rank):
         import_plugins(process.plugins)
-        settings = Settings(command.kinds, {**command.implied, **typed})
+        settings = Settings(command.kinds, {**command.implied, **typed}, in_memory)
         if command.leader_only and rank > 0:
             return None
         _check_paths(settings)

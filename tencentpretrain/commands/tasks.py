@@ -10,6 +10,9 @@ from tencentpretrain.config.settings import Settings
 
 
 def _finetune(task: str, settings: Settings) -> Path | None:
+    from tencentpretrain.workflows import preflight
+
+    preflight.check_training_tables(task, settings)
     from tencentpretrain.workflows import finetune, sweeps
 
     if task == "classifier_cv":
@@ -22,6 +25,9 @@ def _finetune(task: str, settings: Settings) -> Path | None:
 
 
 def _infer(task: str, settings: Settings) -> None:
+    from tencentpretrain.workflows import preflight
+
+    preflight.check_test_table(task, settings)
     from tencentpretrain.tools import predict
     from tencentpretrain.workflows import sweeps
 

@@ -18,6 +18,9 @@ def build_vocab(settings: Settings) -> None:
 @command(*groups.PREPROCESS)
 def preprocess(settings: Settings) -> None:
     """Turn a corpus into a dataset."""
+    from tencentpretrain.workflows import preflight
+
+    preflight.check_corpus(settings)
     from tencentpretrain.workflows import preprocess
 
     preprocess.preprocess(settings)

@@ -69,6 +69,9 @@ class EncodingConfig(Config):
 class ReadingConfig(EncodingConfig):
     """Reading text"""
 
+    text_column: str | None = option(None, "column of the text (default: text_a, or else text, content or sentence)")
+    text_b_column: str | None = option(None, "column of the second text, or of the target (default: text_b)")
+    label_column: str | None = option(None, "column of the label (default: label, or else category)")
     skip_bad_rows: bool = option(False, "count and skip unreadable rows instead of stopping")
     literal_quotes: str = option(
         "auto", "whether a table's quotation marks are text, and enclose no cells", choices=("auto", "true", "false")
@@ -113,7 +116,12 @@ class DataConfig(Config):
 class CorpusConfig(Config):
     """Corpus"""
 
-    corpus_path: tuple[str, ...] = option(REQUIRED, "text or JSON Lines files, compressed or not, or folders of them")
+    corpus_path: tuple[str, ...] = option(
+        REQUIRED, "text, JSON, CSV, Parquet, Arrow or .xlsx files, or folders of them"
+    )
+    file_as_document: bool = option(
+        False, "read each file whole, with its line ends, as one text: for code or Markdown"
+    )
     json_format_corpus: bool = option(False, "read JSON Lines even where the name and first line do not show it")
     titles: bool = option(False, "for ict, the first line of each document is its title")
 

@@ -154,7 +154,8 @@ class FinetuneConfig(RunConfig):
 
     output_model_path: str = option("models/finetuned_model.bin", "where the best model is saved")
     train_path: str = option(REQUIRED, "table to train on")
-    dev_path: str = option(REQUIRED, "table that picks the best model")
+    dev_path: str | None = option(None, "table that picks the best model (default: rows held out of --train_path)")
+    dev_fraction: float = option(0.1, "share of the rows to hold out; 0 saves the last model", minimum=0, maximum=0.5)
     test_path: str | None = option(None, "table to score that model on")
     epochs_num: int = option(3, "passes over the training table; 0 only scores", minimum=0)
     seq_length: int = option(128, "most tokens in an example", minimum=2)
@@ -165,7 +166,12 @@ class PredictConfig(ModelRunConfig):
 
     load_model_path: str | None = option(None, "fine-tuned checkpoint (required)")
     test_path: str = option(REQUIRED, "table to predict")
-    prediction_path: str = option(REQUIRED, "table to write, a row for each row of --test_path", writes="file")
+    prediction_path: str = option(
+        REQUIRED,
+        "a row for each row of --test_path: .csv, .jsonl, .parquet, .xlsx, or else tab-separated",
+        writes="file",
+    )
+    keep_columns: tuple[str, ...] = option((), "columns of --test_path to copy into the predictions, such as id")
     plain_cells: bool = option(False, "write a table as the original does: no quotes, and no mark before a formula")
     batch_size: int = option(64, "examples per batch", minimum=1, maximum=10_000_000)
     seq_length: int = option(128, "most tokens in an example; checkpoints carry theirs", minimum=2)

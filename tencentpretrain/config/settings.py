@@ -40,10 +40,15 @@ class Source(enum.IntEnum):
 
 
 class Settings:
-    """The values of the groups `kinds`. `typed` holds the flags or keywords that the user gave."""
+    """The values of the groups `kinds`. `typed` holds the flags or keywords that the user gave.
 
-    def __init__(self, kinds: Iterable[type[Config]], typed: Mapping[str, Any]) -> None:
-        self.kinds = tuple(kinds)
+    Rows that the API was given travel beside the values, `in_memory`, under the names that stand for their paths.
+    """
+
+    def __init__(
+        self, kinds: Iterable[type[Config]], typed: Mapping[str, Any], in_memory: Mapping[str, Any] | None = None
+    ) -> None:
+        self.kinds, self.in_memory = tuple(kinds), in_memory or {}
         self._values: dict[Source, dict[str, Any]] = {source: {} for source in Source}
         self._values[Source.FLAG] = self._checked(typed)
         self._config_name: str | None = None
@@ -78,7 +83,7 @@ class Settings:
 
     def replace(self, **typed: Any) -> "Settings":
         """Make fresh settings of the same command line, with these flags typed last."""
-        return Settings(self.kinds, self._values[Source.FLAG] | typed)
+        return Settings(self.kinds, self._values[Source.FLAG] | typed, self.in_memory)
 
     def named_inputs(self) -> list[str]:
         """List the paths that the user gave to be read."""

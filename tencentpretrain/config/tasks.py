@@ -20,7 +20,8 @@ class RetrieverConfig(FinetuneConfig):
     train_path: str = option(REQUIRED, "DPR or SQuAD JSON to train on", also=("train_data",))
     dev_path: str | None = option(
         None, "the same, to pick the best model; else the last is saved", also=("valid_data",)
-    )  # type: ignore[assignment]
+    )
+    dev_fraction: float = option(0.0, "without it, share of the questions to hold out", minimum=0, maximum=0.5)
     seq_length: int = option(
         256, "most tokens in a text; checkpoints carry theirs", minimum=5, also=("retriever_seq_length",)
     )
@@ -66,7 +67,8 @@ class TrainImageTokenizerConfig(FinetuneConfig):
     config_path: str = option("vqvae/tiny", "JSON config with the image's size, patch_size, hidden_size and layers_num")
     output_model_path: str = option(REQUIRED, "file to write, for --vqgan_model_path")
     train_path: str = option(REQUIRED, "table with a path column, or a folder of images")
-    dev_path: str | None = option(None, "the same, to pick the best; else the last is saved")  # type: ignore[assignment]
+    dev_path: str | None = option(None, "the same, to pick the best; else the last is saved")
+    dev_fraction: float = option(0.0, "without it, share of the images to hold out", minimum=0, maximum=0.5)
     image_vocab_size: int = option(256, "codes, a power of 2", minimum=4, maximum=1 << 16)
 
 
@@ -92,7 +94,8 @@ class FoldsConfig(FinetuneConfig):
     """Cross-validation"""
 
     output_model_path: str = option("models/classifier_model.bin", "fold i is saved with -fold_i before the suffix")
-    dev_path: str | None = option(None, refused="each fold is a dev set")  # type: ignore[assignment]
+    dev_path: str | None = option(None, refused="each fold is a dev set")
+    dev_fraction: float = option(0.0, refused="each fold is a dev set")
     test_path: str | None = option(None, refused="run_classifier_cv_infer.py predicts with all folds")
     train_features_path: str = option(
         REQUIRED, ".npy file for each row's probabilities, from the model that held it out", writes="file"
@@ -124,7 +127,8 @@ class MultitaskConfig(FinetuneConfig):
     dataset_path_list: tuple[str, ...] = option((), "a folder per task, with train.tsv and dev.tsv (required)")
     output_model_path: str = option("models/multitask_classifier_model.bin", "where the model is saved")
     train_path: str | None = option(None, refused="use --dataset_path_list")  # type: ignore[assignment]
-    dev_path: str | None = option(None, refused="use --dataset_path_list")  # type: ignore[assignment]
+    dev_path: str | None = option(None, refused="use --dataset_path_list")
+    dev_fraction: float = option(0.0, refused="each folder has its dev.tsv")
     test_path: str | None = option(None, refused="use run_classifier_mt_infer.py")
     soft_targets: bool = option(False, refused="the tasks' tables have no common classes to be scored")
     soft_alpha: float = option(0.5, needless="there are no soft targets")
@@ -140,6 +144,8 @@ class PromptConfig(Config):
 class SimcseConfig(FinetuneConfig):
     """SimCSE"""
 
+    dev_path: str | None = option(None, "scored pairs that pick the best model; else the last is saved")
+    dev_fraction: float = option(0.0, refused="the training rows have no scores; give --dev_path")
     temperature: float = option(0.05, "divides the cosines", minimum=1e-4)
     eval_steps: int | None = option(200, "steps between validations", minimum=1)
 
@@ -177,5 +183,5 @@ class IdiomAnswersConfig(IdiomsConfig):
     """Answers"""
 
     train_answer_path: str = option(REQUIRED, "JSON object from each blank to its candidate's number")
-    dev_answer_path: str = option(REQUIRED, "the same for --dev_path")
+    dev_answer_path: str | None = option(None, "the same for --dev_path")
     test_answer_path: str | None = option(None, "and for --test_path")

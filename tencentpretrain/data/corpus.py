@@ -1,30 +1,32 @@
-"""Read a corpus, from any number of plain or JSON Lines files, as one stream of rows."""
+"""Read a corpus, from any number of files of text or of records, as one stream of rows."""
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
-from tencentpretrain.data.source import PlacedRecords, Records, RowSource
+from tencentpretrain.data.header import even_header, is_named_a_table, is_table, names_all
+from tencentpretrain.data.naming import Columns, normalize_name
+from tencentpretrain.data.opening import Opened, folder_files, listed, open_source
+from tencentpretrain.data.source import Records, RowSource, source_at
 from tencentpretrain.data.table import (
     FilledColumns,
     ListCell,
-    header_of,
-    is_table,
+    TableRow,
     json_records,
-    normalize_name,
     read_table,
     record_rows,
-    refuse_json_document,
+    refuse_long_object,
 )
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_list import is_json_list
 from tencentpretrain.files.json_text import parse_object
-from tencentpretrain.files.text import TextFile
+from tencentpretrain.files.text import NotText, TextFile
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +73,7 @@ class Row(NamedTuple):
 
 
 class Corpus:
-    """Streams the rows of `source`, or else of the config's files, and keeps their account in the tally."""
+    """Streams the rows of the config's files, or those `in_memory` that they stand for, and keeps their account."""
 
     def __init__(
         self,
@@ -79,123 +81,151 @@ class Corpus:
         reading: ReadingConfig,
         format: CorpusFormat,
         tally: Tally,
-        source: RowSource | None = None,
+        in_memory: Mapping[str, Records] | None = None,
     ) -> None:
-        self._sources: Sequence[RowSource] = config.corpus_path if source is None else [source]
-        self.name = " ".join(map(str, self._sources))
-        self._parts = [part for one in self._sources for part in self._open(one, reading)]
-        self.files = [part for part in self._parts if isinstance(part, TextFile)]
-        self.size = sum(file.path.stat().st_size for file in self.files)
-        self.format, self.tally = format, tally
+        self._sources = [source_at(path, in_memory or {}) for path in config.corpus_path]
+        self.name = " ".join(config.corpus_path)
+        self.format, self.tally, self._config, self._reading = format, tally, config, reading
+        if config.file_as_document:
+            self._check_whole_files()
+        self._parts = [part for one in self._sources for part in self._open(one)]
+        self.size = sum(map(_size_of, self._parts))
         self.has_separators = False
         """Whether the files themselves mark documents; final once all rows are read."""
         self.held_out_from: int | None = None
         """The first of the documents that the corpus itself sets aside for validation."""
-        self._is_json = config.json_format_corpus or format.json_only
-        self._first_line_is_title, self._reading = config.titles and format.has_titles, reading
+        self._first_line_is_title = config.titles and format.has_titles
+        self._lists = ["text"] if format.has_documents else []
+        self._texts = FilledColumns(format.required)
         self._document = self._finished_bytes = 0
-        self._current: TextFile | None = None
+        self._current: Opened | None = None
 
     @property
     def bytes_read(self) -> int:
         """Tell how far reading has come in the files as they are stored."""
-        return self._finished_bytes + (self._current.bytes_read if self._current else 0)
+        return self._finished_bytes + (self._current.bytes_read if isinstance(self._current, TextFile | Records) else 0)
 
     def __iter__(self) -> Iterator[Row]:
-        texts = FilledColumns(self.format.required)
         for row in self._rows():
-            texts.note(row.cells)
+            self._texts.note(row.cells)
             yield row
-        texts.check(self.name)
+        self._texts.check(self.name)
 
     def _rows(self) -> Iterator[Row]:
         unseen = set(self.format.expected)
         for part in self._parts:
-            self._document += 1
-            for row in self._record_rows(iter(part)) if isinstance(part, Records) else self._file_rows(part):
+            self._document, self._current = self._document + 1, part
+            for row in self._file_rows(part) if isinstance(part, TextFile) else self._table_rows(part):
                 self.tally.read += "title" not in row.cells
                 unseen.difference_update(row.cells)
                 yield row
+            self._finished_bytes, self._current = self._finished_bytes + _size_of(part), None
         if unseen:
-            raise InputError(f"{self.name}: no record has the key {min(unseen)!r}; expected {self.format.description}")
+            advice = f"expected {self.format.description}, or name yours with --label_column"
+            raise InputError(f"{self.name}: no record has the key {min(unseen)!r}; {advice}")
 
-    def _open(self, source: RowSource, reading: ReadingConfig) -> Sequence[TextFile | Records]:
-        if isinstance(source, Records):
-            return [source]
-        root = Path(source)
-        if not root.is_dir():
-            return [reading.open(root)]
-        visible = (path for path in root.rglob("*") if not any(part[0] == "." for part in path.relative_to(root).parts))
-        files = [path for path in visible if not path.is_dir()]
-        if not files:
-            raise InputError(f"{root}: the folder holds no files")
-        # part-2 comes before part-10.
-        files.sort(key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
-        return [reading.open(path) for path in files]
+    def _check_whole_files(self) -> None:
+        if self.format.columns[0] != "text" or self.format.has_media:
+            raise InputError(f"--file_as_document gives single texts, but this needs {self.format.description}")
+        if self._config.json_format_corpus or self._config.titles or self._columns(self.name).named:
+            raise InputError("--file_as_document reads a file as it is, so there are no records, titles or columns")
+        if any(isinstance(source, Records) for source in self._sources):
+            raise InputError("--file_as_document needs files; a text in a list is a document already")
+        self._columns(self.name).log_needless_flags()
+
+    def _open(self, source: RowSource) -> Sequence[Opened]:
+        reading, is_whole = self._reading, self._config.file_as_document
+        if isinstance(source, Records) or not Path(source).is_dir():
+            return [reading.open(str(source)) if is_whole else open_source(source, reading)]
+        paths = folder_files(Path(source), skips_cards=not is_whole)
+        if not is_whole:
+            return [open_source(path, reading) for path in paths]
+        files, binary = [], []
+        for path in paths:
+            try:
+                files.append(reading.open(path))
+            except NotText:  # A repository has its pictures.
+                binary.append(path)
+        if binary:
+            logger.warning("%s: skipped as they are not text: %s", source, listed(binary, Path(source)))
+        return files
+
+    def _columns(self, source: object) -> Columns:
+        return Columns(source, self.format.required, self.format.optional, self._reading, self.tally)
 
     def _file_rows(self, file: TextFile) -> Iterator[Row]:
-        self._current = file
-        refuse_json_document(file)
-        lines = file.lines(self.tally.bad_row)
-        if first := next((line for line in lines if not _is_blank(line[1])), None):
-            lines = chain([first], lines)
-            if self._holds_json(file.path, first[1]):
-                filled = ((number, line.lstrip("\ufeff")) for number, line in lines if not _is_blank(line))
-                yield from self._record_rows(json_records(file.path, filled, self.tally))
-            elif self._holds_table(file):
-                yield from self._table_rows(file)
-            else:
-                yield from self._plain_rows(file.path, lines)
-        self._finished_bytes, self._current = self.bytes_read, None
+        if self._config.file_as_document:
+            if not _is_blank(text := file.verbatim()):
+                yield from self._rows_of([TableRow(str(file), {"text": text})])
+            return
+        if is_json_list(file):
+            yield from self._table_rows(file)
+            return
+        refuse_long_object(file)
+        lines, columns = file.lines(self.tally.bad_row), self._columns(file)
+        if not (first := next((line for line in lines if not _is_blank(line[1])), None)):
+            return
+        lines = chain([first], lines)
+        is_json = self._holds_json(file.path, first[1], columns)
+        if not is_json and self._holds_table(file, first[1], columns):
+            yield from self._table_rows(file)
+        elif is_json or self.format.json_only:
+            filled = ((number, line.lstrip("\ufeff")) for number, line in lines if not _is_blank(line))
+            records = json_records(file.path, filled, self.tally)
+            yield from self._rows_of(record_rows(records, columns, self.tally, self._lists))
+        else:
+            columns.log_needless_flags()
+            yield from self._plain_rows(file.path, lines)
 
-    def _holds_json(self, path: Path, first_line: str) -> bool:
-        if self._is_json or {".jsonl", ".ndjson", ".json"} & {suffix.lower() for suffix in path.suffixes}:
+    def _holds_json(self, path: Path, first_line: str, columns: Columns) -> bool:
+        suffixes = {suffix.lower() for suffix in path.suffixes}
+        if self._config.json_format_corpus or {".jsonl", ".ndjson", ".json"} & suffixes:
             return True
         try:
-            keys = set(map(normalize_name, parse_object(first_line, path)))
+            keys = list(parse_object(first_line, path))
         except InputError:  # A broken first record must not turn the file into plain text.
             return bool(_OPENS_A_RECORD.match(first_line))
-        if keys.isdisjoint([*self.format.columns, *self.format.optional]):
-            expected = self.format.description
-            logger.warning("%s: begins with JSON, but is read as plain text; expected %s", path, expected)
-            return False
-        return True
-
-    def _holds_table(self, file: TextFile) -> bool:
-        if self.format.columns != ("text",):  # Several columns are read as such anyway.
-            return False
-        if self.format.has_titles and is_table(file, "text"):
+        if self.format.json_only or columns.named or columns.candidates(keys):
             return True
-        names = header_of(file)
-        if names and "text" not in names:
-            logger.warning("%s: is a table with no column named text, so its rows are read whole, as text", file.path)
-        return "text" in names
+        advice = f"expected {self.format.description}, or name your key with --text_column"
+        logger.warning("%s: begins with JSON, but is read as plain text; %s", path, advice)
+        return False
 
-    def _record_rows(self, records: PlacedRecords) -> Iterator[Row]:
-        lists = ["text"] if self.format.has_documents else []
-        for place, cells in record_rows(records, self.format.required, self.format.optional, self.tally, lists):
+    def _holds_table(self, file: TextFile, first_line: str, columns: Columns) -> bool:
+        if columns.named or (self.format.has_titles and is_table(file, "text")):
+            return True
+        if len(self.format.required) > 1:
+            # Under a header that _plain_rows knows, ragged lines are passed over, as in the original.
+            return not _plain_header(first_line, self.format.required) and names_all(first_line, columns)
+        if is_named_a_table(file) and names_all(first_line, columns, least=1):
+            return True
+        names = even_header(file)
+        if columns.candidates(names):
+            return True
+        if names and not self.format.json_only:
+            found = ", ".join(name[:30] for name in names[:10])
+            advice = "so its rows are read whole, as text; --text_column picks one of"
+            logger.warning("%s: is a table with no column named text, %s: %s", file, advice, found)
+        return False
+
+    def _table_rows(self, table: Opened) -> Iterator[Row]:
+        required, optional = self.format.required, self.format.optional
+        return self._rows_of(read_table(table, required, optional, self.tally, self._reading, self._lists))
+
+    def _rows_of(self, rows: Iterable[TableRow]) -> Iterator[Row]:
+        """Each row of a table is a document."""
+        for place, cells in rows:
             self._document += 1
             if _is_blank(cells.get("label", "none")):
                 self.tally.bad_row(f"{place}: the label is empty")
-            elif all(map(_is_blank, cells.values())):
+            elif all(_is_blank(cell) for column, cell in cells.items() if column != "title"):
+                self._texts.note(cells)
                 self.tally.drop()
             elif self.format.has_documents:
+                self._texts.note(cells)
                 yield from self._document_rows(cells)
             else:
                 yield Row(cells, self._document)
-
-    def _table_rows(self, file: TextFile) -> Iterator[Row]:
-        optional, texts = ["id", "title"] if self.format.has_titles else [], FilledColumns(["text"])
-        for _, cells in read_table(file, ["text"], optional, self.tally, self._reading):
-            self._document += 1
-            texts.note(cells)
-            if _is_blank(cells["text"]):
-                self.tally.drop()
-            elif self.format.has_documents:
-                yield from self._document_rows(cells)
-            else:
-                yield Row(cells, self._document)
-        texts.check(file.path)
 
     def _document_rows(self, cells: dict[str, str]) -> Iterator[Row]:
         if not _is_blank(cells.get("title", "")):
@@ -224,8 +254,7 @@ class Corpus:
                 is_first = False
                 continue
             cells = line.rstrip("\t").split("\t")
-            names = [_HEADER_ALIASES.get(name, name) for name in map(normalize_name, cells if is_first else ())]
-            if is_first and set(required) <= set(names):
+            if is_first and (names := _plain_header(line, required)):
                 columns = names  # The original allows no header, but one must not be taken for data.
             elif len(cells) <= len(columns) and all(name in columns[: len(cells)] for name in required):
                 named = dict(zip(columns, cells, strict=False))
@@ -237,6 +266,16 @@ class Corpus:
                 # The original passes over such lines, and users' corpora count on it.
                 self.tally.skip(f"{path}:{number}: {len(cells)} columns, but expected {self.format.description}")
             is_first = False
+
+
+def _plain_header(line: str, required: Sequence[str]) -> list[str]:
+    """Return our names for the tab-separated cells, if all the required ones are among them."""
+    names = [_HEADER_ALIASES.get(name, name) for name in map(normalize_name, line.rstrip("\t").split("\t"))]
+    return names if set(required) <= set(names) else []
+
+
+def _size_of(part: Opened) -> int:
+    return part.size if isinstance(part, Records) else part.path.stat().st_size
 
 
 def _is_blank(text: str) -> bool:

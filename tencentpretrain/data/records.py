@@ -1,15 +1,23 @@
 """Nested JSON as tasks bring it: a list of records, JSON Lines, or SQuAD's articles."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from tencentpretrain.config.data import ReadingConfig
+from tencentpretrain.data.header import first_lines, is_named_a_table, names_all
+from tencentpretrain.data.naming import Columns
+from tencentpretrain.data.opening import open_source
 from tencentpretrain.data.source import Records, RowSource
+from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import as_cell, parse_json
+from tencentpretrain.files.text import TextFile
+from tencentpretrain.files.workbook import Workbook
+
+QUESTION_KEYS = ("question", "context", "answers")
 
 
 class Record(NamedTuple):
@@ -45,12 +53,46 @@ class Record(NamedTuple):
         return [item.text() for item in self.items()] if isinstance(self.value, list) else [self.text()]
 
 
-def read_records(source: RowSource, reading: ReadingConfig, tally: Tally) -> Iterator[Record]:
-    """Yield the items of a list, the lines of JSON Lines, or the one object that the file is."""
-    if isinstance(source, Records):
-        yield from (Record(f"{place}: $", row) for place, row in source)
+def read_records(source: RowSource, reading: ReadingConfig, tally: Tally, keys: Sequence[str] = ()) -> Iterator[Record]:
+    """Yield the rows of a table, the items of a list, the lines of JSON Lines, or the one object that the file is.
+
+    A flat record has `keys`, of which it needs the first two. They are found under the source's own names.
+    """
+    file = open_source(source, reading)
+    columns = Columns(file, keys[:2], keys[2:], reading, tally)
+    if not keys:
+        columns.log_needless_flags()
+    if isinstance(file, Workbook) or (keys and isinstance(file, TextFile) and _is_delimited(file, columns)):
+        if not keys:
+            raise InputError(f"{file}: is a workbook, but this task's records are nested; it needs JSON")
+        rows = read_table(file, keys[:2], [*keys[2:], "id", "title"], tally, reading)
+        yield from (Record(f"{place}: $", cells) for place, cells in rows)
         return
-    file = reading.open(source)
+    if isinstance(file, Records):
+        records: Iterable[Record] = (Record(f"{place}: $", row) for place, row in file.read())
+    else:
+        records = _json_records(file, tally)
+    for place, value in records:
+        if keys and isinstance(value, dict):
+            chosen = columns.of_record(value, place)
+            if not (lack := columns.lack(chosen, value, "key")):
+                tally.keep(map(value.get, columns.kept))
+            elif columns.named.keys() - chosen.keys():
+                tally.bad_row(f"{place}: {lack}")
+                continue
+            value = value | {ours: value[theirs] for ours, theirs in chosen.items()}
+        yield Record(place, value)
+
+
+def _is_delimited(file: TextFile, columns: Columns) -> bool:
+    head = first_lines(file)
+    if not head or head[0][1].lstrip().startswith(("{", "[")):
+        return False
+    return is_named_a_table(file) or names_all(head[0][1], columns)
+
+
+def _json_records(file: TextFile, tally: Tally) -> Iterator[Record]:
+    source = file.path
     lines = (line for _, line in file.lines(lambda _: None) if line.strip())
     if (first := next(lines, None)) is None:
         raise InputError(f"{source}: is empty")
@@ -92,7 +134,9 @@ def _question(article: Record, paragraph: Record, record: Record) -> SquadQuesti
     answers = None
     if record.has("answers"):
         given = record.key("answers")
-        if given.has("text"):  # Columns instead of rows.
+        if as_cell(given.value) is not None:  # A table's cell.
+            texts, starts = [given.text()], []
+        elif given.has("text"):  # Columns instead of rows.
             texts = given.key("text").texts()
             starts = [one.value for one in given.key("answer_start").items()] if given.has("answer_start") else []
         else:

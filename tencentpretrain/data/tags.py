@@ -4,9 +4,12 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, pairwise
 
-from tencentpretrain.data.table import ListCell, TableRow, first_lines, has_header
+from tencentpretrain.data.header import first_lines, has_header, names_all
+from tencentpretrain.data.naming import Columns
+from tencentpretrain.data.table import ListCell, TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_list import is_json_list
 from tencentpretrain.files.text import TextFile
 
 _CONLLU_COLUMNS = 10
@@ -21,12 +24,16 @@ def words_of(cell: str) -> list[str]:
     return cell.items if isinstance(cell, ListCell) else [word for word in cell.split(" ") if word]
 
 
-def is_conll(file: TextFile) -> bool:
-    """Tell whether the file has CoNLL's columns. Anything else has a header with text_a, or is JSON Lines."""
+def is_conll(file: TextFile, columns: Columns) -> bool:
+    """Tell whether the file has CoNLL's columns. Anything else has a header that names the text, or is JSON."""
     head = first_lines(file)
-    if not head or head[0][1].lstrip().startswith('{"'):
+    if not head or head[0][1].lstrip().startswith('{"') or is_json_list(file) or columns.named:
         return False
-    return not any(has_header(line, "text_a", least=1) for _, line in head)
+    if any(has_header(line, "text_a", least=1) for _, line in head):
+        return False
+    # CoNLL's columns may stand under a header such as text and label too, but then each cell is one word.
+    has_phrases = len(head[0][1].split()) == 1 or any(" " in line.strip() and "\t" in line for _, line in head)
+    return not (has_phrases and names_all(head[0][1], columns, least=1))
 
 
 def read_conll(file: TextFile, tally: Tally, known_tags: Collection[str] | None) -> Iterator[TableRow]:

@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tencentpretrain.errors import InputError
 
@@ -21,6 +22,11 @@ class Tally:
     skip_bad_rows: bool = False
     empty_rows: str | None = None
     """--empty_rows, where outputs must pair with the rows. Elsewhere a blank row is no row."""
+    column_names: dict[str, str] = field(default_factory=dict)
+    """What the source calls our columns. Readers look for these names first, and add those that they find."""
+    keep_columns: Sequence[str] = ()
+    kept: dict[int, list[Any]] = field(default_factory=dict)
+    """The cells in those columns by the number of their row, until they are written."""
     read: int = 0
     changed: int = 0
     truncated: int = 0
@@ -57,6 +63,11 @@ class Tally:
         self.skipped += 1
         if self.skipped <= _NAMED_SKIPS:
             logger.warning("%s; skipped%s", message, " (more are only counted)" if self.skipped == _NAMED_SKIPS else "")
+
+    def keep(self, cells: Iterable[Any]) -> None:
+        """Hold the cells in --keep_columns of the row that is counted next."""
+        if self.keep_columns and (own := list(cells)):
+            self.kept[self.read + 1] = own
 
     def note_unused(self, keys: Iterable[str]) -> None:
         """Remember the first few keys that nothing reads, for the log."""

@@ -6,12 +6,12 @@ from collections.abc import Iterable
 # Apostrophes count as part of the opening, so that the mark can always be told from the text.
 _OPENS_A_FORMULA = re.compile(r"'*\s*[=+\-@]")
 _NUMBER_OR_SIGNS = re.compile(r"[-+]*|[-+]?(\d+|\d*\.\d+|inf)(e[-+]?\d+)?")
-_NEEDS_QUOTES = re.compile(r'^"|[\t\r\n]')
+_NEEDS_QUOTES = {"\t": re.compile(r'^"|[\t\r\n]'), ",": re.compile(r'^ |[",\r\n]')}
 
 
-def table_line(cells: Iterable[str]) -> bytes:
-    """Return a tab-separated row, quoted only where a CSV reader would otherwise get other cells."""
-    line = "\t".join(_quoted(f"'{cell}" if _is_formula(cell) else cell) for cell in cells)
+def table_line(cells: Iterable[str], delimiter: str = "\t") -> bytes:
+    """Return a row with tabs or commas, quoted only where a CSV reader would otherwise get other cells."""
+    line = delimiter.join(_quoted(f"'{cell}" if _is_formula(cell) else cell, delimiter) for cell in cells)
     return (f"{line}\n" if line.strip(" ") else f'"{line}"\n').encode()  # Readers pass over a blank line.
 
 
@@ -30,5 +30,5 @@ def _is_formula(cell: str) -> bool:
     return bool(_OPENS_A_FORMULA.match(cell)) and not all(map(_NUMBER_OR_SIGNS.fullmatch, re.split("[ ,|]", cell)))
 
 
-def _quoted(cell: str) -> str:
-    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell
+def _quoted(cell: str, delimiter: str) -> str:
+    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES[delimiter].search(cell) else cell

@@ -1,7 +1,9 @@
 """JSON objects, whole files or single lines, with errors that say where."""
 
 import json
+import math
 import re
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,10 @@ MAX_DEPTH = 100  # Copying, comparing and saving a value all recurse, and take s
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+
+
+class SpelledNumber(str):
+    """A number as JSON spells it, since the code 3.10 is not 3.1."""
 
 
 def parse_object(text: str, path: str | Path, line: int = 1, parse_float: type = float) -> dict[str, Any]:
@@ -68,11 +74,18 @@ def read_optional_object(path: Path) -> dict[str, Any]:
     return read_object(path) if path.is_file() else {}
 
 
+def is_null(value: Any) -> bool:
+    """Tell whether a value stands for none. pandas has NaN for that."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def as_cell(value: Any) -> str | None:
-    """Return a JSON scalar as the text that a table would hold, or None for null, lists and objects."""
+    """Return a scalar as the text that a table would hold, or None for null, lists and objects."""
     if isinstance(value, str):
-        return as_unicode(value)
-    return json.dumps(value) if isinstance(value, int | float) else None
+        return str(value) if value.isascii() else as_unicode(value)
+    if isinstance(value, Decimal):
+        return str(value)
+    return json.dumps(value) if isinstance(value, int | float) and not is_null(value) else None
 
 
 def _too_deep(path: str | Path, line: int) -> InputError:

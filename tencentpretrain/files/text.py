@@ -1,40 +1,30 @@
 """The one reader of text files: any common encoding, line ending or compression gives the same lines."""
 
-import bz2
 import codecs
-import gzip
+import contextlib
 import io
 import logging
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 from tencentpretrain.errors import InputError
-from tencentpretrain.files import ledger
+from tencentpretrain.files import compression, ledger
 from tencentpretrain.files.encoding import detect_encoding
 
 logger = logging.getLogger(__name__)
 
 MAX_LINE_CHARACTERS = 64_000_000
-_HEAD_CHARACTERS = _SAMPLE_BYTES = 1 << 16
+BLOCK_CHARACTERS = _HEAD_CHARACTERS = _SAMPLE_BYTES = 1 << 16
 _LONGEST_FIRST_LINE = 1 << 22  # A file with no LF this far in ends its lines in CR.
 
-_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh\d1AY&SY": bz2.open,
-    rb"\xfd7zXZ": lzma.open,
-}
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive, workbook or checkpoint",
     rb"(?s).{257}ustar(\x00|  \x00)": "a tar archive",
     rb"7z\xbc\xaf\x27\x1c": "a 7z archive",
     rb"Rar!\x1a\x07": "a RAR archive",
-    rb"\x28\xb5\x2f\xfd": "a Zstandard archive",
-    rb"\x04\x22\x4d\x18": "an LZ4 archive",
     rb"\xd0\xcf\x11\xe0": "an Office document",
     rb"%PDF-": "a PDF",
     rb"PAR1\x15": "a Parquet file",
@@ -47,10 +37,14 @@ _NOT_TEXT = {
 }
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1a]")
 _QUOTED = re.compile('"[^"]*"')
-_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError)
+_READ_ERRORS = (*compression.ERRORS, UnicodeError)
 # No decoder yields a lone surrogate, so one can mark the undecodable bytes until the line number is known.
 _UNDECODABLE = "\udfff"
 codecs.register_error("tencentpretrain.mark", lambda error: (_UNDECODABLE, error.end))
+
+
+class NotText(InputError):
+    """The file is in a binary format."""
 
 
 def refuse(message: str) -> None:
@@ -88,16 +82,24 @@ class TextFile:
                 head = text.readline(_LONGEST_FIRST_LINE) + text.read(_HEAD_CHARACTERS)
             except _READ_ERRORS as error:
                 raise InputError(f"{self.path}: cannot be read: {error}") from error
-        self.head = head[:_HEAD_CHARACTERS].removeprefix("\ufeff")
-        """The start of the text, by which its format can be told."""
-        if len(_CONTROL_CHARACTER.findall(self.head)) > max(8, len(self.head) // 50):
-            raise InputError(f"{self.path}: is not a text file")
+        start = head[:_HEAD_CHARACTERS]
+        if len(_CONTROL_CHARACTER.findall(start)) > max(8, len(start) // 50):
+            raise NotText(f"{self.path}: is not a text file")
         self._cr_ends_lines = lone_cr == "line_end" or (lone_cr == "auto" and _ends_lines_in_cr(head))
         self._warns_of_cr = lone_cr == "auto"
         if self._warns_of_cr and self._cr_ends_lines and "\n" in head:
             logger.warning(
                 "%s: has both CR and LF, and each ends a line; under --lone_cr space only LF does", self.path
             )
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def head(self) -> str:
+        """Read the start of the text, by which its format can be told. It is not kept, since files may be many."""
+        with self.path.open("rb") as raw, self._decode(raw, newline="\n") as text:
+            return text.read(_HEAD_CHARACTERS).removeprefix("\ufeff")
 
     def lines(self, on_bad_line: Callable[[str], None] = refuse) -> Iterator[tuple[int, str]]:
         """Yield each line with its number. One that cannot be decoded is reported to `on_bad_line` instead.
@@ -116,6 +118,30 @@ class TextFile:
     def text(self) -> str:
         """Return the whole text, with LF for every kind of line end."""
         return "\n".join(line for _, line in self._lines(refuse, cr_ends_lines=True))
+
+    def blocks(self) -> Generator[str, None, None]:
+        """Yield the text in pieces, with its line ends as they are."""
+        number = 1
+        with self.path.open("rb") as self._open_file, self._decode(self._open_file, newline="") as text:
+            try:
+                for at, block in enumerate(iter(lambda: text.read(BLOCK_CHARACTERS), "")):
+                    sound, mark, _ = block.partition(_UNDECODABLE)
+                    number += sound.count("\n")
+                    if mark:
+                        refuse(f"{self.path}:{number}: not valid {self.encoding}; mend it or check --encoding")
+                    yield block if at else block.removeprefix("\ufeff")
+            except _READ_ERRORS as error:
+                raise InputError(f"{self.path}:{number}: cannot be read: {error}") from error
+
+    def verbatim(self) -> str:
+        """Return the whole text with its line ends as they are. It may be as long as a line."""
+        blocks, length = [], 0
+        with contextlib.closing(self.blocks()) as pieces:
+            for block in pieces:
+                blocks.append(block)
+                if (length := length + len(block)) > MAX_LINE_CHARACTERS:
+                    refuse(f"{self.path}: is over the limit of {MAX_LINE_CHARACTERS:,} characters for one document")
+        return "".join(blocks)
 
     @property
     def bytes_read(self) -> int:
@@ -146,29 +172,23 @@ class TextFile:
 
     def _decompress(self, raw: IO[bytes]) -> IO[bytes]:
         """Return the file's content, and refuse a known format that is not text, compressed or not."""
-        content, head = raw, _first_bytes(raw)
-        for magic, opener in _COMPRESSIONS.items():
-            if re.match(magic, head):
-                content = opener(raw)
-        head = _first_bytes(content)
+        content = compression.unpacked(raw)
+        head = compression.first_bytes(content)
         for magic, kind in _NOT_TEXT.items():
             if re.match(magic, head):
-                raise InputError(f"{self.path}: is {kind}, not a text file")
-        if any(re.match(magic, head) for magic in _COMPRESSIONS):
+                raise NotText(f"{self.path}: is {kind}, not a text file")
+        if compression.is_compressed(head):
             raise InputError(f"{self.path}: is compressed twice; unpack it once")
         return content
 
 
-def _first_bytes(file: IO[bytes]) -> bytes:
-    head = file.read(512)
-    file.seek(0)
-    return head
-
-
 def _sample(file: IO[bytes]) -> bytes:
     """Return the first block that is more than ASCII, up to the end of a character."""
+    unbroken = 0
     while (block := file.read(_SAMPLE_BYTES)) and block.isascii() and b"\0" not in block:
-        pass
+        unbroken = 0 if b"\n" in block or b"\r" in block else unbroken + len(block)
+        if unbroken > MAX_LINE_CHARACTERS:  # A small compressed file may go on like this for terabytes.
+            return block
     more = file.read(_SAMPLE_BYTES)
     if len(more) < _SAMPLE_BYTES:
         return block + more

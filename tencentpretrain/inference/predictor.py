@@ -3,15 +3,17 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import chain, islice, tee
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from tqdm import tqdm
 
 from tencentpretrain.config.data import EmptyRowsConfig
+from tencentpretrain.config.run import PredictConfig
 from tencentpretrain.data.example import Drawn, Example, collate, draw, in_groups
 from tencentpretrain.data.tally import Tally
+from tencentpretrain.errors import InputError
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.weights import trained_model
 from tencentpretrain.runtime.hardware import inference_hardware
@@ -22,6 +24,13 @@ _SORTED_BATCHES = 8
 
 Mode = Callable[[], AbstractContextManager[Any]]
 """Surrounds each batch, and so is not in force while a caller holds a result."""
+
+
+class PredictedRow(NamedTuple):
+    """A row of the input gives its cells in --keep_columns and, unless it was skipped, a result."""
+
+    kept: list[Any]
+    result: Result | None
 
 
 class Predictor:
@@ -42,18 +51,32 @@ class Predictor:
         outputs = run_examples(self.task, self._model, examples, self._hardware.device, self._hardware.predicting)
         return with_outputs(items, outputs)
 
-    def rows_of(self, path: str) -> Iterator[Result | None]:
-        """Yield a result per row of the file, and None for a row that was skipped."""
-        tally = Tally(self.task.reading.skip_bad_rows, self.task.group(EmptyRowsConfig).empty_rows)
-        items = tqdm(self.task.items(self.task.rows(path, tally), tally), unit="row", disable=None, leave=False)
+    def rows_of(self, path: str) -> Iterator[PredictedRow]:
+        """Yield a row for each row of the file, also for one that was skipped."""
+        task, keep = self.task, self.task.group(PredictConfig).keep_columns
+        tally = Tally(task.reading.skip_bad_rows, task.group(EmptyRowsConfig).empty_rows, dict(task.column_names), keep)
+        items = tqdm(task.items(task.rows(path, tally), tally), unit="row", disable=None, leave=False)
         numbered, ahead = tee((tally.read, item) for item in items)
+
+        def skipped(numbers: range) -> Iterator[PredictedRow]:
+            return (PredictedRow(tally.kept.pop(number, [None] * len(keep)), None) for number in numbers)
+
         written = 0
-        for (number, _), result in zip(numbered, self.results(item for _, item in ahead), strict=True):
-            yield from [None] * (number - 1 - written)
-            yield result
+        for (number, item), result in zip(
+            numbered, task.observed(self.results(item for _, item in ahead)), strict=True
+        ):
+            yield from skipped(range(written + 1, number))
+            yield PredictedRow(tally.kept.pop(number, []) or _own_cells(item, keep, path), result)
             written = number
-        yield from [None] * (tally.read - written)
+        yield from skipped(range(written + 1, tally.read + 1))
         tally.log(path)
+
+
+def _own_cells(item: Item, names: Sequence[str], path: str) -> list[Any]:
+    """Folders, CoNLL and nested JSON have no columns but the task's."""
+    if lacking := [name for name in names if name not in item.cells]:
+        raise InputError(f"{path}: lacks the column {lacking[0]!r} of --keep_columns; it has: {', '.join(item.cells)}")
+    return [item.cells[name] for name in names]
 
 
 def with_outputs(items: Iterable[Item], outputs: Iterator[Any]) -> Iterator[Result]:

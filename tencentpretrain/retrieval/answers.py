@@ -11,10 +11,14 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tencentpretrain.config.data import ReadingConfig
-from tencentpretrain.data.table import ListCell, has_header, read_table
+from tencentpretrain.data.header import has_header
+from tencentpretrain.data.opening import open_source
+from tencentpretrain.data.table import ListCell, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError, import_extra
+from tencentpretrain.files.json_list import is_json_list
 from tencentpretrain.files.json_text import as_cell
+from tencentpretrain.files.text import TextFile
 
 logger = logging.getLogger(__name__)
 
@@ -33,9 +37,11 @@ class Question(NamedTuple):
 def read_questions(path: str, reading: ReadingConfig, tally: Tally) -> list[Question]:
     """Read a table of questions, each with a list of answers."""
     # Without a name above it, only its being a list shows that a column holds the answers.
-    first = next((line for _, line in reading.open(path).lines(lambda _: None) if line.strip()), "")
-    questions, may_be_bare = [], has_header(first, "answers") or first.lstrip().startswith("{")
-    for place, cells in read_table(path, ["question", "answers"], [], tally, reading, ["answers"], headless=True):
+    file, questions, may_be_bare = open_source(path, reading), [], True
+    if isinstance(file, TextFile) and reading.label_column is None:
+        first = next((line for _, line in file.lines(lambda _: None) if line.strip()), "")
+        may_be_bare = has_header(first, "answers") or first.lstrip().startswith("{") or is_json_list(file)
+    for place, cells in read_table(file, ["question", "answers"], [], tally, reading, ["answers"], headless=True):
         answers = _answers_in(cells["answers"], may_be_bare)
         if answers is None:
             tally.bad_row(f"""{place}: expected a list of answers such as ["Paris"], not {cells["answers"][:40]!r}""")

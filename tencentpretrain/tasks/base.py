@@ -8,7 +8,7 @@ import functools
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -23,12 +23,14 @@ from tencentpretrain.config.tasks import ScoresConfig
 from tencentpretrain.config.tools import LoadConfig
 from tencentpretrain.data.example import Drawn, Example, Text, join
 from tencentpretrain.data.media.listing import media_rows
+from tencentpretrain.data.naming import normalize_name
 from tencentpretrain.data.sentences import SentenceReader
-from tencentpretrain.data.source import RowSource
+from tencentpretrain.data.source import RowSource, source_at
 from tencentpretrain.data.table import FilledColumns, TableRow, read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import Diverged, InputError, import_extra
 from tencentpretrain.files.cells import plain_line, table_line
+from tencentpretrain.files.table_formats import as_text
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.tokenizer import choose_tokenizer, no_text_tokenizer
@@ -93,6 +95,10 @@ class Task(ABC):
     """Whether its head is the same whatever the labels are, so that a stored one is always kept."""
     defers_examples: ClassVar[bool] = False
     """Whether its examples are made when needed only to save memory, and so are the same each time."""
+    writes_header: ClassVar[bool] = True
+    """Whether its own prediction file has one."""
+    own_suffix: ClassVar[str | None] = None
+    """The suffix that names the format which `write` has anyway."""
     original_tokenizer: ClassVar[str] = "bert"
     """The kind that the original's script always uses, and so its fine-tuned checkpoints need."""
     encodes_otherwise: ClassVar[bool] = False
@@ -126,6 +132,8 @@ class Task(ABC):
         self.seq_length = self.running.seq_length
         self.columns: dict[str, bool] | None = None if training else source.about.get("columns")
         """The inputs that the model was trained on, if that is known, and whether every row had each."""
+        self.column_names: dict[str, str] = {} if training else dict(source.about.get("column_names", {}))
+        """What the training table called them."""
 
     def group(self, kind: type[Kind]) -> Kind:
         """Return a group of the settings. It is built at first use, since prediction lacks the flags of training."""
@@ -139,13 +147,17 @@ class Task(ABC):
         """Return the labelled rows of train and, if there are any, of dev and test."""
         files = self.group(FinetuneConfig)
         paths = {"train": files.train_path, "dev": files.dev_path, "test": files.test_path}
-        return {split: self.table(path, split) for split, path in paths.items() if path}
+        in_memory = self.settings.in_memory
+        return {split: self.table(source_at(path, in_memory), split) for split, path in paths.items() if path}
 
     def table(self, path: RowSource, split: str, tally: Tally | None = None) -> Table:
         """Read the labelled rows of one split, of which there must be at least one."""
         tally = tally or Tally(self.reading.skip_bad_rows)
+        tally.column_names = {} if split == "train" else dict(self.column_names)
         if not (rows := list(self.labelled_rows(path, split, tally))):
             raise InputError(f"{path}: has no usable row")
+        if split == "train":
+            self.column_names |= tally.column_names
         texts = FilledColumns(self.inputs + self.optional_inputs)
         for row in rows:
             texts.note(row.cells)
@@ -164,10 +176,14 @@ class Task(ABC):
         """Return the columns that a labelled row of this split needs besides the inputs."""
         return [self.label_column]
 
+    def input_columns(self) -> tuple[list[str], list[str]]:
+        """Return the columns that every row needs, and those that it may have."""
+        columns = self.columns or dict.fromkeys(self.inputs, True) | dict.fromkeys(self.optional_inputs, False)
+        return [name for name in columns if columns[name]], [name for name in columns if not columns[name]]
+
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         """Yield the rows with the task's input columns, and with the columns `labels`."""
-        columns = self.columns or dict.fromkeys(self.inputs, True) | dict.fromkeys(self.optional_inputs, False)
-        required, optional = ([name for name in columns if columns[name] == always] for always in (True, False))
+        required, optional = self.input_columns()
         if "path" in required:
             return media_rows(path, [*labels, *required], optional, tally, self.reading)
         return read_table(path, [*labels, *required], optional, tally, self.reading, self.list_columns)
@@ -190,6 +206,14 @@ class Task(ABC):
             if not needed <= own.keys() <= self.columns.keys():
                 raise InputError(f"{table.name}: has the columns {[*own]}, but {train.name} has {[*self.columns]}")
 
+    def family(self, cells: Cells) -> Hashable:
+        """Return what rows share if holding out only some of them would flatter the score. Copies do."""
+        return tuple(str(cells.get(name)) for name in self.inputs + self.optional_inputs)
+
+    def classes(self, cells: Cells) -> tuple[int, ...]:
+        """Return the ids of a labelled row's classes, of which held-out rows get an even share."""
+        return ()
+
     def restore(self) -> None:
         """Take from the checkpoint what `learn` once took from the training rows."""
         if (stored := self.source.about.get("task", self.name)) != self.name:
@@ -198,7 +222,12 @@ class Task(ABC):
     def about(self) -> CheckpointAbout:
         """Return what a checkpoint must record for `restore`."""
         settings = {"seq_length": self.seq_length}
-        return {"tokenizer": self.tokenizer.to_dict(), "task": self.name, "columns": self.columns, "settings": settings}
+        about = CheckpointAbout(
+            tokenizer=self.tokenizer.to_dict(), task=self.name, columns=self.columns, settings=settings
+        )
+        if names := {ours: name for ours, name in self.column_names.items() if normalize_name(name) != ours}:
+            about["column_names"] = names
+        return about
 
     # The model.
 
@@ -272,19 +301,28 @@ class Task(ABC):
         """Log and return the scores of condensed results. If `loss` is not among them, another pass measures it."""
 
     def header(self) -> list[str]:
-        """Return the columns of the prediction file; with none, the file has no header."""
+        """Return the columns of the prediction file."""
         scores = self.group(ScoresConfig)
         columns = {"label": True, "logits": scores.output_logits, "prob": scores.output_prob}
         return [name for name, is_wanted in columns.items() if is_wanted]
 
+    def values(self, result: Result) -> list[Any]:
+        """Return a result's row of a prediction file whose format has numbers and lists."""
+        return [self.decode(result)]
+
     def cells(self, result: Result) -> list[str]:
-        """Return a result's row of the prediction file."""
-        return [str(self.decode(result))]
+        """Return a result's row of a prediction file of text."""
+        return list(map(as_text, self.values(result)))
+
+    def observed(self, results: Iterator[Result]) -> Iterator[Result]:
+        """Pass the results of a file on to be written. A task may log something about them."""
+        return results
 
     def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
-        """Write the prediction file. A skipped row is None and gets empty cells, so that the rows stay aligned."""
+        """Write the task's own prediction file. A skipped row is None and gets empty cells, to keep rows aligned."""
         line = plain_line if self.group(PredictConfig).plain_cells else table_line
-        if header := self.header():
+        header = self.header()
+        if self.writes_header:
             file.write(line(header))
         for result in results:
             file.write(line(self.cells(result) if result else [""] * len(header)))

@@ -52,6 +52,7 @@ class C3Task(ChoiceTask):
 
     name = "c3"
     inputs = ("passage", "question", "choice")
+    own_suffix = ".jsonl"
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         return self.rows(path, tally, ["answer"])
@@ -84,6 +85,9 @@ class C3Task(ChoiceTask):
         tally.truncated += any(one.was_cut for one in framed)
         return Item(cells, [_example([Text(join(one.ids), one.first_segment) for one in framed], gold)], [gold])
 
+    def family(self, cells: Cells) -> str:
+        return cells["passage"]
+
     def model_config(self, **decided: Any) -> ModelConfig:
         if not self.is_original:
             self.settings.mark_needless(["max_choices_num"], "every choice is scored, and no others")
@@ -91,6 +95,12 @@ class C3Task(ChoiceTask):
 
     def decode(self, result: Result) -> int:
         return self.picks(result)[0]
+
+    def header(self) -> list[str]:
+        return ["id", "label"]
+
+    def values(self, result: Result) -> list[Any]:
+        return [result.item.cells["id"], self.decode(result)]
 
     def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
         for result in filter(None, results):
@@ -107,6 +117,8 @@ class ChidTask(ChoiceTask):
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
         files = self.group(IdiomAnswersConfig)
         sources = {"train": files.train_answer_path, "dev": files.dev_answer_path, "test": files.test_answer_path}
+        idle = [f"{name}_answer_path" for name in ("dev", "test") if not self.settings[f"{name}_path"]]
+        self.settings.mark_needless(idle, "there is no such table")
         if (source := sources[split]) is None:
             raise InputError(f"{path}: needs its answers in --{split}_answer_path")
         answers = read_object(source)
@@ -119,7 +131,7 @@ class ChidTask(ChoiceTask):
                 yield TableRow(place, cells | {"answers": [answers[blank] for blank in blanks]})
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        for record in read_records(path, self.reading, tally):
+        for record in read_records(path, self.reading, tally, self.inputs):
             with tally.guard():
                 yield TableRow(record.place, {name: record.key(name).texts() for name in self.inputs})
 

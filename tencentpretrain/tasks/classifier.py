@@ -79,6 +79,9 @@ class ClassifierTask(Task):
         """Return the classes of a new head for the labels `own`."""
         return at_least_two(table.name, own)
 
+    def classes(self, cells: Cells) -> tuple[int, ...]:
+        return (self.labels.number(cells["label"]),)
+
     def restore(self) -> None:
         path, about, head = self.source.stored[0], self.source.about, self.source.tensors.get(self.class_layer)
         if head is None:
@@ -135,9 +138,15 @@ class ClassifierTask(Task):
     def score(self, results: Sequence[Result]) -> Metrics:
         return score_classes(self.labels, [result.outputs[0] for result in results])
 
+    def values(self, result: Result) -> list[Any]:
+        return [self.decode(result), *self._scores(result)]
+
     def cells(self, result: Result) -> list[str]:
+        return [self.label_cell(result), *(" ".join(map(str, scores)) for scores in self._scores(result))]
+
+    def _scores(self, result: Result) -> list[list[float]]:
         vectors = {"logits": result.outputs[0], "prob": self.chances(result.outputs[0])}
-        return [self.label_cell(result), *(" ".join(map(str, vectors[name].tolist())) for name in self.header()[1:])]
+        return [vectors[name].tolist() for name in self.header()[1:]]
 
     def label_cell(self, result: Result) -> str:
         """Spell a prediction for the column label."""

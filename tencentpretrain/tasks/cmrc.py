@@ -16,7 +16,7 @@ from tencentpretrain.batch import Batch, Metrics, Terms
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config.tasks import WindowsConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
-from tencentpretrain.data.records import read_records, squad_questions
+from tencentpretrain.data.records import QUESTION_KEYS, read_records, squad_questions
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
@@ -63,7 +63,7 @@ class CmrcTask(Task):
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         seen: set[str] = set()
-        for record in read_records(path, self.reading, tally):
+        for record in read_records(path, self.reading, tally, QUESTION_KEYS):
             for one in squad_questions(record, tally):
                 if (name := one.id or str(len(seen))) in seen and not labels:
                     tally.bad_row(f"{one.place}: the id {name!r} is used twice")
@@ -77,6 +77,9 @@ class CmrcTask(Task):
         if count := sum(not row.cells["answers"] for row in tables["train"].rows):
             logger.info("%s: %d questions have no answer, so an empty one is right", tables["train"].name, count)
             self._margin = self._margin or 0.0
+
+    def family(self, cells: Cells) -> str:
+        return cells["context"]
 
     def about(self) -> CheckpointAbout:
         about = super().about()
@@ -165,6 +168,12 @@ class CmrcTask(Task):
                 labels = cast(Example, example).labels
                 losses.append(-(own[0, labels["start"].values[0]] + own[1, labels["end"].values[0]]).item() / 2)
         return {"loss": sum(losses) / len(losses), **scores}
+
+    def header(self) -> list[str]:
+        return ["id", "answer"]
+
+    def values(self, result: Result) -> list[Any]:
+        return [result.item.cells["id"], self.decode(result)]
 
     def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
         answers = {result.item.cells["id"]: self.decode(result) for result in results if result}

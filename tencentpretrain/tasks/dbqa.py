@@ -26,6 +26,12 @@ class DbqaTask(ClassifierTask):
     def label_columns(self, split: str) -> list[str]:
         return [*super().label_columns(split), "qid"]
 
+    def family(self, cells: Cells) -> str:
+        return cells["qid"].strip()
+
+    def classes(self, cells: Cells) -> tuple[int, ...]:
+        return ()
+
     def find_labels(self, table: Table) -> LabelSet:
         labels = super().find_labels(table)
         if len(labels) != 2 or labels.placed_in(LabelSet.numbered(2)) is None:

@@ -2,8 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, BinaryIO, cast
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -113,16 +113,12 @@ class ZeroShotTask(ClassifierTask):
             self._captions = torch.nn.functional.normalize(torch.stack([vectors(one, 0).mean(0) for one in batches]))
         return (head.logit_scale.exp() * vectors(batch, 1) @ self._captions.T).float().cpu().unbind()
 
-    def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
+    def observed(self, results: Iterator[Result]) -> Iterator[Result]:
         is_right = []
-
-        def noting() -> Iterator[Result | None]:
-            for result in results:
-                if result and result.item.notes is not None:
-                    is_right.append(int(result.outputs[0].argmax()) == result.item.notes)
-                yield result
-
-        super().write(file, noting())
+        for result in results:
+            if result.item.notes is not None:
+                is_right.append(int(result.outputs[0].argmax()) == result.item.notes)
+            yield result
         if is_right:
             accuracy(is_right)
 

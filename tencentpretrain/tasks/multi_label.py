@@ -74,6 +74,9 @@ class MultiLabelTask(ClassifierTask):
     def _example(self, text: Text, cells: Cells, _: np.random.Generator | None) -> Example:
         return Example({"src": text}, self.answers(cells))
 
+    def classes(self, cells: Cells) -> tuple[int, ...]:
+        return tuple(sorted(set(map(self.labels.number, _names(cells["label"])))))
+
     def answers(self, cells: Cells) -> dict[str, Answers]:
         present = np.zeros(len(self.labels), np.float32)
         present[[self.labels.number(name) for name in _names(cells["label"])]] = 1

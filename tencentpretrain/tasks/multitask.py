@@ -104,13 +104,15 @@ class MultitaskTask(Task):
         means = {name: sum(own[name] for own in each) / len(each) for name in ("loss", "acc", "f1")}
         return means | {f"{name}_{at}": own[name] for at, own in enumerate(each) for name in means}
 
-    def cells(self, result: Result) -> list[str]:
+    def values(self, result: Result) -> list[Any]:
         by_task = self._by_task(result.outputs[0])
         vectors = {"logits": by_task, "prob": [logits.softmax(0) for logits in by_task]}
-        cells = ["|".join(self.decode(result))]
-        for name in self.header()[1:]:
-            cells.append("|".join(" ".join(f"{value:.4f}" for value in one.tolist()) for one in vectors[name]))
-        return cells
+        return [self.decode(result), *([one.tolist() for one in vectors[name]] for name in self.header()[1:])]
+
+    def cells(self, result: Result) -> list[str]:
+        labels, *scores = self.values(result)
+        spelled = ("|".join(" ".join(f"{value:.4f}" for value in one) for one in by_task) for by_task in scores)
+        return ["|".join(labels), *spelled]
 
     def _by_task(self, logits: Tensor) -> Sequence[Tensor]:
         return logits.split(list(map(len, self.labels)))

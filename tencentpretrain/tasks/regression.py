@@ -40,6 +40,9 @@ class RegressionTask(ClassifierTask):
     def new_labels(self, own: LabelSet, table: Table) -> LabelSet:
         return own
 
+    def classes(self, cells: Cells) -> tuple[int, ...]:
+        return ()
+
     def keeps_stored_head(self) -> bool:
         head, kind = self.source.tensors.get(self.class_layer), self.source.about.get("problem_type", self.problem_type)
         is_scorer = head is not None and len(head) == 1 and kind == self.problem_type  # Whatever its label is called.

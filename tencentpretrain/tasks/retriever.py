@@ -17,7 +17,7 @@ from tencentpretrain.config.tasks import RetrieverConfig
 from tencentpretrain.data.example import Answers, Example, Text, in_groups
 from tencentpretrain.data.matches import text_key, wanted_keys
 from tencentpretrain.data.passages import retrieval_example
-from tencentpretrain.data.records import Record, read_records, squad_questions
+from tencentpretrain.data.records import QUESTION_KEYS, Record, read_records, squad_questions
 from tencentpretrain.data.sentences import SIDES, SentenceReader
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
@@ -58,7 +58,7 @@ class RetrieverTask(Task):
         pooled: set[Passage] = set()
         # A question may come in several rows. They share one set, which is whole by the time that they are encoded.
         right_keys = defaultdict[int, set[int]](set)
-        for record in read_records(path, self.reading, tally):
+        for record in read_records(path, self.reading, tally, QUESTION_KEYS):
             is_squad = record.has("data") or record.has("context")
             for place, cells in _squad_rows(record, tally) if is_squad else _dpr_rows(record, tally):
                 if split != "train":  # Every question is ranked against one pool, which needs each passage once.

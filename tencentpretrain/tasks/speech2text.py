@@ -31,6 +31,7 @@ class SpeechToTextTask(TextToTextTask):
     label_column = "text"
     reads = ("speech",)
     saves_epochs = True
+    writes_header = False
     scorer = "jiwer"
 
     def __init__(self, source: ModelSource, training: bool) -> None:
@@ -75,4 +76,4 @@ class SpeechToTextTask(TextToTextTask):
         return {"wer": rate}
 
     def header(self) -> list[str]:
-        return []
+        return ["text"]

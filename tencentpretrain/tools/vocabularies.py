@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig, VocabularyConfig
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.data.corpus import LINES, Corpus, Row
+from tencentpretrain.data.corpus import LINES, Corpus, CorpusFormat, Row
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.data.workers import map_corpus
 from tencentpretrain.errors import InputError
@@ -35,7 +35,7 @@ def build_vocabulary(settings: Settings) -> None:
     """Write a vocabulary or a SentencePiece model for a corpus, by the method that --delimiter names."""
     config, reading = settings.build(VocabularyConfig), settings.build(ReadingConfig)
     tally = Tally(reading.skip_bad_rows)
-    corpus = Corpus(settings.build(CorpusConfig), reading, _ANY_TEXT, tally)
+    corpus = Corpus(settings.build(CorpusConfig), reading, _corpus_format(reading), tally)
     settings.log_needless()
     sentinels = [f"<extra_id_{number}>" for number in range(config.sentinels_num)]
     if config.delimiter == "sentencepiece":
@@ -52,6 +52,13 @@ def build_vocabulary(settings: Settings) -> None:
         file.write(content)
     tally.warn_of_losses(corpus.name)
     logger.info("Wrote %s: %d tokens, from %d lines (%d skipped)", config.output_path, size, tally.read, tally.skipped)
+
+
+def _corpus_format(reading: ReadingConfig) -> CorpusFormat:
+    """Read the columns that flags name, or else those of every objective."""
+    flags = {"text": reading.text_column, "text_b": reading.text_b_column, "output": reading.label_column}
+    named = [column for column, name in flags.items() if name is not None]
+    return dataclasses.replace(LINES, optional=tuple(dict.fromkeys(["text", *named]))) if named else _ANY_TEXT
 
 
 def _count_tokens(corpus: Corpus, config: VocabularyConfig, sentinels: list[str]) -> list[str]:

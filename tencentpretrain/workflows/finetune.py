@@ -33,6 +33,7 @@ from tencentpretrain.tasks import Task, str2task
 from tencentpretrain.tasks.base import Cells, Item, Result
 from tencentpretrain.training import Job, Trainer
 from tencentpretrain.training.run_files import metrics_path
+from tencentpretrain.workflows.holdout import hold_out
 from tencentpretrain.workflows.resume import inheritable
 from tencentpretrain.workflows.run_setup import launch, open_run
 
@@ -144,6 +145,10 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
         with ledger.own_files():
             check_output(files.output, create=False)
         items = _encode_tables(task)
+        if "dev" in items:
+            settings.mark_needless(["dev_fraction"], "there is a dev table")
+        elif config.dev_fraction:
+            items |= hold_out(task, items["train"], config.dev_fraction, config.seed)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
         model_config, about = task.config, source.inherited(task.config) | task.about() | source.base
         global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()

@@ -20,7 +20,6 @@ from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.data.documents import Documents, HashedDocuments
 from tencentpretrain.data.media.corpus import MediaCorpus
-from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.store import Dataset, DatasetAbout, DatasetWriter
 from tencentpretrain.data.tally import TOLERATED_SHARE, Tally
 from tencentpretrain.data.workers import map_corpus
@@ -75,16 +74,15 @@ def open_corpus(
     data: DataConfig,
     config: PreprocessConfig,
     stored: Sequence[Stored] = (),
-    source: RowSource | None = None,
 ) -> tuple[DatasetBuilder, Corpus]:
-    """Return the objective's builder, and the corpus that it reads: `source`, or else the configured files."""
+    """Return the objective's builder, and the corpus that it reads."""
     builder_class, reading = str2objective[data.data_processor].dataset, settings.build(ReadingConfig)
     builder = builder_class(choose_recipe(settings, data, builder_class, stored), config, Tally(reading.skip_bad_rows))
     if not (builder.format.has_media and any(Path(name).is_dir() for name in corpus.corpus_path)):
         settings.mark_needless(options_of(FolderConfig), "the corpus is no folder of images")
     if not builder.format.has_media:
-        return builder, Corpus(corpus, reading, builder.format, builder.tally, source)
-    media = MediaCorpus(corpus, reading, builder.format, builder.tally, source)
+        return builder, Corpus(corpus, reading, builder.format, builder.tally, settings.in_memory)
+    media = MediaCorpus(corpus, reading, builder.format, builder.tally, settings.in_memory)
     media.folders = settings.build(FolderConfig)
     return builder, media
 

@@ -22,7 +22,8 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.files.json_text import read_object
-from tencentpretrain.inference.predictor import Predictor
+from tencentpretrain.inference.prediction_file import write_predictions
+from tencentpretrain.inference.predictor import PredictedRow, Predictor
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.runtime import distributed
 from tencentpretrain.tasks.base import Result, Table
@@ -114,11 +115,16 @@ def predict_with_folds(settings: Settings) -> None:
     while len(folds) < folds_num:
         own = settings.replace(load_model_path=_fold_path(config.load_model_path, len(folds)))
         if not config.prediction_path:
-            own.mark_needless(["output_logits", "output_prob"], "there is no --prediction_path")
+            own.mark_needless(
+                ["output_logits", "output_prob", "keep_columns", "plain_cells"], "there is no --prediction_path"
+            )
         predictor = Predictor(ClassifierTask, ModelSource.trained(own, "load_model_path"))
         folds_num = own.build(PredictFoldsConfig).folds_num  # Each fold's checkpoint says how many there are.
-        rows = predictor.rows_of(config.test_path)
-        folds.append([Result(one.item._replace(examples=()), one.outputs) if one else None for one in rows])
+        kept, results = [], list[Result | None]()
+        for cells, one in predictor.rows_of(config.test_path):
+            kept.append(cells)
+            results.append(Result(one.item._replace(examples=()), one.outputs) if one else None)
+        folds.append(results)
     skipped = torch.full((predictor.task.config.require("labels_num"),), torch.nan)
     means = [
         torch.stack([one.outputs[0].softmax(0) if one else skipped for one in row]).mean(0)
@@ -126,9 +132,8 @@ def predict_with_folds(settings: Settings) -> None:
     ]
     _save_array(config.test_features_path, means)
     if config.prediction_path:
-        results = (Result(one.item, [mean.log()]) if one else None for one, mean in zip(folds[0], means, strict=True))
-        with write_atomically(config.prediction_path) as file:
-            predictor.task.write(file, results)
+        averaged = (Result(one.item, [mean.log()]) if one else None for one, mean in zip(folds[0], means, strict=True))
+        write_predictions(predictor.task, map(PredictedRow, kept, averaged))
 
 
 def search_grid(settings: Settings) -> None:
@@ -144,6 +149,8 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     if settings["test_path"]:
         advice = "run the best settings with run_classifier.py"
         raise InputError(f"a grid search keeps no model to score on --test_path; {advice}")
+    if not (settings["dev_path"] or settings["dev_fraction"]):
+        raise InputError("a grid search needs rows to score; give --dev_path, or a --dev_fraction above 0")
     scratch, record = Path(f"{output}.grid"), Path(f"{output}.grid.json")
     if given := [settings.describe(name) for name in _SEARCHED if settings.is_given(name)]:
         logger.info("%s is needless: the lists decide that", ", ".join(given))
@@ -167,7 +174,11 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
         if trial not in scores:
             logger.info("Trying %s", trial)
             own = settings.replace(**flags, output_model_path=scratch / "-".join(map(str, flags.values())))
-            progress = run_task(_LastModelTask, device, own).progress
+            trainer = run_task(_LastModelTask, device, own)
+            progress, has_dev = trainer.progress, "dev" in trainer.items
+            del trainer  # Its model would stay beside the next.
+            if not has_dev:
+                raise InputError("a grid search needs rows to score; give --dev_path")
             if not progress.finished:
                 return
             scores[trial] = [row for row in map(json.loads, progress.rows) if row["split"] == "dev"][-1]["acc"]

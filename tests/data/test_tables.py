@@ -171,14 +171,11 @@ def tar_gz():
     [
         (tar_gz(), "lm", "tar archive"),
         (gzip.compress(gzip.compress(b"red")), "lm", "compressed twice"),
-        (json.dumps([{"text": "red"}] * 2), "lm", "JSON list"),
-        (json.dumps([{"output": "red"}] * 2, indent=2), "llm_sft --skip_bad_rows", "JSON list"),
-        (json.dumps(["red", "cat"], indent=2), "mlm", "JSON list"),
         (json.dumps({"data": ["red"]}, indent=2), "lm", "JSON object"),
         ("id,text\n1,\n2, \n3,\n", "lm", "text is empty in every row"),
         ("\tred\n\tcat\n", "mt --tgt_vocab_path vocab.txt", "source is empty in every row"),
     ],
-    ids=range(8),
+    ids=range(5),
 )
 def test_what_is_no_corpus_is_named(space, content, processor, cause):
     space.write("corpus", content)

@@ -156,7 +156,7 @@ def test_real_tables_are_split_at_tabs_only(name):
     [
         ("train.tsv", table(4) + "1\tred\textra\n", ["train.tsv:6", "3 cells"]),
         ("train.tsv", table(4) + "\tred\n", ["train.tsv:6", "label is empty"]),
-        ("train.tsv", table(4).replace("text_a", "text"), ["train.tsv:1", "text_a"]),
+        ("train.tsv", table(4).replace("text_a", "body"), ["train.tsv:1", "text_a"]),
         ("train.tsv", table(1), ["train.tsv", "only the label"]),
         ("dev.tsv", table(4) + "7\tred\n", ["dev.tsv:6", "'7'"]),
         ("dev.tsv", "", ["dev.tsv", "empty"]),

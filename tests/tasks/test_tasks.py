@@ -473,9 +473,11 @@ def test_conll_with_a_header_or_numbered_words(space, layout):
 def test_what_only_looks_like_conll_is_refused(space):
     tune = f"{prepare(space, 'ner')} --epochs_num 1 --output_model_path out"
     space.run(tune)
-    for text in ("red cat dog\nblue owl fox\n", "text\nred\n", "tokens\ttags\nred cat\tO O\n"):
+    for text in ("red cat dog\nblue owl fox\n", "tokens\ttags\nred cat\tO O\n"):
         space.write("data", text)
         assert "data:1: has no header with text_a" in space.error(f"infer ner {INFER}")
+    space.write("data", "text\nred\ncat dog\n")  # This is a table.
+    assert [line.count(" ") for line in column(predicted(space, "ner"))] == [1, 2]
     for text, message in (("1\tred" + "\t_" * 8, "is CoNLL-U"), ("red _\ncat _", "only the tag _")):
         space.write("data", text)
         assert message in space.error(f"{tune}2")

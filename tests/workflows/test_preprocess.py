@@ -159,7 +159,7 @@ def test_the_summary_accounts_for_every_row(space):
         (bytes(range(256)) + bytes(300), "", ["corpus.txt", "not a text file"]),
         (documents(), "--vocab_path models/google_zh_vocab.txt", ["own copy", "hf:NAME", "build_vocab.py"]),
         ('{"instruction": "red", "response": "cat"}', "--data_processor llm_sft", ["corpus.txt", "'output'"]),
-        ('{"content": "red"}', "--data_processor llm_pretrain", ["corpus.txt:1", "'text'"]),
+        ('{"body": "red"}', "--data_processor llm_pretrain", ["corpus.txt:1", "'text'"]),
         (documents(), "--dataset_path corpus.txt", ["also an input"]),
     ],
     ids=range(15),

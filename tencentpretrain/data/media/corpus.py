@@ -6,13 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tencentpretrain.config.data import FolderConfig, ReadingConfig
+from tencentpretrain.config.data import FolderConfig
 from tencentpretrain.data.corpus import Corpus, Row
 from tencentpretrain.data.media.listing import folder_rows, media_rows, split_folders
+from tencentpretrain.data.naming import Columns
+from tencentpretrain.data.opening import Opened
 from tencentpretrain.data.source import Records, RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.text import TextFile
 
 
 class MediaCorpus(Corpus):
@@ -27,6 +28,7 @@ class MediaCorpus(Corpus):
             if isinstance(source, Records) or not Path(source).is_dir():
                 yield from self._numbered(media_rows(source, self.format.columns, (), self.tally, self._reading))
                 continue
+            Columns(source, (), (), self._reading, self.tally).log_needless_flags()
             splits = split_folders(Path(source))
             rows = folder_rows(splits["train"], self.format.columns, self.folders)
             # A folder is sorted by class, and --split holds out neighbouring rows.
@@ -41,8 +43,8 @@ class MediaCorpus(Corpus):
             self.held_out_from = self._document + 1
             yield from self._numbered(held_out)
 
-    def _open(self, source: RowSource, reading: ReadingConfig) -> Sequence[TextFile | Records]:
-        return [] if isinstance(source, str) and Path(source).is_dir() else super()._open(source, reading)
+    def _open(self, source: RowSource) -> Sequence[Opened]:
+        return [] if isinstance(source, str) and Path(source).is_dir() else super()._open(source)
 
     def _numbered(self, rows: Iterable[TableRow]) -> Iterator[Row]:
         for place, cells in rows:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tencentpretrain.config.data import FolderConfig, ReadingConfig
 from tencentpretrain.data.example import Item
+from tencentpretrain.data.naming import Columns
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tally import Tally
@@ -26,6 +27,7 @@ def media_rows(
     if isinstance(source, str) and Path(source).is_dir():
         if "label" in required and len(splits := split_folders(Path(source))) > 1:
             raise InputError(f"{source}: holds splits, not classes; name {' or '.join(map(str, splits.values()))}")
+        Columns(source, (), (), reading, tally).log_needless_flags()
         for place, cells in folder_rows(Path(source), required, FolderConfig()):
             label, *rest = Path(cells["path"]).relative_to(source).parts
             yield TableRow(place, cells | ({"label": label} if rest and "label" in optional else {}))
