@@ -1,7 +1,11 @@
 """Classification in which a text has any number of the labels."""
 
+import ast
 import functools
+import json
+import logging
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,11 +21,16 @@ from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import ListCell, TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_text import as_unicode
 from tencentpretrain.tasks.base import Cells, Item, Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
 
+logger = logging.getLogger(__name__)
+
 _ID = re.compile(r"0|[1-9][0-9]{0,8}")
 _NUMBERS = re.compile(r"[\d.,;| ]*|\[[\d., ]*\]")
+_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
+_QUOTED_LIST = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]\s*")  # As JSON, Python or NumPy prints one.
 
 
 class _Counts(NamedTuple):
@@ -46,6 +55,8 @@ class MultiLabelTask(ClassifierTask):
         labels = collect_labels(table.name, (name for row in table.rows for name in _names(row.cells["label"])))
         if not labels:
             raise InputError(f"{table.name}: no row has a label")
+        if joined := [name for name in labels.names if ";" in name or "|" in name]:
+            logger.warning("%s: %r counts as one label, since only commas separate labels", table.name, joined[0])
         if set(labels.names) <= {"0", "1"}:
             for place, cells in table.rows:
                 if len(names := _names(cells["label"])) > len(set(names)):
@@ -102,7 +113,9 @@ class MultiLabelTask(ClassifierTask):
         return {"loss": total.loss / len(rows), **exact, "f1": 2 * total.hits / max(1, total.claimed + total.present)}
 
     def label_cell(self, result: Result) -> str:
-        return ",".join(self.decode(result))
+        names = self.decode(result)
+        cell = ",".join(names)
+        return cell if _names(cell) == names else json.dumps(names, ensure_ascii=False)  # A label may hold a comma.
 
     def chances(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
@@ -112,4 +125,15 @@ def _names(cell: str) -> list[str]:
     parts = cell.items if isinstance(cell, ListCell) else cell.split(",")
     if _NUMBERS.fullmatch(cell):
         parts = re.findall(r"[\d.]+", cell)
+    elif not isinstance(cell, ListCell) and _QUOTED_LIST.fullmatch(cell):
+        parts = list(map(_unquoted, _QUOTED.findall(cell)))
     return [name.strip() for name in parts if name.strip()]
+
+
+def _unquoted(literal: str) -> str:
+    """Read a string of JSON or of Python. One whose escapes are neither's is taken as it stands."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return as_unicode(json.loads(literal) if literal[0] == '"' else ast.literal_eval(literal))
+    except (ValueError, SyntaxError):
+        return literal[1:-1]

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -115,6 +116,24 @@ def test_only_ids_keep_empty_places_in_a_multi_label_head(space, cells, flags, n
     write(space, cells)
     space.run(f"finetune classifier_multi_label {BERT} {START} {flags}")
     assert labels_of("out") == names
+
+
+@pytest.mark.parametrize("spell", [repr, json.dumps, lambda names: str(np.array(names))])
+def test_a_list_in_a_cell_gives_its_items_and_predictions_read_back(space, spell):
+    names = ["Arts, crafts", "it's 🙂"]
+    write(space, [spell(names), spell(names[:1]), spell([])])
+    space.run(f"finetune classifier_multi_label {BERT} {START}")
+    assert labels_of("out") == names
+    weights = space.weights("out")
+    weights["output_layer_2.bias"].fill_(100)
+    torch.save(weights, "out")
+    space.run("infer classifier_multi_label --load_model_path out --test_path data --prediction_path predicted")
+    assert json.loads((space.folder / "predicted").read_text().splitlines()[1]) == names
+
+
+def test_labels_that_another_mark_joins_get_a_warning(space):
+    write(space, ["428.0;V10.1", "428.0;250.0"])
+    assert "'428.0;V10.1' counts as one label" in space.run(f"finetune classifier_multi_label {BERT} {START}").log
 
 
 def test_the_originals_multi_label_head_keeps_the_places_of_its_ids(space):
