@@ -1,5 +1,7 @@
 """One encoder over a caption and an image, as in ViLT: restore masked words, and tell whether the two match."""
 
+import filecmp
+
 import numpy as np
 
 from tencentpretrain.batch import Ints, Metrics, Terms
@@ -10,7 +12,7 @@ from tencentpretrain.data.media.images import image_text
 from tencentpretrain.objectives.base import PretrainTrainer
 from tencentpretrain.objectives.media import MediaDataset, MediaLoader
 
-_TRIES = 16  # To find another image; one often has several captions.
+_TRIES = 16  # To find a wrong image; an image often has several captions, and a caption several images.
 
 
 class ViltDataset(MediaDataset):
@@ -29,8 +31,9 @@ class ViltDataLoader(MediaLoader):
 
     def from_file(self, path: str, items: list[Ints], rng: np.random.Generator) -> Example:
         tries = _TRIES if rng.random() < 0.5 else 0
-        others = (self.entry(int(at))[0] for at in rng.integers(len(self), size=tries))
-        shown = next((other for other in others if other != path), path)
+        others = (self.entry(int(at)) for at in rng.integers(len(self), size=tries))
+        captioned_otherwise = (other for other, (caption,) in others if not np.array_equal(caption, items[0]))
+        shown = next((other for other in captioned_otherwise if not filecmp.cmp(other, path, shallow=False)), path)
         (words, originals), image = self.mask(items[0], rng), image_text(shown, self.model, self.augmenting(rng))
         # The original pads the text, so trained weights expect the patches to be numbered from seq_length.
         positions = join(np.arange(len(words)), self.seq_length + np.arange(len(image.ids)))

@@ -211,6 +211,17 @@ def test_vilt_shows_another_image_only_under_label_0(space):
     assert examples[0].streams["src"].positions.tolist() == [0, 1, 2, 32, 33]
 
 
+def test_vilt_takes_no_copy_of_the_image_or_the_caption_for_a_wrong_pair(space):
+    space.dataset("vilt")
+    space.write("copy.png", (space.folder / "media/0.png").read_bytes())
+    space.write("pairs.tsv", "text\tpath\nred\tmedia/0.png\nred\tmedia/1.png\ncat\tcopy.png\n")
+    space.run("preprocess --corpus_path pairs.tsv --vocab_path vocab.txt --data_processor vilt --seq_length 32")
+    space.config_for("vilt")
+    loader = plan_for("--config_path config.json").loaders["train"]
+    draws = [[loader.example(row, np.random.default_rng(seed)) for seed in range(20)] for row in (0, 1)]
+    assert [{example.labels["sp"].values[0] for example in own} for own in draws] == [{1}, {0, 1}]
+
+
 def test_zero_shot_classification(space):
     space.dataset("clip")
     space.config_for("clip")
