@@ -1,5 +1,6 @@
 """A stored model, ready to run, and the lines to run it on."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +9,10 @@ from tencentpretrain.config.data import EncodingConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import LoadConfig
 from tencentpretrain.data.example import Example, collate, in_groups
+from tencentpretrain.data.header import even_header, is_named_a_table
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.json_list import is_json_list
+from tencentpretrain.files.text import TextFile
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.tokenizer import choose_tokenizer
@@ -17,6 +21,8 @@ from tencentpretrain.loading.weights import trained_model
 from tencentpretrain.model import Model
 from tencentpretrain.runtime.hardware import inference_hardware
 from tencentpretrain.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 class StoredModel:
@@ -62,9 +68,19 @@ class StoredModel:
                 yield collate(group, self.config.seq_length).to(self.hardware.device)
 
 
-def read_lines(path: str, settings: Settings) -> list[tuple[str, str]]:
-    """Return each line that is not blank, after its place for messages, such as `texts.txt:3`."""
+def open_lines(path: str, settings: Settings, has_columns: bool = False) -> TextFile:
+    """Open a file with a text per line, and warn if it looks like records, whose keys or header would pass for text."""
     file = settings.build(EncodingConfig).open(path)
+    is_json = is_json_list(file) or file.head.lstrip().startswith('{"')
+    if is_json or (not has_columns and (is_named_a_table(file) or even_header(file))):
+        kind = "JSON" if is_json else "a table"
+        logger.warning("%s: looks like %s, but this command reads every line whole, as one text", path, kind)
+    return file
+
+
+def read_lines(path: str, settings: Settings, has_columns: bool = False) -> list[tuple[str, str]]:
+    """Return each line that is not blank, after its place for messages, such as `texts.txt:3`."""
+    file = open_lines(path, settings, has_columns)
     lines = [(f"{path}:{number}", line) for number, line in file.lines() if line.strip()]
     if not lines:
         raise InputError(f"{path}: holds no text")

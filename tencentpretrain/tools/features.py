@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tencentpretrain.checkpoint.torch_file import write_torch_file
-from tencentpretrain.config.data import EmptyRowsConfig, EncodingConfig
+from tencentpretrain.config.data import EmptyRowsConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import CandidatesConfig, ClozeConfig, FeaturesConfig, LinesConfig, NeighboursConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
@@ -16,7 +16,7 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.inference.encoding import embed, encode_with_mask, frame_text, load_embedder
-from tencentpretrain.inference.stored_model import StoredModel, read_lines
+from tencentpretrain.inference.stored_model import StoredModel, open_lines, read_lines
 from tencentpretrain.tools.words import print_neighbours, read_tokens
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,8 @@ def topn_words_dep(settings: Settings) -> None:
         if not candidates:
             raise InputError(f"{path}: none of its words is in the model's vocabulary")
     tally = Tally()
-    questions = [_word_in_context(stored, *line, tally) for line in read_lines(config.test_path, settings)]
+    lines = read_lines(config.test_path, settings, has_columns=True)
+    questions = [_word_in_context(stored, *line, tally) for line in lines]
     tally.warn_of_losses(config.test_path)
     for word, ids, position in questions:
         others = [number for number in candidates if number != ids[position]]
@@ -88,7 +89,7 @@ def topn_words_dep(settings: Settings) -> None:
 
 def _texts_to_embed(path: str, settings: Settings) -> list[str]:
     """Vectors pair with lines by their order alone, so it matters whether a blank line gets one."""
-    lines = [line for _, line in settings.build(EncodingConfig).open(path).lines()]
+    lines = [line for _, line in open_lines(path, settings).lines()]
     texts, empty_rows = [line for line in lines if line.strip()], settings.build(EmptyRowsConfig).empty_rows
     if not texts:
         raise InputError(f"{path}: holds no text")

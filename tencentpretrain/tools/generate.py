@@ -1,6 +1,7 @@
 """Write a text for each prompt in a file: generate_lm.py and generate_seq2seq.py."""
 
 import logging
+import re
 
 from tqdm import tqdm
 
@@ -34,13 +35,31 @@ def _generate(settings: Settings, needs_decoder: bool) -> None:
         advice = "has no decoder; use generate_lm.py" if needs_decoder else "has a decoder; use generate_seq2seq.py"
         raise InputError(f"{stored.name}: {advice}")
     generator, lines = TextGenerator(stored), read_lines(files.test_path, settings)
-    prompts = [(place, line.replace("\\n", "\n")) for place, line in lines]
+    prompts = [(place, unescape(line)) for place, line in lines]
+    if place := next((place for place, prompt in prompts if "\n" in prompt), None):
+        logger.info(r"%s: \n stands for a line end; for a backslash and an n, write \\n", place)
     texts = tqdm(generator.write(prompts, config), total=len(prompts), unit="text", disable=None, leave=False)
     with write_atomically(files.prediction_path) as file:
         for (_, prompt), text in zip(lines, texts, strict=True):
-            text = text.replace("\r", "").replace("\n", "\\n") if len(lines) > 1 else text
+            text = escape(text.replace("\r", "")) if len(lines) > 1 else text
             file.write(f"{prompt}\n{text}\n".encode())
     logger.info("Wrote %s", files.prediction_path)
+
+
+def escape(text: str) -> str:
+    r"""Put a text on one line: a line end becomes \n, and backslashes before an n or a line end are doubled."""
+    doubled = re.sub(r"(\\+)([n\n]?)", lambda run: run[1] + run[0] if run[2] else run[0], text)
+    return doubled.replace("\n", "\\n")
+
+
+def unescape(line: str) -> str:
+    """Undo `escape`."""
+
+    def halve(run: re.Match[str]) -> str:
+        pairs, is_line_end = divmod(len(run[1]), 2)
+        return "\\" * pairs + ("\n" if is_line_end else "n") if run[2] else run[0]
+
+    return re.sub(r"(\\+)(n?)", halve, line)
 
 
 def sampling_config(settings: Settings, length_flag: str) -> SamplingConfig:

@@ -53,7 +53,7 @@ def topn_words_indep(settings: Settings) -> None:
     """Print the nearest rows of the word table for the first word of each line."""
     tokenizer, table = _word_table(settings)
     config = settings.build(tools.NeighboursConfig)
-    for place, line in read_lines(config.test_path, settings):
+    for place, line in read_lines(config.test_path, settings, has_columns=True):
         word = line.split()[0]
         if (own := tokenizer.find_word(word)) is None:
             logger.warning("%s: %r is not in the vocabulary", place, word)
