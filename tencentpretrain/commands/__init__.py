@@ -10,6 +10,7 @@ from tencentpretrain.config.inactive import InactiveEngineConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.config.settings import Settings
+from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.runtime.logs import logging_to
@@ -46,8 +47,11 @@ def _check_paths(settings: Settings) -> None:
     """Fail before the work if an output cannot or must not be written, and guard earlier results."""
     for name in settings.named_inputs():
         ledger.note(name, "input")
+    files = [Path(name).resolve() for name, kind in settings.named_outputs() if kind == "file"]
     for name, kind in settings.named_outputs():
         path = Path(name)
+        if files.count(path.resolve()) > 1 and not path.is_char_device():
+            raise InputError(f"{name}: is named for two outputs, and one would replace the other")
         if kind in ("file", "result"):
             check_output(path, create=False)
         if kind in ("result", "folder") and not settings["overwrite"]:

@@ -33,7 +33,9 @@ def run_demo(settings: Settings) -> None:
 def _run_steps(config: DemoConfig) -> None:
     folder = Path(config.output_dir)
     corpus, vocabulary, dataset, model = (folder / name for name in ("corpus.txt", "vocab.txt", "dataset.pt", "model"))
-    ledger.guard([corpus, vocabulary, dataset], ledger.Aside(model))
+    # The run overwrites, so that an interrupted demo can start again. Whatever it replaces is kept all the same.
+    earlier_run = [*folder.glob("model[-.]*"), *folder.glob("model.state/*")]
+    ledger.guard([corpus, vocabulary, dataset, *earlier_run], ledger.Aside(model))
     with write_atomically(corpus) as file:
         file.write(_python_reference().encode())
     flags = {"corpus_path": corpus, "output_path": vocabulary, "delimiter": "wordpiece", "vocab_size": 2000}

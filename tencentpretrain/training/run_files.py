@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from tencentpretrain.checkpoint.state import STATE_FILE, Progress, State, read_state
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files import ledger
-from tencentpretrain.files.atomic import check_output, remove_abandoned, try_lock, write_atomically
+from tencentpretrain.files.atomic import check_output, discard, remove_abandoned, try_lock, write_atomically
 from tencentpretrain.runtime import distributed
 
 logger = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class RunFiles(contextlib.ExitStack):
         for path in self._replaceable & {path.resolve() for path in written}:
             ledger.release(path)
         if not self.continues_itself:
-            (self.folder / STATE_FILE).unlink(missing_ok=True)
+            discard(self.folder / STATE_FILE)
         if self._overwrite and saves.are_numbered and (older := sorted(path.name for path in self.numbered().values())):
             logger.warning("An earlier run's checkpoints stay until this one overwrites them: %s", ", ".join(older))
         with write_atomically(self.metrics_path) as file:

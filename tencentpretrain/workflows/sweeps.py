@@ -84,6 +84,9 @@ def cross_validate(settings: Settings) -> None:
 def _run_folds(device: torch.device, settings: Settings) -> None:
     config = settings.build(FoldsConfig)
     _refuse_flags_of_one_run(settings)
+    models = (Path(_fold_path(config.output_model_path, fold)).resolve() for fold in range(config.folds_num))
+    if Path(config.train_features_path).resolve() in models:
+        raise InputError(f"{config.train_features_path}: is a fold's model; name another file as --train_features_path")
     chances: dict[int, torch.Tensor] = {}
     scores = []
     for fold in range(config.folds_num):

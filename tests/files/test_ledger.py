@@ -175,6 +175,21 @@ def test_another_result_is_moved_aside_unless_it_is_the_same_or_overwritten(spac
     assert [path.read_bytes() for path in space.folder.glob(f"{output}.earlier-*/*")] == [before]
 
 
+def test_one_output_does_not_replace_another(space):
+    folds = "finetune classifier_cv --pretrained_model_path base-4 --train_path train.tsv --output_model_path cv"
+    assert "is a fold's model" in space.error(f"{folds} --train_features_path cv-fold_1")
+    infer = "infer classifier_cv --load_model_path cv --test_path dev.tsv --test_features_path same"
+    assert "two outputs" in space.error(f"{infer} --prediction_path texts/../same")
+
+
+def test_the_demo_keeps_a_run_that_it_finds_in_its_folder(space):
+    space.run(f"{PRETRAIN} --output_model_path mine/model --split 8,2")
+    before = contents(space.folder / "mine")
+    space.run("demo --output_dir mine --total_steps 2")
+    kept = contents(space.folder / "mine") | contents(space.folder / "mine/model.earlier-1")
+    assert [name for name, content in before.items() if kept[name] != content] == []
+
+
 def test_an_earlier_export_is_moved_aside_whole(space):
     space.run("convert_to_huggingface --input_model_path tuned --output_model_path export")
     before = contents(space.folder / "export")
