@@ -38,6 +38,15 @@ class _PlainUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, and a dataset may hold no code")
 
 
+class _BoundedReader(io.BufferedReader):
+    """A plain reader allocates all that it is asked for, and a damaged length may ask for gigabytes."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and size > _BUFFER_BYTES:
+            size = min(size, os.fstat(self.fileno()).st_size)
+        return super().read(size)
+
+
 class LegacyDataset:
     """Indexes and checks every record on opening; afterwards they are read from the file as they are drawn."""
 
@@ -71,7 +80,7 @@ class LegacyDataset:
 
     def _scan(self) -> None:
         bar = tqdm(total=self._file.size, unit="B", unit_scale=True, disable=None, leave=False)
-        with open(self._file.descriptor, "rb", _BUFFER_BYTES, closefd=False) as file, bar:
+        with _BoundedReader(io.FileIO(self._file.descriptor, closefd=False), _BUFFER_BYTES) as file, bar:
             while (start := self._offsets[-1]) < self._file.size:
                 with self._naming(self.documents_num):
                     pickled = _pickle_at(file, start)

@@ -230,7 +230,9 @@ def test_resuming_removes_a_killed_save_that_it_will_not_repeat(space):
 
 
 def test_running_out_of_memory_is_one_line(space):
-    assert "out of memory" in space.error(f"{OUT} --max_seq_length 100000000000000", code=1)
+    # Only the head is too large, which the check before building does not count.
+    thin = "--factorized_embedding_parameterization --emb_size 1 --attention_head_size 1 --feedforward_size 1"
+    assert "out of memory" in space.error(f"{OUT} {thin} --hidden_size 1000000", code=1)
 
 
 def test_scripts_run_from_any_directory_and_fail_without_a_traceback(space):
