@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.batch import Batch, LossTerm, Metrics, Terms, add_terms, metrics_of
+from tencentpretrain.checkpoint import read_checkpoint
 from tencentpretrain.checkpoint.state import Progress
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.loader import DataLoader
@@ -231,6 +232,8 @@ class Trainer:
             )
             self.progress.best_score = self.score(self.evaluate(self.validation_split))
             self._saver.save_checkpoint(best, self.engine.weights())
+        elif best and self.progress.best_score is not None:
+            _check_whole(best)
 
     def _replace_lost_checkpoints(self) -> None:
         """A run with nothing left to do must still end with its model, whose weights the state has."""
@@ -238,6 +241,8 @@ class Trainer:
             if path and not _exists(path):
                 logger.warning("%s is gone, so it is saved again from the state", path)
                 self._saver.save_checkpoint(path, self.engine.weights())
+            elif path:
+                _check_whole(path)
 
     def _deals(self) -> Iterator[Deal]:
         job, budget = self.job, self.job.batch_tokens
@@ -373,3 +378,9 @@ class Trainer:
 def _exists(path: Path) -> bool:
     """All ranks must act alike, so the leader's answer counts."""
     return distributed.collect(path.exists())[0]
+
+
+def _check_whole(path: Path) -> None:
+    """A resumed run may never write this checkpoint again, and must not pass a damaged one off as its result."""
+    with ledger.own_files():
+        distributed.on_leader(lambda: read_checkpoint(path))

@@ -203,6 +203,8 @@ def test_resuming_ends_with_a_model_although_the_best_was_removed(space, stop):
         f"{TUNE} --pretrained_model_path base-4 --output_model_path m --epochs_num 2 --batch_size 4 --learning_rate 0"
     )
     space.run(f"{tune} {stop}")
+    space.write("m", (space.folder / "m").read_bytes()[:-100])
+    assert "m: cannot be read" in space.error(f"{tune} --resume")
     (space.folder / "m").unlink()
     assert "m is gone" in space.run(f"{tune} --resume").log
     assert len(tencentpretrain.load("m").predict(["red green ."])) == 1
