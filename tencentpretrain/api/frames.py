@@ -3,17 +3,17 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
-from tencentpretrain.data.arrow import batch_rows
+from tencentpretrain.data.arrow import batch_rows, class_names_in
 from tencentpretrain.data.source import Records, name_in_memory
 from tencentpretrain.errors import InputError
 
 _ROW_KEYWORDS = ("corpus_path", "train_path", "dev_path", "test_path", "train_data", "valid_data")
 _KINDS = "a list of texts or of dicts, a pandas or polars DataFrame, or a datasets.Dataset or IterableDataset"
-_FILE_NAME = re.compile(r"[!-~]{2,}|.*\.[A-Za-z][A-Za-z\d]{0,7}")
+_FILE_NAME = re.compile(r"[!-~]{2,255}|.{1,255}\.[A-Za-z][A-Za-z\d]{0,7}")
 _SLICE_ROWS = 1024
 
 
@@ -22,7 +22,10 @@ def split_off_rows(flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     typed, in_memory = dict(flags), {}
     for keyword in _ROW_KEYWORDS:
         given = flags.get(keyword)
-        if given is None or isinstance(given, str | os.PathLike) or (keyword == "corpus_path" and _are_paths(given)):
+        if given is None or isinstance(given, str | os.PathLike):
+            continue
+        if _are_paths(given):
+            _check_paths(keyword, given)
             continue
         typed[keyword] = name = name_in_memory(keyword)
         in_memory[name] = frame_records(name, given) or _list_records(keyword, given)
@@ -36,11 +39,14 @@ def frame_records(name: str, given: Any) -> Records | None:
     if _is_a(given, "polars", "DataFrame"):
         return _PolarsRecords(name, given, given.columns)
     if _is_a(given, "pyarrow", "Table"):
-        return _ArrowRecords(name, given, given.column_names)
+        return _ArrowRecords(name, given, given.column_names, class_names_in(given.schema))
     if _is_a(given, "datasets", "Dataset"):
-        return _DatasetRecords(name, given.with_format(None), given.column_names)
+        return _DatasetRecords(
+            name, given.with_format(None), given.column_names, class_names_in(given.features.arrow_schema)
+        )
     if _is_a(given, "datasets", "IterableDataset"):
-        return _StreamedRecords(name, given.with_format(None))
+        class_names = class_names_in(given.features.arrow_schema) if given.features else None
+        return _StreamedRecords(name, given.with_format(None), class_names=class_names)
     if _is_a(given, "datasets", "DatasetDict") or _is_a(given, "datasets", "IterableDatasetDict"):
         raise InputError(f"{name}: holds the splits {', '.join(map(str, given))}; pass one of them")
     if _is_a(given, "polars", "LazyFrame"):
@@ -56,7 +62,7 @@ class _ListRecords(Records):
 class _StreamedRecords(_ListRecords):
     def __reduce__(self) -> tuple[Any, ...]:
         """Spawned ranks get the rows themselves, since a stream need neither pickle nor repeat itself."""
-        return _ListRecords, (self.name, list(self.rows))
+        return _ListRecords, (self.name, [row for _, row in self.read()])
 
 
 class _PandasRecords(Records):
@@ -96,8 +102,23 @@ def _are_paths(given: Any) -> bool:
     sample = given[:100]
     if not all(isinstance(item, str | os.PathLike) for item in sample):
         return False
-    names = sum(not isinstance(one, str) or bool(_FILE_NAME.fullmatch(one)) or os.path.exists(one) for one in sample)  # noqa: PTH110
-    return 2 * names >= len(sample)
+    return 2 * sum(map(_is_path, sample)) >= len(sample)
+
+
+def _is_path(item: str | os.PathLike[str]) -> bool:
+    if not isinstance(item, str) or _FILE_NAME.fullmatch(item):
+        return True
+    return os.path.exists(item) or os.path.isdir(os.path.dirname(item))  # noqa: PTH110, PTH112, PTH120 (they never raise)
+
+
+def _check_paths(keyword: str, given: Sequence[Any]) -> None:
+    """Words, addresses and DNA are spelled as a file's name is, so a refusal says how to pass them."""
+    if_texts = 'if these are texts, pass each as {"text": ...}'
+    if keyword != "corpus_path":
+        raise InputError(f"{keyword} takes one file, folder or pattern, not a list of files; {if_texts}")
+    for name in given:
+        if isinstance(name, str) and not (os.path.exists(name) or "*" in name):  # noqa: PTH110 (it never raises)
+            raise InputError(f"{name}: no such file; {if_texts}")
 
 
 def _list_records(keyword: str, given: Any) -> Records:

@@ -90,7 +90,7 @@ class Option:
         """Return `value` in its canonical type, or raise. An optional path that is empty counts as left out."""
         if self.is_path and self.is_nullable and self.name not in _NEVER_EMPTY and isinstance(value, str):
             value = value or None
-        is_blank = self.is_list and value in ("", [""])  # As from a job script's unset variable.
+        is_blank = self.is_list and isinstance(value, str | list) and value in ("", [""])  # As from an unset variable.
         if self.is_nullable and (value is None or is_blank):
             return None
         if self.is_list:

@@ -1,12 +1,13 @@
 """Stream the rows of a Parquet or Arrow file."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tencentpretrain.data.source import Records
+from tencentpretrain.data.source import ClassNames, Records
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.text import MAX_LINE_CHARACTERS
 
@@ -31,6 +32,23 @@ def batch_rows(batch: Any) -> Iterator[dict[str, Any]]:
         yield from batch.slice(start, step).to_pylist()
 
 
+def class_names_in(schema: Any) -> ClassNames:
+    """Return the names of the ClassLabel columns, which the datasets library notes in a pyarrow schema."""
+    match json.loads((schema.metadata or {}).get(b"huggingface", "{}")):
+        case {"info": {"features": dict(features)}}:
+            return {column: names for column, feature in features.items() if (names := _names_of(feature))}
+    return {}
+
+
+def _names_of(feature: Any) -> list[str]:
+    match feature:
+        case {"_type": "ClassLabel", "names": list(names)}:
+            return names
+        case {"feature": item} | [item]:  # A list, as of a text's tags.
+            return _names_of(item)
+    return []
+
+
 class _ColumnarFile(Records):
     kind: str
 
@@ -38,9 +56,10 @@ class _ColumnarFile(Records):
         self.path, self.size, self._rows_read = path, path.stat().st_size, 0
         import_extra("pyarrow", "tables", f"{path}: reading {self.kind}")
         with self._plain_errors():
-            super().__init__(str(path), None, self._column_names())
+            schema = self._schema()
+            super().__init__(str(path), None, schema.names, class_names_in(schema))
 
-    def _column_names(self) -> list[str]:
+    def _schema(self) -> Any:
         raise NotImplementedError
 
     def _batches(self, columns: list[str]) -> Iterator[Any]:
@@ -60,7 +79,7 @@ class _ColumnarFile(Records):
 
         try:
             yield
-        except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        except (pyarrow.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
             cause = str(error).strip().partition("\n")[0][:200]
             place = f"{self.path}:{self._rows_read + 1}"
             raise InputError(f"{place}: cannot be read as {self.kind}; is it cut short or damaged? {cause}") from error
@@ -78,9 +97,9 @@ class ParquetFile(_ColumnarFile):
             self.path, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
         )
 
-    def _column_names(self) -> list[str]:
+    def _schema(self) -> Any:
         with self._open() as file:
-            return file.schema_arrow.names
+            return file.schema_arrow
 
     def _batches(self, columns: list[str]) -> Iterator[Any]:
         with self._open() as file:
@@ -112,9 +131,9 @@ class ArrowFile(_ColumnarFile):
                 reader = pyarrow.ipc.open_stream(self._file)
                 yield reader.schema, reader
 
-    def _column_names(self) -> list[str]:
+    def _schema(self) -> Any:
         with self._open() as (schema, _):
-            return schema.names
+            return schema
 
     def _batches(self, columns: list[str]) -> Iterator[Any]:
         with self._open() as (_, batches):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
 from tencentpretrain.data.header import even_header, is_named_a_table, is_table, names_all
 from tencentpretrain.data.naming import Columns, normalize_name
-from tencentpretrain.data.opening import Opened, folder_files, listed, open_source
+from tencentpretrain.data.opening import Opened, folder_files, listed, matching, mixed_splits, open_source
 from tencentpretrain.data.source import Records, RowSource, source_at
 from tencentpretrain.data.table import (
     FilledColumns,
@@ -134,11 +134,18 @@ class Corpus:
         self._columns(self.name).log_needless_flags()
 
     def _open(self, source: RowSource) -> Sequence[Opened]:
+        if isinstance(source, Records):
+            return [source]
+        return [part for root in matching(source) for part in self._open_files(root)]
+
+    def _open_files(self, root: Path) -> Sequence[Opened]:
         reading, is_whole = self._reading, self._config.file_as_document
-        if isinstance(source, Records) or not Path(source).is_dir():
-            return [reading.open(str(source)) if is_whole else open_source(source, reading)]
-        paths = folder_files(Path(source), skips_cards=not is_whole)
+        if not root.is_dir():
+            return [reading.open(root) if is_whole else open_source(root, reading)]
+        paths = folder_files(root, skips_cards=not is_whole)
         if not is_whole:
+            if mixed := mixed_splits(root, paths):
+                logger.warning("%s, or all are read as one corpus", mixed)
             return [open_source(path, reading) for path in paths]
         files, binary = [], []
         for path in paths:
@@ -147,7 +154,7 @@ class Corpus:
             except NotText:  # A repository has its pictures.
                 binary.append(path)
         if binary:
-            logger.warning("%s: skipped as they are not text: %s", source, listed(binary, Path(source)))
+            logger.warning("%s: skipped as they are not text: %s", root, listed(binary, root))
         return files
 
     def _columns(self, source: object) -> Columns:

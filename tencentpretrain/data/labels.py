@@ -48,6 +48,8 @@ class LabelSet:
         """Return the label's id, or None if it is unknown."""
         if (label := label.strip()) in self._spelled_ids:
             return self._spelled_ids[label]
+        if label.lower() in ("true", "false"):  # JSON, pandas and Excel each spell these in their own way.
+            return next((number for number, name in enumerate(self.names) if name.lower() == label.lower()), None)
         return self._ids.get(self._identity(label))
 
     def number(self, label: str) -> int:

@@ -1,8 +1,9 @@
-"""Open a source of rows by its format, and list the files of a folder."""
+"""Open a source of rows by its format, and list the files of a folder or a pattern."""
 
+import glob
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tencentpretrain.config.data import EncodingConfig
@@ -25,6 +26,7 @@ _CARD = re.compile(
     r"|dataset_(infos?|dict)\.json|dataset-metadata\.json|_SUCCESS|_(common_)?metadata"
 )
 _PROSE_SUFFIXES = (".md", ".rst")
+_SPLIT = re.compile(r"(?i)(?<![a-z])(train(ing)?|val(id|idation)?|dev|eval|test(ing)?|unsupervised)(?![a-z])")
 
 
 def open_source(source: RowSource | Path | Opened, reading: EncodingConfig) -> Opened:
@@ -37,6 +39,38 @@ def open_source(source: RowSource | Path | Opened, reading: EncodingConfig) -> O
     if (columnar := open_columnar(path, head)) is not None:
         return columnar
     return Workbook(path) if is_workbook(path) else reading.open(path)
+
+
+def open_shards(source: RowSource | Opened, reading: EncodingConfig) -> Iterator[Opened]:
+    """Open in turn the files of one table, which may be a folder or a pattern."""
+    if not isinstance(source, str):
+        yield source
+        return
+    for root in matching(source):
+        paths = folder_files(root, skips_cards=True) if root.is_dir() else [root]
+        if mixed := mixed_splits(root, paths):
+            raise InputError(mixed)
+        yield from (open_source(path, reading) for path in paths)
+
+
+def matching(name: str) -> list[Path]:
+    """List what a name with a * matches. Any other name, or one that matches nothing, stands for itself."""
+    if "*" not in name or Path(name).exists():
+        return [Path(name)]
+    found = glob.glob("*".join(map(glob.escape, name.split("*"))))  # noqa: PTH207 (it may be absolute)
+    return sorted(map(Path, found or [name]), key=_natural_order)
+
+
+def mixed_splits(root: Path, paths: Sequence[Path]) -> str | None:
+    """Say how to choose, if the names of a folder's files show them to be of several splits."""
+    patterns = {}
+    for path in paths:
+        if split := _SPLIT.search(name := str(path.relative_to(root))):
+            patterns[split[0].lower()] = f"{root / name[: split.end()]}*"
+    if len(patterns) < 2:
+        return None
+    example = patterns.get("train", min(patterns.values()))
+    return f"{root}: holds the splits {', '.join(patterns)}; name one, as '{example}' with the quotes"
 
 
 def folder_files(root: Path, skips_cards: bool) -> list[Path]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tencentpretrain.config.data import ReadingConfig
 from tencentpretrain.data.header import first_lines, is_named_a_table, names_all
 from tencentpretrain.data.naming import Columns
-from tencentpretrain.data.opening import open_source
+from tencentpretrain.data.opening import Opened, open_shards
 from tencentpretrain.data.source import Records, RowSource
 from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
@@ -58,7 +58,11 @@ def read_records(source: RowSource, reading: ReadingConfig, tally: Tally, keys: 
 
     A flat record has `keys`, of which it needs the first two. They are found under the source's own names.
     """
-    file = open_source(source, reading)
+    for file in open_shards(source, reading):
+        yield from _file_records(file, reading, tally, keys)
+
+
+def _file_records(file: Opened, reading: ReadingConfig, tally: Tally, keys: Sequence[str]) -> Iterator[Record]:
     columns = Columns(file, keys[:2], keys[2:], reading, tally)
     if not keys:
         columns.log_needless_flags()

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from tencentpretrain.data.header import (
     readings,
 )
 from tencentpretrain.data.naming import Columns, normalize_name
-from tencentpretrain.data.opening import Opened, open_source
+from tencentpretrain.data.opening import Opened, open_shards
 from tencentpretrain.data.source import PlacedRecords, Records, RowSource
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError, shown
@@ -92,30 +92,35 @@ def read_table(
     In records the columns in `lists` may hold lists. A `headless` table may leave out its header; its columns are
     then the required ones, and perhaps the `implied` ones. A lone required column may also follow the `leading` ones.
     """
-    file = open_source(source, reading)
-    columns = Columns(file, required, optional, reading, tally)
-    if isinstance(file, Records):
-        return record_rows(selected_records(file, columns), columns, tally, lists)
-    if isinstance(file, Workbook):
-        return _sheet_rows(file, columns, tally)
-    if is_json_list(file):
-        return record_rows(_list_records(file, tally), columns, tally, lists)
-    refuse_long_object(file)
-    if not (head := first_lines(file)):
-        raise _empty(columns)
-    if head[0][1].lstrip().startswith("{"):
-        lines = (line for line in file.lines(tally.bad_row) if line[1].strip())
-        return record_rows(json_records(file.path, lines, tally), columns, tally, lists)
-    if headless and not _has_header(head, columns, tally):
-        is_led = len(required) == 1 and all(line.rstrip("\t").count("\t") == len(leading) for _, line in head)
-        names = [*leading, *required] if is_led else [*required]
-        header = implied_header(head, names, [*names, *implied])
-        logger.info("%s: has no header, so its columns are taken as: %s", file, ", ".join(filter(None, header.names)))
-    else:
-        header = best_header(list(readings(head)), columns)
-        while header.names and not header.names[-1]:
-            header.names.pop()
-    return _delimited_rows(file, header, columns, tally, reading)
+
+    def rows_of(file: Opened) -> Iterator[TableRow]:
+        columns = Columns(file, required, optional, reading, tally)
+        if isinstance(file, Records):
+            return record_rows(selected_records(file, columns), columns, tally, lists)
+        if isinstance(file, Workbook):
+            return _sheet_rows(file, columns, tally)
+        if is_json_list(file):
+            return record_rows(_list_records(file, tally), columns, tally, lists)
+        refuse_long_object(file)
+        if not (head := first_lines(file)):
+            raise _empty(columns)
+        if head[0][1].lstrip().startswith("{"):
+            lines = (line for line in file.lines(tally.bad_row) if line[1].strip())
+            return record_rows(json_records(file.path, lines, tally), columns, tally, lists)
+        if headless and not _has_header(head, columns, tally):
+            is_led = len(required) == 1 and all(line.rstrip("\t").count("\t") == len(leading) for _, line in head)
+            names = [*leading, *required] if is_led else [*required]
+            header = implied_header(head, names, [*names, *implied])
+            logger.info(
+                "%s: has no header, so its columns are taken as: %s", file, ", ".join(filter(None, header.names))
+            )
+        else:
+            header = best_header(list(readings(head)), columns)
+            while header.names and not header.names[-1]:
+                header.names.pop()
+        return _delimited_rows(file, header, columns, tally, reading)
+
+    return chain.from_iterable(map(rows_of, open_shards(source, reading)))
 
 
 def refuse_long_object(file: TextFile) -> None:

@@ -18,7 +18,7 @@ from tencentpretrain.config.tasks import TagsConfig
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.labels import read_label_ids
 from tencentpretrain.data.naming import Columns
-from tencentpretrain.data.opening import open_source
+from tencentpretrain.data.opening import open_shards
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow, read_table
 from tencentpretrain.data.tags import as_iobes, is_conll, is_strict_bio, read_conll, repair_bio, words_of
@@ -46,13 +46,14 @@ class NerTask(Task):
     tags: list[str]
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
-        file = open_source(path, self.reading)
-        columns = Columns(file, [*labels, *self.inputs], (), self.reading, tally)
-        if isinstance(file, TextFile) and is_conll(file, columns):
-            logger.info("%s: has no column text_a, so it is read as CoNLL columns", path)
-            columns.log_needless_flags()
-            return read_conll(file, tally, None if labels else self.tags)
-        return read_table(file, columns.wanted, (), tally, self.reading, self.list_columns)
+        for file in open_shards(path, self.reading):
+            columns = Columns(file, [*labels, *self.inputs], (), self.reading, tally)
+            if isinstance(file, TextFile) and is_conll(file, columns):
+                logger.info("%s: has no column text_a, so it is read as CoNLL columns", file)
+                columns.log_needless_flags()
+                yield from read_conll(file, tally, None if labels else self.tags)
+            else:
+                yield from read_table(file, columns.wanted, (), tally, self.reading, self.list_columns)
 
     def learn(self, tables: dict[str, Table]) -> None:
         rows = [words_of(row.cells["label"]) for row in tables["train"].rows]

@@ -6,13 +6,12 @@ The command then reads the data itself, so these checks may miss anything, but m
 import logging
 import sys
 from collections.abc import Callable, Iterable
-from itertools import islice
-from pathlib import Path
+from itertools import chain, islice
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.corpus import DOCUMENTS, LINES, PAIRS, Corpus
-from tencentpretrain.data.opening import open_source
+from tencentpretrain.data.opening import matching, open_source
 from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
@@ -104,14 +103,14 @@ def _run_quietly(check: Callable[[], None], settings: Settings) -> None:
 
 
 def _are_small(paths: Iterable[str]) -> bool:
-    roots = list(map(Path, paths))
+    roots = list(chain.from_iterable(map(matching, paths)))
     files = [*roots, *(path for root in roots if root.is_dir() for path in islice(root.rglob("*"), _ROWS))]
     return len(files) < _ROWS and sum(path.stat().st_size for path in files if path.is_file()) <= _LARGEST_BYTES
 
 
 def _open_files(paths: Iterable[str], reading: ReadingConfig) -> None:
-    for path in paths:
-        if not Path(path).is_dir():
+    for path in chain.from_iterable(map(matching, paths)):
+        if not path.is_dir():
             open_source(path, reading)
 
 

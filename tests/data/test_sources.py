@@ -174,11 +174,12 @@ def test_two_ranks_train_on_a_stream_as_one_does_on_a_list(space):
         ([], "empty"),
         ([{"text": "red"}, 7], "<corpus_path>:2: expected an object"),
         (["corpus.txt", "my other corpus.txt"], "corpus.txt: no such file"),
+        (["ACGT", "TTGA"], "ACGT: no such file; if these are texts"),
         (pandas.DataFrame({"text": ["red", float("nan")]}), "<corpus_path>:2: the key 'text' holds null"),
         (pandas.DataFrame({"body": ["red"], 3: [1]}), "it has: body, 3; name yours with --text_column"),
         (datasets.DatasetDict(train=datasets.Dataset.from_list(CORPUS)), "splits train"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_anything_else_is_an_input_error(space, given, cause):
     with pytest.raises(InputError, match=cause):
@@ -270,6 +271,75 @@ def test_a_downloaded_folder_is_read_without_its_cards(space):
     assert dataset_of(space, "saved") == clean
 
 
+def test_a_table_comes_in_shards(space):
+    tencentpretrain.finetune(**TUNE, train_path=TICKETS, output_model_path="first")
+    space.write("set [1]/README.md", "red\n")
+    space.write("set [1]/data/train-2.parquet", as_parquet(TICKETS[:5]))
+    space.write("set [1]/data/train-10.csv", as_csv(TICKETS[5:]))
+    tencentpretrain.finetune(**TUNE, train_path="set [1]", output_model_path="folder")
+    space.assert_same_weights("first", "folder")
+    predict = "infer classifier --load_model_path folder --keep_columns Ticket"
+    space.run(f"{predict} --test_path 'set [1]' --prediction_path 'set [1]/p.csv'")
+    assert list(pandas.read_csv("set [1]/p.csv")["Ticket"]) == list(range(len(TICKETS)))
+    (space.folder / "set [1]/p.csv").unlink()
+    space.write("set [1]/data/test-1.parquet", as_parquet(TICKETS[:2]))
+    advice = "holds the splits test, train; name one, as 'set [1]/data/train*'"
+    assert advice in space.error(f"{predict} --test_path 'set [1]' --prediction_path p.csv")
+    assert advice in space.run(f"{PREPROCESS} lm --corpus_path 'set [1]'").log
+    tencentpretrain.finetune(**TUNE, train_path="set [1]/data/train*", output_model_path="pattern")
+    space.assert_same_weights("first", "pattern")
+    assert dataset_of(space, ["set [1]/data/train*"], "lm") == dataset_of(space, TICKETS, "lm")
+    with pytest.raises(InputError, match="typo: no such file"):
+        dataset_of(space, ["set [1]/typo"], "lm")
+    assert "dev*: no such file" in space.error(f"{predict} --test_path dev* --prediction_path p.csv")
+
+
+def test_a_list_of_files_is_not_trained_on_as_texts(space):
+    names = [space.write(name, as_csv(TICKETS)).name for name in ("a.csv", "b.csv")]
+    with pytest.raises(InputError, match="not a list of files"):
+        tencentpretrain.finetune("simcse", **TUNE, train_path=names, output_model_path="out")
+
+
+def test_long_texts_with_no_space_are_no_file_names(space):
+    assert dataset_of(space, ["red." * 99], "lm") == dataset_of(space, [{"text": "red." * 99}], "lm")
+
+
+def test_class_labels_give_their_names(space):
+    classes, rows = datasets.ClassLabel(names=["pos", "neg"]), {"label": [1, 0, -1], "tags": [[0, 1], [1], []]}
+    own = datasets.Dataset.from_dict(rows, datasets.Features(label=classes, tags=datasets.List(classes)))
+    own.to_parquet("rows.parquet")
+    own.save_to_disk("saved", num_shards=2)
+    frames = (own, own.to_iterable_dataset(), parquet.read_table("rows.parquet"))
+    in_memory = [split_off_rows({"train_path": frame})[1]["<train_path>"] for frame in frames]
+    for source in ("rows.parquet", "saved", *in_memory, *pickle.loads(pickle.dumps(in_memory))):
+        cells = [row.cells for row in read_table(source, ["tags"], ["label"], Tally(), lists=["tags"])]
+        assert cells == [{"tags": "pos neg", "label": "neg"}, {"tags": "neg", "label": "pos"}, {"tags": ""}]
+
+
+def test_a_tagger_trains_on_a_saved_data_set(space):
+    tags = datasets.List(datasets.ClassLabel(names=["O", "B-PET"]))
+    own = datasets.Dataset.from_dict({"tokens": [["red", "cat"]] * 4, "ner_tags": [[0, 1]] * 4})
+    own.cast_column("ner_tags", tags).save_to_disk("saved", num_shards=2)
+    columns = {"text_column": "tokens", "label_column": "ner_tags"}
+    tencentpretrain.finetune("ner", **TUNE, **columns, train_path="saved", output_model_path="out")
+    assert set(tencentpretrain.load("out").predict(own)[0]) <= {"O", "B-PET"}
+
+
+def test_true_and_false_are_the_same_labels_in_every_format(space):
+    rows = [row | {"Category": bool(row["Category"])} for row in TICKETS]
+    train, scores = space.write("train.csv", as_csv(rows)), []
+    for dev in (train, space.write("dev.parquet", as_parquet(rows))):
+        metrics = tencentpretrain.finetune(**TUNE, train_path=train, dev_path=dev, output_model_path=dev.stem)
+        scores.append([row["loss"] for row in metrics if row["split"] == "dev"])
+    assert scores[0] == scores[1] != []
+
+
+def test_a_frame_where_no_rows_are_taken_is_an_input_error(space):
+    for frame in FRAMES[1:]:
+        with pytest.raises(InputError, match="dataset_path must be"):
+            tencentpretrain.pretrain(dataset_path=frame(CORPUS), output_model_path="out")
+
+
 def test_a_file_as_a_document_keeps_its_line_ends(space):
     texts = {"README.md": "# Red\n\ngreen\n", "a.py": "def f():\r\n\treturn 1\r\n\r\n", "b.json": '[{"text": 1}]'}
     for name, text in {**texts, "__init__.py": "", "logo.png": b"\x89PNG", ".git/HEAD": "cat"}.items():
@@ -288,9 +358,10 @@ def test_a_file_as_a_document_keeps_its_line_ends(space):
     [
         (f"{PREPROCESS} lm --corpus_path rows.parquet", "rows.parquet:2: the key 'body' holds null"),
         ("finetune classifier --train_path rows.parquet", "lacks the column 'label'"),
+        ("finetune ner --train_path rows.* --dev_path absent", "absent: no such file"),
         ("infer classifier --test_path rows.parquet --prediction_path p --keep_columns id", "lacks the column 'id'"),
     ],
-    ids=range(3),
+    ids=range(4),
 )
 def test_a_data_error_comes_before_torch_is_loaded(space, command, cause):
     space.write("rows.parquet", as_parquet([{"body": "red"}, {"body": None}]))
