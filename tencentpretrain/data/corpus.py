@@ -17,6 +17,7 @@ from tencentpretrain.data.table import (
     FilledColumns,
     ListCell,
     TableRow,
+    is_long_object,
     json_records,
     read_table,
     record_rows,
@@ -31,6 +32,7 @@ from tencentpretrain.files.text import NotText, TextFile
 logger = logging.getLogger(__name__)
 
 _OPENS_A_RECORD = re.compile(r'\s*\{\s*"\w+"\s*:')
+_OPENS_RECORDS = re.compile(r"\s*\[\s*\{")
 _LINE_END = re.compile("\r\n?|\n")
 _HEADER_ALIASES = {"text": "text_a", "sentence": "text_a", "src": "source", "tgt": "target"}
 
@@ -165,10 +167,13 @@ class Corpus:
             if not _is_blank(text := file.verbatim()):
                 yield from self._rows_of([TableRow(str(file), {"text": text})])
             return
-        if is_json_list(file):
+        if self._only_begins_as_json(file):
+            logger.warning("%s: begins with JSON, but is read as plain text, since it is named .txt", file)
+        elif is_json_list(file):
             yield from self._table_rows(file)
             return
-        refuse_long_object(file)
+        else:
+            refuse_long_object(file)
         lines, columns = file.lines(self.tally.bad_row), self._columns(file)
         if not (first := next((line for line in lines if not _is_blank(line[1])), None)):
             return
@@ -183,6 +188,12 @@ class Corpus:
         else:
             columns.log_needless_flags()
             yield from self._plain_rows(file.path, lines)
+
+    def _only_begins_as_json(self, file: TextFile) -> bool:
+        """A text may open with a piece of code. A list of records is taken for one under any name."""
+        if ".txt" not in file.path.suffixes or self.format.json_only or self._config.json_format_corpus:
+            return False
+        return is_long_object(file) or (is_json_list(file) and not _OPENS_RECORDS.match(file.head))
 
     def _holds_json(self, path: Path, first_line: str, columns: Columns) -> bool:
         suffixes = {suffix.lower() for suffix in path.suffixes}

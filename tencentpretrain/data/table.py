@@ -123,9 +123,14 @@ def read_table(
     return chain.from_iterable(map(rows_of, open_shards(source, reading)))
 
 
+def is_long_object(file: TextFile) -> bool:
+    """Tell whether the file begins with one JSON object over several lines."""
+    return bool(_OPENS_A_LONG_OBJECT.match(file.head))
+
+
 def refuse_long_object(file: TextFile) -> None:
     """Refuse one JSON object over several lines, which would otherwise pass for text or for broken lines."""
-    if _OPENS_A_LONG_OBJECT.match(file.head):
+    if is_long_object(file):
         raise InputError(f"{file}: is a JSON object over several lines, but a JSON list or JSON Lines is needed")
 
 

@@ -271,6 +271,14 @@ def test_a_downloaded_folder_is_read_without_its_cards(space):
     assert dataset_of(space, "saved") == clean
 
 
+@pytest.mark.parametrize("text", ['["red", "cat"] is a list\ndog\n', '{\n "red": 1\n}\ndog\n'], ids=["list", "object"])
+def test_a_text_may_open_with_a_piece_of_json(space, text):
+    clean = dataset_of(space, [{"text": line} for line in text.splitlines()], "lm")
+    space.write("notes.txt", text)
+    assert "read as plain text" in space.run(f"{PREPROCESS} lm --corpus_path notes.txt").log
+    assert (space.folder / "dataset.pt").read_bytes() == clean
+
+
 def test_a_table_comes_in_shards(space):
     tencentpretrain.finetune(**TUNE, train_path=TICKETS, output_model_path="first")
     space.write("set [1]/README.md", "red\n")
