@@ -25,6 +25,12 @@ def load(path: str | os.PathLike[str], task: str | None = None, **flags: Any) ->
 
 
 @plain_failures()
+def train(**flags: Any) -> list[dict[str, Any]]:
+    """Train the best model for a corpus and a budget, and return the rows of its metrics file."""
+    return _metrics(execute(COMMANDS["train"], *split_off_rows(flags)))
+
+
+@plain_failures()
 def preprocess(**flags: Any) -> None:
     """Turn a corpus into a dataset. `corpus_path` may be the rows themselves: a list, a frame or a data set."""
     execute(COMMANDS["preprocess"], *split_off_rows(flags))

@@ -10,6 +10,7 @@ from pathlib import Path
 from torch import Tensor
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
+from tencentpretrain.checkpoint.checksums import ZIP_MAGIC
 from tencentpretrain.checkpoint.huggingface.reading import read_model
 from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, modern_name, stored_tensors
 from tencentpretrain.checkpoint.torch_file import check_version, read_tensors, shard_paths, write_torch_file
@@ -102,6 +103,17 @@ def fingerprint_of(tensors: Mapping[str, Tensor]) -> str:
         values = tensors[name].detach().flatten()
         digest.update(name.encode() + values[:: 1 + len(values) // _SAMPLED_VALUES].float().numpy().tobytes())
     return digest.hexdigest()
+
+
+def is_checkpoint(path: str | Path) -> bool:
+    """Tell a file or a sharded folder in torch's format from anything else, without reading it."""
+    if Path(path, _SHARD_INDEX).is_file():
+        return not is_huggingface(path)
+    if not Path(path).is_file():
+        return False
+    with Path(path).open("rb") as file:
+        head = file.read(512)
+    return head.startswith(ZIP_MAGIC) and b"/data.pkl" in head
 
 
 def read_checkpoint(path: str | Path) -> Checkpoint:

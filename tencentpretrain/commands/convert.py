@@ -13,7 +13,7 @@ def convert_from_huggingface(settings: Settings) -> None:
     convert.convert_from_huggingface(settings)
 
 
-@command(tools.ExportConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
+@command(*groups.EXPORT)
 def convert_to_huggingface(settings: Settings) -> None:
     """Save a checkpoint as a Hugging Face folder."""
     from tencentpretrain.tools import convert

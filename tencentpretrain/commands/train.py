@@ -7,6 +7,14 @@ from tencentpretrain.config import groups, run, tasks, tools
 from tencentpretrain.config.settings import Settings
 
 
+@command(*groups.TRAIN)
+def train(settings: Settings) -> Path | None:
+    """Train the best model for a corpus and a budget."""
+    from tencentpretrain.budgeted import train_within_budget
+
+    return train_within_budget(settings)
+
+
 @command(*groups.BUILD_VOCAB)
 def build_vocab(settings: Settings) -> None:
     """Build a vocabulary from a corpus."""

@@ -16,7 +16,9 @@ class TokenizerConfig(Config):
     """Tokenizer (datasets and checkpoints carry their own)"""
 
     tokenizer: str = option("bert", "kind of tokenizer, such as bert, char or space")
-    vocab_path: str | None = option(None, "a tokenizer.json, a text file with one token per line, or hf:NAME")
+    vocab_path: str | None = option(
+        None, "a tokenizer.json, a text file with a token per line, a checkpoint or hf:NAME"
+    )
     merges_path: str | None = option(None, "merges of the bpe tokenizer", when={"tokenizer": "bpe"})
     spm_model_path: str | None = option(None, "SentencePiece model, in place of a vocabulary")
     do_lower_case: str = option("true", "lower-case and strip accents", choices=("true", "false"))
@@ -123,6 +125,12 @@ class CorpusConfig(Config):
         False, "read each file whole, with its line ends, as one text: for code or Markdown"
     )
     json_format_corpus: bool = option(False, "read JSON Lines even where the name and first line do not show it")
+    max_text_bytes: int | None = option(
+        None,
+        "read about this much text, from the start of each file in proportion to its size",
+        minimum=1,
+        maximum=1e15,
+    )
     titles: bool = option(False, "for ict, the first line of each document is its title")
 
 

@@ -1,6 +1,6 @@
 """The groups of settings that several commands share."""
 
-from tencentpretrain.config import data, inactive, model, parallel, run, tasks, tools
+from tencentpretrain.config import budget, data, inactive, model, parallel, run, tasks, tools
 from tencentpretrain.config.options import Config
 from tencentpretrain.config.retrieval import TowerConfig
 
@@ -19,3 +19,5 @@ PREDICT = (run.PredictConfig, data.ReadingConfig, data.EmptyRowsConfig, *TOKENIZ
 RUN_MODEL = (tools.LoadConfig, data.EncodingConfig, *TOKENIZER, *MODEL)
 RETRIEVER = (TowerConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 BUILD_VOCAB = (data.VocabularyConfig, *CORPUS)
+EXPORT = (tools.ExportConfig, run.ModelRunConfig, *TOKENIZER, *MODEL)
+TRAIN = (budget.BudgetConfig, *CORPUS, *PRETRAIN, data.PreprocessConfig)

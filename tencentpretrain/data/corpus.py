@@ -73,6 +73,11 @@ class Row(NamedTuple):
     document: int  # Rises at each blank line, JSON record and file.
     place: str = ""  # Of a row that may turn out to be bad.
 
+    @property
+    def bytes(self) -> int:
+        """Count the text as UTF-8."""
+        return sum(len(cell.encode()) for cell in self.cells.values())
+
 
 class Corpus:
     """Streams the rows of the config's files, or those `in_memory` that they stand for, and keeps their account."""
@@ -96,10 +101,12 @@ class Corpus:
         """Whether the files themselves mark documents; final once all rows are read."""
         self.held_out_from: int | None = None
         """The first of the documents that the corpus itself sets aside for validation."""
+        self.is_cut = False
+        """Whether --max_text_bytes has left some text unread."""
         self._first_line_is_title = config.titles and format.has_titles
         self._lists = ["text"] if format.has_documents else []
         self._texts = FilledColumns(format.required)
-        self._document = self._finished_bytes = 0
+        self._document = self._finished_bytes = self._text_bytes = 0
         self._current: Opened | None = None
 
     @property
@@ -117,7 +124,8 @@ class Corpus:
         unseen = set(self.format.expected)
         for part in self._parts:
             self._document, self._current = self._document + 1, part
-            for row in self._file_rows(part) if isinstance(part, TextFile) else self._table_rows(part):
+            rows = self._file_rows(part) if isinstance(part, TextFile) else self._table_rows(part)
+            for row in rows if self._config.max_text_bytes is None else self._within_share(rows, part):
                 self.tally.read += "title" not in row.cells
                 unseen.difference_update(row.cells)
                 yield row
@@ -125,6 +133,20 @@ class Corpus:
         if unseen:
             advice = f"expected {self.format.description}, or name yours with --label_column"
             raise InputError(f"{self.name}: no record has the key {min(unseen)!r}; {advice}")
+
+    def _within_share(self, rows: Iterator[Row], part: Opened) -> Iterator[Row]:
+        """What one file takes beyond its share, or leaves of it, goes to the account of the next."""
+        share = (self._finished_bytes + _size_of(part)) / self.size if self.size else 1
+        allowed = share * (self._config.max_text_bytes or 0)
+        if self._text_bytes >= allowed and _size_of(part):  # It need not even be read.
+            self.is_cut = True
+            return
+        for row in rows:
+            if self._text_bytes >= allowed:
+                self.is_cut = True
+                return
+            self._text_bytes += row.bytes
+            yield row
 
     def _check_whole_files(self) -> None:
         if self.format.columns[0] != "text" or self.format.has_media:

@@ -55,6 +55,7 @@ class Ledger:
 
     roles: dict[tuple[int, int], tuple[Role, Path]] | None = field(default_factory=dict)  # By device and inode.
     guarded: dict[Path, Aside] = field(default_factory=dict)
+    asides: dict[Path, Aside] = field(default_factory=dict)  # By output path.
 
 
 _ledger: ContextVar[Ledger] = ContextVar("ledger")
@@ -78,6 +79,17 @@ def keeping(ledger: Ledger) -> Iterator[None]:
 def own_files() -> contextlib.AbstractContextManager[None]:
     """Let the command read back what it wrote itself."""
     return keeping(replace(current(), roles=None))
+
+
+def step() -> contextlib.AbstractContextManager[None]:
+    """Forget afterwards what is read and written here, so that the command's next step may use it."""
+    roles = current().roles
+    return keeping(replace(current(), roles=None if roles is None else dict(roles)))
+
+
+def aside_of(output: Path) -> Aside:
+    """Return the one folder for all that this command moves away from an output path."""
+    return current().asides.setdefault(output.absolute(), Aside(output))
 
 
 def note(path: str | Path, role: Role, remember: bool = True) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tencentpretrain.checkpoint.image_tokenizer import ImageTokenizer
+from tencentpretrain.checkpoint.weights import is_checkpoint, read_checkpoint
 from tencentpretrain.config import TokenizerConfig
 from tencentpretrain.config.data import EncodingConfig, ImageTokenizerConfig
 from tencentpretrain.config.options import options_of
@@ -34,6 +35,8 @@ def choose_tokenizer(
     if flags.get("tokenizer") == "virtual":
         raise InputError(f"this command reads text, but has {settings.describe(prefix + 'tokenizer')}")
     key = f"{prefix}tokenizer"
+    if "vocab_path" in flags and is_checkpoint(flags["vocab_path"]):
+        stored = [*stored, _carried_by(flags.pop("vocab_path"), key)]
     specs: list[object] = []
     candidates = []
     for source, about in stored:
@@ -57,6 +60,13 @@ def choose_tokenizer(
     if "spm_model_path" in flags:
         settings.mark_needless([f"{prefix}vocab_path"], "the SentencePiece model holds the vocabulary")
     return _within_word_table(chosen, stored, prefix)
+
+
+def _carried_by(path: str, key: str) -> Stored:
+    about = read_checkpoint(path).about
+    if "tokenizer" not in about:
+        raise InputError(f"{path}: carries no tokenizer; name the vocabulary that it was trained with")
+    return path, {key: about["tokenizer"], **about}
 
 
 def _within_word_table(tokenizer: Tokenizer, stored: Sequence[Stored], prefix: str) -> Tokenizer:

@@ -93,3 +93,15 @@ def logging_to(config: ProcessConfig, rank: int = 0) -> Iterator[None]:
         for handler in (console, *files):
             package.removeHandler(handler)
             handler.close()
+
+
+@contextlib.contextmanager
+def quiet(level: int = logging.ERROR) -> Iterator[None]:
+    """Drop the messages below this level, as for work that will be done again in earnest."""
+    package = logging.getLogger("tencentpretrain")
+    before = package.level
+    package.setLevel(max(level, before))
+    try:
+        yield
+    finally:
+        package.setLevel(before)

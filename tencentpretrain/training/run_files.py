@@ -93,7 +93,7 @@ class RunFiles(contextlib.ExitStack):
                 self._chart(line)
 
     def _keep_earlier_run(self, progress: Progress, written: Sequence[Path], has_numbered: bool) -> None:
-        aside, numbered = ledger.Aside(self.output), self.numbered() if has_numbered else {}
+        aside, numbered = ledger.aside_of(self.output), self.numbered() if has_numbered else {}
         if not self.continues_itself:
             earlier = [path for step, path in numbered.items() if step in self._earlier_steps]
             if has_numbered and (self.folder / STATE_FILE).exists():

@@ -3,7 +3,6 @@
 The command then reads the data itself, so these checks may miss anything, but must refuse nothing that it accepts.
 """
 
-import logging
 import sys
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
@@ -15,6 +14,7 @@ from tencentpretrain.data.opening import matching, open_source
 from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.runtime.logs import quiet
 
 CORPUS_FORMATS = {
     **dict.fromkeys(("bert", "albert", "gsg", "bart"), DOCUMENTS),
@@ -89,17 +89,11 @@ def check_test_table(task: str, settings: Settings) -> None:
 def _run_quietly(check: Callable[[], None], settings: Settings) -> None:
     if "torch" in sys.modules or settings.in_memory:  # There is no time to save, or a stream to spare.
         return
-    package = logging.getLogger("tencentpretrain")
-    level = package.level
-    package.setLevel(logging.ERROR)  # The command will log the same.
     try:
-        check()
-        return
+        with quiet():  # The command will log the same.
+            check()
     except InputError:
-        pass
-    finally:
-        package.setLevel(level)
-    check()  # Now with the warnings that may explain the error.
+        check()  # Now with the warnings that may explain the error.
 
 
 def _are_small(paths: Iterable[str]) -> bool:

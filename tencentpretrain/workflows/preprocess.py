@@ -104,6 +104,8 @@ def write_dataset(builder: DatasetBuilder, corpus: Corpus, path: Path) -> None:
             about["labels"] = list(builder.labels)
         writer.write(file, documents.offsets, about)
     builder.tally.log(corpus.name)
+    if corpus.is_cut:
+        logger.warning("%s: has more text than --max_text_bytes, and the rest is left out", corpus.name)
     counts = f"{len(writer.tokens)} tokens in {len(documents)} documents"
     if builder.format.has_media:
         counts = f"{writer.examples_num} examples"

@@ -23,6 +23,8 @@ class MediaCorpus(Corpus):
     """How much of a folder is used."""
 
     def _rows(self) -> Iterator[Row]:
+        if self._config.max_text_bytes:
+            raise InputError(f"{self.name}: lists images or recordings, which --max_text_bytes cannot measure")
         held_out = []
         for source in self._sources:
             if isinstance(source, Records) or not Path(source).is_dir():

@@ -1,0 +1,56 @@
+"""The devices that `train` uses, and how an update is spread over them."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from tencentpretrain.budgeted.steps import Flags
+from tencentpretrain.config.parallel import ParallelConfig
+from tencentpretrain.config.settings import Settings
+from tencentpretrain.errors import InputError
+from tencentpretrain.runtime.hardware import Hardware
+from tencentpretrain.runtime.place import launcher_place
+
+_BYTES_PER_ACTIVATION = 100  # For each token, layer and unit of width, with room to spare.
+_CPU_BYTES = 2**31
+_GPU_SHARE = 0.5  # Of its memory, for activations.
+
+
+class Devices(NamedTuple):
+    """The processes of a run, which all have the same kind of device."""
+
+    hardware: Hardware
+    ranks: int
+    flags: Flags
+
+    @property
+    def speed_up(self) -> int:
+        """Processes on a CPU share its cores."""
+        return self.ranks if self.hardware.device.type == "cuda" else 1
+
+    def batch_flags(self, rows: float, row_length: int, layers: int, width: int) -> Flags:
+        """Cut an update of about `rows` into batches that fit a device."""
+        device, room = self.hardware.device, _CPU_BYTES
+        if device.type == "cuda":
+            room = int(_GPU_SHARE * torch.cuda.get_device_properties(device).total_memory)
+        fitting = max(1, room // (_BYTES_PER_ACTIVATION * row_length * layers * width))
+        steps = math.ceil(rows / self.ranks / fitting)
+        return {"batch_size": max(1, round(rows / self.ranks / steps)), "accumulation_steps": steps}
+
+
+def find_devices(settings: Settings) -> Devices:
+    """Take every GPU of this machine, unless flags say which."""
+    config, gpus = settings.build(ParallelConfig), torch.cuda.device_count()
+    if launcher_place() or len(config.local_ranks()) < config.world_size:
+        raise InputError(
+            "train starts its own processes, on one machine; for a launcher or several machines, "
+            "run the three commands that its --dry_run prints"
+        )
+    if not gpus:
+        return Devices(Hardware(torch.device("cpu"), settings["precision"]), config.world_size, {})
+    is_chosen = settings.is_given("world_size") or settings.is_given("gpu_ranks")
+    ranks = config.world_size if is_chosen else gpus
+    numbers = config.gpu_ranks or tuple(range(ranks))
+    hardware = Hardware(torch.device("cuda", min(numbers[0], gpus - 1)), settings["precision"])
+    return Devices(hardware, ranks, {"world_size": ranks, "gpu_ranks": numbers})
