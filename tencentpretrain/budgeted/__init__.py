@@ -3,8 +3,9 @@
 import time
 from pathlib import Path
 
+from tencentpretrain.budgeted.request import Request
 from tencentpretrain.budgeted.rule import LEAST_TOKENS
-from tencentpretrain.budgeted.text import Request, survey
+from tencentpretrain.budgeted.text import survey
 from tencentpretrain.config.budget import Budget, BudgetConfig, parse_budget
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError

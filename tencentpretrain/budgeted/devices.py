@@ -10,11 +10,13 @@ from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
 from tencentpretrain.runtime.hardware import Hardware
+from tencentpretrain.runtime.memory import machine_memory
 from tencentpretrain.runtime.place import launcher_place
 
 _BYTES_PER_ACTIVATION = 100  # For each token, layer and unit of width, with room to spare.
-_CPU_BYTES = 2**31
-_GPU_SHARE = 0.5  # Of its memory, for activations.
+_BYTES_PER_WEIGHT = 20  # With its gradient, the optimizer's state and Muon's copies.
+_MEMORY_SHARE = 0.4  # For each of the two.
+_MOST_CPU_ACTIVATION_BYTES = 2**31  # Larger batches are no faster there.
 
 
 class Devices(NamedTuple):
@@ -29,11 +31,22 @@ class Devices(NamedTuple):
         """Processes on a CPU share its cores."""
         return self.ranks if self.hardware.device.type == "cuda" else 1
 
+    @property
+    def most_weights(self) -> float:
+        """The size of the largest model that one process can train."""
+        return _MEMORY_SHARE * self._memory / _BYTES_PER_WEIGHT
+
+    @property
+    def _memory(self) -> float:
+        if self.hardware.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.hardware.device).total_memory
+        return machine_memory() / self.ranks
+
     def batch_flags(self, rows: float, row_length: int, layers: int, width: int) -> Flags:
         """Cut an update of about `rows` into batches that fit a device."""
-        device, room = self.hardware.device, _CPU_BYTES
-        if device.type == "cuda":
-            room = int(_GPU_SHARE * torch.cuda.get_device_properties(device).total_memory)
+        room = _MEMORY_SHARE * self._memory
+        if self.hardware.device.type == "cpu":
+            room = min(room, _MOST_CPU_ACTIVATION_BYTES)
         fitting = max(1, room // (_BYTES_PER_ACTIVATION * row_length * layers * width))
         steps = math.ceil(rows / self.ranks / fitting)
         return {"batch_size": max(1, round(rows / self.ranks / steps)), "accumulation_steps": steps}

@@ -6,12 +6,13 @@ import tempfile
 from pathlib import Path
 
 from tencentpretrain.budgeted.outputs import Outputs
-from tencentpretrain.budgeted.plan import Plan
+from tencentpretrain.budgeted.plan import DECIDING, Plan
 from tencentpretrain.budgeted.planner import Planner
+from tencentpretrain.budgeted.request import Request
 from tencentpretrain.budgeted.steps import Step, step_of
-from tencentpretrain.budgeted.text import Request
 from tencentpretrain.checkpoint.state import read_state
-from tencentpretrain.config.options import options_of
+from tencentpretrain.config import groups
+from tencentpretrain.config.options import merged_options, options_of
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
@@ -38,7 +39,6 @@ def start(request: Request) -> Path | None:
     with tempfile.TemporaryDirectory(prefix=".train-", dir=nearest) as folder:
         scratch = Outputs(Path(folder, "rehearsal"))
         plan = Planner(request, outputs, scratch).plan()
-        settings.log_needless()
         print("\n".join(plan.lines), flush=True)
         if settings["dry_run"]:
             return None
@@ -57,6 +57,9 @@ def resume(settings: Settings) -> Path | None:
     with ledger.own_files():
         plan = Plan.read(outputs.plan)
     plan.check_resumable(settings, outputs.plan)
+    of_data = merged_options(groups.PREPROCESS).keys() - merged_options(groups.PRETRAIN).keys() - {*DECIDING}
+    for name in sorted(filter(settings.is_typed, of_data)):
+        logger.info("--%s is needless: the plan's dataset is made already", name)
     print("\n".join(plan.lines), flush=True)
     if settings["dry_run"]:
         return None

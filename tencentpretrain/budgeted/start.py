@@ -1,15 +1,19 @@
 """The model that `train` starts from: one of the rule's, or the user's own."""
 
+import logging
 from typing import NamedTuple
 
 from tencentpretrain.budgeted.rule import PROCESSORS
-from tencentpretrain.budgeted.steps import Flags, step_of
+from tencentpretrain.budgeted.steps import Flags, Step, step_of
 from tencentpretrain.config import ModelConfig, TokenizerConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
 from tencentpretrain.loading.source import ModelSource
+from tencentpretrain.loading.tokenizer import choose_tokenizer
 from tencentpretrain.runtime.logs import quiet
+
+logger = logging.getLogger(__name__)
 
 
 class Start(NamedTuple):
@@ -20,6 +24,7 @@ class Start(NamedTuple):
     """That of --pretrained_model_path or --config_path."""
     tokenizer: Flags
     """Empty if one is to be trained."""
+    vocab_size: int | None
 
 
 def find_start(settings: Settings) -> Start:
@@ -40,9 +45,13 @@ def find_start(settings: Settings) -> Start:
     elif tokenizer and not has_files:
         flag = settings.describe(next(iter(tokenizer)))
         raise InputError(f"{flag} needs --vocab_path or --spm_model_path; without them, train makes a byte-level BPE")
+    vocab_size = settings["vocab_size"]
     if tokenizer:
-        settings.mark_needless(["vocab_size"], "the tokenizer is given")
-    return Start(_find_kind(settings, model), model, tokenizer)
+        if settings.is_typed("vocab_size"):
+            logger.info("--vocab_size is needless: the tokenizer is given")
+        with quiet():
+            vocab_size = len(Step("preprocess", tokenizer).run(choose_tokenizer))
+    return Start(_find_kind(settings, model), model, tokenizer, vocab_size)
 
 
 def _find_kind(settings: Settings, model: ModelConfig | None) -> str:

@@ -56,16 +56,6 @@ class Text(NamedTuple):
         return f"{100 - percent:g},{percent:g}"
 
 
-class Request(NamedTuple):
-    """What `train` knows before it imports torch."""
-
-    settings: Settings
-    budget: Budget
-    text: Text
-    started: float
-    """By time.monotonic."""
-
-
 def survey(settings: Settings, budget: Budget) -> Text:
     """Count the corpus's text, and refuse one that is too small to train and validate on."""
     flags: Flags = {"file_as_document": True} if _holds_whole_documents(settings) else {}

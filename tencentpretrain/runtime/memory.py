@@ -12,12 +12,17 @@ _LEAST_BYTES_PER_WEIGHT = 2
 _GATES = {"rnn": 1, "birnn": 1, "gru": 3, "bigru": 3, "lstm": 4, "bilstm": 4, "gatedcnn": 1}
 
 
+def machine_memory() -> int:
+    """Return this machine's memory in bytes."""
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 def check_model_fits(config: ModelConfig) -> None:
     """Raise if the weights alone, at half width and shared among all ranks, exceed this machine's memory."""
     if torch.get_default_device().type != "cpu":
         return
     weights = max(map(_fewest_weights, config.sides))
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = machine_memory()
     if weights * _LEAST_BYTES_PER_WEIGHT > memory * distributed.size():
         raise InputError(
             f"the model would have over {weights:,} weights, too many for this machine's {memory / 2**30:.0f} GiB of "

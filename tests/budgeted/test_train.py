@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shlex
 
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tencentpretrain
-from tencentpretrain.budgeted import planner, rule
+from tencentpretrain.budgeted import planner, rule, sizing
 from tencentpretrain.budgeted.timing import Pace
 from tencentpretrain.config.budget import Budget, parse_budget
 from tencentpretrain.data.store import Dataset
@@ -70,11 +71,11 @@ def test_a_resumed_run_keeps_its_plan_and_a_new_one_keeps_the_earlier_result(spa
 
 def test_a_time_budget_is_filled_at_the_rehearsed_pace(space, monkeypatch):
     rehearse = planner.rehearse
-    monkeypatch.setattr(planner, "guess_tokens_per_second", lambda *_: 10.0)
+    monkeypatch.setattr(sizing, "guess_tokens_per_second", lambda *_: 10.0)
     monkeypatch.setattr(planner, "rehearse", lambda *given: rehearse(*given) and Pace(100.0, 50.0))
     result = space.run(f"{TRAIN} --budget 2h --dry_run")
     assert 0.9 * 72 < int(printed_flag(result, "total_steps")) < 72
-    assert "about 120 min" in result.out or "about 119 min" in result.out or "about 121 min" in result.out
+    assert float(re.search(r"about (\d+) min", result.out)[1]) == pytest.approx(120, abs=1)
     assert sorted(path.name for path in space.folder.iterdir()) == ["corpus.txt"]
     least = space.error(f"{TRAIN} --budget 10m").rpartition("give at least ")[2]
     assert parse_budget(least).seconds > 100 * rule.LEAST_UPDATES
@@ -83,17 +84,14 @@ def test_a_time_budget_is_filled_at_the_rehearsed_pace(space, monkeypatch):
 def test_little_text_gets_a_small_model_and_few_epochs(space):
     result = space.run(f"{TRAIN} --budget 2B --dry_run")
     assert int(printed_flag(result, "layers_num")) <= 2
-    assert (
-        f"epochs:  {rule.MOST_EPOCHS['gpt']}." in result.out
-        or f"epochs:  {rule.MOST_EPOCHS['gpt'] - 1}.9" in result.out
-    )
+    assert float(re.search(r"epochs: +([\d.]+)", result.out)[1]) == pytest.approx(rule.MOST_EPOCHS["gpt"], rel=0.01)
     assert "more text would help" in result.out
 
 
 def test_flags_override_choices_and_a_model_is_continued(space):
-    space.run(
-        f"{SHORT} --depth 2 --vocab_size 280 --seq_length 24 --batch_size 5 --learning_rate 0.003 --total_steps 9"
-    )
+    own = "--depth 2 --vocab_size 280 --seq_length 24 --batch_size 5 --learning_rate 0.003 --total_steps 9"
+    log = space.run(f"{SHORT} {own} --muon_momentum 0.9 --dup_factor 2").log
+    assert re.findall(r"(\S+) (?:is|are) needless", log) == ["--dup_factor"]
     flags = plan_of(space)
     assert (flags["layers_num"], flags["batch_size"], flags["learning_rate"]) == (2, 5, 0.003)
     assert space.metrics("out/m")[-1]["tokens"] == 9 * 5 * 24
