@@ -15,7 +15,8 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(BIN)/python -m tencentpretrain demo
+	$(BIN)/tencentpretrain train --budget 90s --output_model_path demo_output/code --overwrite \
+		--corpus_path "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')/*.py"
 
 test: install
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup

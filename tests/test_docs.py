@@ -38,6 +38,13 @@ def test_the_readmes_commands(space):
     assert (space.folder / "out/labels.tsv").read_text().split() == ["label", *"01" * 5]
 
 
+def test_the_readmes_first_example(space):
+    space.write("texts/corpus.txt", documents(300))
+    (flags,) = re.findall(r"^tencentpretrain (train .*)", "".join(code_blocks("README.md", "sh")), re.MULTILINE)
+    space.run(flags.replace("30m", "20K"))
+    assert all((space.folder / f"out/model{suffix}").exists() for suffix in ("", ".html", ".hf"))
+
+
 def test_the_plugin_example(space):
     space.vocabulary()
     space.write("parts.py", code_blocks("docs/architecture.md", "python")[0])

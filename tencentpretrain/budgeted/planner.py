@@ -82,7 +82,7 @@ class Planner:
         is_pretrained = settings["pretrained_model_path"] is not None
         if self.start.model is None:
             chosen |= {
-                "config_path": f"train/{self.kind}",
+                "config_path": f"fast/train_{self.kind}",
                 **size.flags,
                 "max_seq_length": self.sizing.row_length(size),
             }

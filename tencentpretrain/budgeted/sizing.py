@@ -75,7 +75,7 @@ class Sizing:
 
     def _affordable_tokens(self, size: rule.Size) -> float:
         kind, hardware, row_length = self.start.kind, self.devices.hardware, self.row_length(size)
-        model = self.start.model or read_model_config(f"train/{kind}", **size.flags)
+        model = self.start.model or read_model_config(f"fast/train_{kind}", **size.flags)
         model = dataclasses.replace(model, vocab_size=self.vocabulary(size), target=(rule.PROCESSORS[kind],))
         rows = self.batch_flags(size, size.best_tokens)["batch_size"]
         if hardware.device.type == "cpu":

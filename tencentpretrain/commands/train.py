@@ -45,7 +45,7 @@ def pretrain(settings: Settings) -> Path:
 @command(run.DemoConfig)
 def demo(settings: Settings) -> None:
     """Pre-train a tiny model on Python's own documentation."""
-    from tencentpretrain.tools.demo import run_demo
+    from tencentpretrain.budgeted.demo import run_demo
 
     run_demo(settings)
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from tencentpretrain.errors import InputError
 logger = logging.getLogger(__name__)
 
 _PEAK_TFLOPS = {"A100": 312.0, "H[12]00(?!.*(PCIe|NVL))": 989.0}
+_CPU_INFO = Path("/proc/cpuinfo")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -54,9 +57,7 @@ class Hardware:
             return _DTYPES[self.precision]
         if self.device.type == "cuda":
             return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float32
-        # Without these instructions bf16 is emulated, and far slower than fp32.
-        is_fast = torch.backends.cpu.get_cpu_capability() == "AVX512" and torch.cpu._is_avx512_bf16_supported()
-        return torch.bfloat16 if training and is_fast else torch.float32
+        return torch.bfloat16 if training and _cpu_is_faster_in_bf16() else torch.float32
 
     def autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:
         """Run the enclosed products in that type."""
@@ -110,6 +111,14 @@ def requested_device(gpu: int | None) -> torch.device:
         raise InputError(f"this run asks for GPU {gpu}, but torch sees only {torch.cuda.device_count()}")
     torch.cuda.set_device(gpu)
     return torch.device("cuda", gpu)
+
+
+@functools.cache
+def _cpu_is_faster_in_bf16() -> bool:
+    """Without avx512_bf16 it is emulated. Intel's version of that is slower than fp32 too; only its AMX gains."""
+    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not torch.cpu._is_avx512_bf16_supported():
+        return False
+    return torch.cpu._is_amx_tile_supported() or "GenuineIntel" not in _CPU_INFO.read_text()
 
 
 def _tune_allocator(keep_freed: bool) -> None:

@@ -26,7 +26,8 @@ def runs(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(space.folder)
             tune = f"{prepare(space, name)} --dropout 0 --learning_rate 1e-4 --warmup 0 --precision fp32"
-            if name == "simcse":  # An untrained first state hardly depends on its text, so a score would rank rounding.
+            # An untrained first state hardly depends on its text, so Spearman's score would rank rounding errors.
+            if name in ("simcse", "regression"):
                 tune += " --pooling mean"
             space.run(f"{tune} --epochs_num 0 --output_model_path start")
             # The last batch of most has no example for rank 1.

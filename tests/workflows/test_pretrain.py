@@ -248,7 +248,7 @@ def test_real_chinese_text(space):
     corpus, vocabulary = DATA / "zh_corpus/CLUECorpusSmall_bert_sampled.txt", DATA / "vocab/google_zh_vocab.txt"
     space.run(f"preprocess --corpus_path {corpus} --vocab_path {vocabulary} --seq_length 64")
     assert (space.folder / "dataset.pt").stat().st_size < corpus.stat().st_size
-    flags = "--total_steps 60 --batch_size 8 --learning_rate 1e-3 --split 99,1"
+    flags = "--total_steps 60 --batch_size 8 --learning_rate 1e-3 --split 99,1 --hold_out last"
     space.run(f"pretrain --config_path bert/tiny --output_model_path out {flags}")
     first, last = space.metrics("out", "valid")
     assert first["loss"] == pytest.approx(math.log(21128) + math.log(2), abs=0.15)
