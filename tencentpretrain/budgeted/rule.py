@@ -11,8 +11,9 @@ LEAST_UPDATES = 20
 LEAST_TOKENS = 20_000
 MOST_EPOCHS = {"gpt": 16, "bert": 48}  # A masked model sees other labels in each.
 
-_TOKENS_PER_WEIGHT = 3.0  # Of a model of a million weights.
-_TOKENS_EXPONENT = 1.25
+_TOKENS_PER_WEIGHT = 1.2  # Of a model of a million weights.
+_TOKENS_EXPONENT = 1.36
+_TABLE_RATES = {"gpt": 0.02, "bert": 0.004}  # AdamW's, beside Muon, at a width of 64.
 _BYTES_PER_TOKEN = 3.5
 _LEAST_BYTES_PER_WORD = 100  # Of the corpus, for each entry of the vocabulary.
 
@@ -25,18 +26,18 @@ class Size:
 
     @property
     def width(self) -> int:
-        """Small models do best when thin. Past 8 layers, each adds a head of 64."""
-        return 32 * self.depth if self.depth <= 8 else 64 * (self.depth - 4)
+        """Each layer adds a head."""
+        return 32 * (self.depth + 1) if self._is_small else 64 * (self.depth - 3)
 
     @property
     def row_length(self) -> int:
         """Tokens in a row."""
-        return min(2048, max(64, _power_of_two(self.width**1.25 / 3)))
+        return min(2048, max(64, _power_of_two(self.width**1.25 / 3.2)))
 
     @property
     def full_vocabulary(self) -> int:
         """The size of the BPE, where there is plenty of text."""
-        return min(65_536, _power_of_two(80 * self.width))
+        return min(65_536, _power_of_two(self._smooth_vocabulary))
 
     def vocabulary(self, corpus_bytes: float) -> int:
         """Return a size of BPE whose tokens all occur often enough in the corpus."""
@@ -45,7 +46,7 @@ class Size:
     @property
     def weights(self) -> int:
         """Count those of the layers and the word table. The table counts at a smooth size, to keep the ladder even."""
-        return self.depth * (4 * self.width + 3 * self._inner_width) * self.width + 64 * self.width**2
+        return (self.depth * (4 * self.width + 3 * self._inner_width) + self._smooth_vocabulary) * self.width
 
     @property
     def best_tokens(self) -> float:
@@ -56,12 +57,20 @@ class Size:
     def flags(self) -> Flags:
         """The sizes, as `pretrain` takes them."""
         sizes = {"layers_num": self.depth, "emb_size": self.width, "hidden_size": self.width}
-        heads = self.width // (32 if self.depth < 8 else 64)
+        heads = self.width // (32 if self._is_small else 64)
         return sizes | {"feedforward_size": self._inner_width, "heads_num": heads}
 
     @property
     def _inner_width(self) -> int:
-        return self.width * (2 if self.depth <= 8 else 3)
+        return self.width * (2 if self._is_small else 3)
+
+    @property
+    def _smooth_vocabulary(self) -> int:
+        return round(1100 * self.width**0.5)
+
+    @property
+    def _is_small(self) -> bool:
+        return self.depth < 8
 
 
 SIZES = [Size(depth) for depth in range(1, MAX_DEPTH + 1)]
@@ -94,17 +103,18 @@ def update_tokens(tokens: float) -> float:
 
 def muon_recipe(kind: str, width: int, tokens: float, epochs: float) -> Flags:
     """Return Muon's settings for a model trained from scratch."""
-    scale = (width / 64) ** -0.75
+    matrix_rate = 0.03 * (width / 64) ** -0.4
+    table_rate = _TABLE_RATES[kind] * (width / 64) ** -0.75
     updates = tokens / update_tokens(tokens)
     is_long = updates > 3000
     repeats = max(1.0, epochs * MOST_EPOCHS["gpt"] / MOST_EPOCHS[kind])
     return {
         "optimizer": "muon",
-        "learning_rate": _rounded(0.02 * scale),
-        "muon_lr_mult": _rounded(1.5 * (width / 64) ** 0.35),
+        "learning_rate": _rounded(table_rate),
+        "muon_lr_mult": _rounded(matrix_rate / table_rate),
         "muon_momentum": 0.95 if is_long else 0.8,
         "adam_beta1": 0.8 if is_long or kind == "bert" else 0.6,
-        "weight_decay": _rounded(0.05 * repeats**0.5),
+        "weight_decay": _rounded(min(0.6, 0.05 * repeats**1.35)),
     }
 
 
