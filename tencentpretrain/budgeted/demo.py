@@ -1,4 +1,4 @@
-"""`train --kind bert` for a minute, on the language reference that ships with Python."""
+"""`train --kind bert` for up to a minute, on the language reference that ships with Python."""
 
 import re
 from pathlib import Path

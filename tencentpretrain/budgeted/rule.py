@@ -1,4 +1,4 @@
-"""The one dial: every size and rate as a function of the depth. docs/train.md has the sweeps behind the numbers."""
+"""The one dial: every size and rate as a function of the depth. docs/train.md says which numbers are fitted."""
 
 import math
 from dataclasses import dataclass

@@ -181,7 +181,7 @@ class DemoConfig(Config):
     """Demo"""
 
     output_dir: str = option("demo_output", "folder for the corpus, vocabulary, dataset and model")
-    total_steps: int | None = option(None, "batches to train on, instead of a minute's worth", minimum=1)
+    total_steps: int | None = option(None, "batches to train on, instead of what a minute allows", minimum=1)
 
 
 class ProcessConfig(Config):

@@ -44,3 +44,11 @@ def test_version_1_index(space, expected):
         (hit["id"], hit["text"], pytest.approx(hit["score"], abs=1e-3)) for hit in map(json.loads, found.splitlines())
     ]
     assert hits == list(map(tuple, json.loads((space.folder / "passages.json").read_text())))
+
+
+def test_version_1_plan(space):
+    """It is a plan of `train` on `support.documents(300)`, whose run had not saved yet."""
+    shutil.copytree(ROOT / "tests/formats/plan-1", space.folder, dirs_exist_ok=True)
+    space.run("train --output_model_path run --resume")
+    last = space.metrics("run", "valid")[-1]
+    assert (last["step"], last["bpb"]) == (6, pytest.approx(1.09677, rel=1e-3))
