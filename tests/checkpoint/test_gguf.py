@@ -210,7 +210,10 @@ def their_ids(text):
 
 
 def their_text(prompt, tokens):
-    printed = llama("completion", *EXACT, "-no-cnv", "--temp", 0, "-n", tokens, text=prompt)
+    for _ in range(3):  # On a busy machine it may exit before it has printed all of its text.
+        printed = llama("completion", *EXACT, "-no-cnv", "--temp", 0, "-n", tokens, text=prompt)
+        if printed.endswith("\n\n"):
+            break
     return printed.removesuffix("\n\n").removesuffix(" [end of text]\n")
 
 
