@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 DATA = Path(os.environ.get("SHARED_DIR", ROOT.parent / "shared"), "data")
@@ -46,6 +46,22 @@ def run(words: list[str], **environment: str) -> str:
     if done.returncode:
         sys.exit(f"{' '.join(words)} failed:\n{done.stderr}")
     return done.stderr
+
+
+class TimedRun(NamedTuple):
+    """The wall time of a `train` command, the flags that it chose, and its last row of metrics."""
+
+    seconds: float
+    plan: Row
+    last: Row
+
+
+def time_train(output: Path, **flags: Any) -> TimedRun:
+    words, started = command("", **flags, output_model_path=output)[2:], time.perf_counter()
+    run([sys.executable, "-m", "tencentpretrain", "train", *words], PYTHONPATH=str(ROOT))
+    seconds = time.perf_counter() - started
+    plan = json.loads(Path(f"{output}.plan/plan.json").read_text())["flags"]
+    return TimedRun(seconds, plan, json.loads(Path(f"{output}.metrics.jsonl").read_text().splitlines()[-1]))
 
 
 def watch(words: list[str], **environment: str) -> Row:

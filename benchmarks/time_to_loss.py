@@ -21,7 +21,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from common import DATA, ROOT, Row, command, existing_file, new_parser, report, run
+from common import DATA, ROOT, Row, command, existing_file, new_parser, report, run, time_train
 
 sys.path.insert(0, str(ROOT))
 
@@ -80,13 +80,10 @@ class Race:
 
     def ours(self, seconds: float) -> Row:
         with tempfile.TemporaryDirectory() as folder:
-            output, started = Path(folder, "model"), time.time()
-            flags = command("", **self.common_flags, budget=f"{seconds:.0f}s", output_model_path=output)[2:]
-            run([sys.executable, "-m", "tencentpretrain", "train", *flags], PYTHONPATH=str(ROOT))
-            spent, plan = time.time() - started, json.loads(Path(f"{output}.plan/plan.json").read_text())["flags"]
-            tokens = json.loads(Path(f"{output}.metrics.jsonl").read_text().splitlines()[-1])["tokens"]
+            output = Path(folder, "model")
+            spent, plan, last = time_train(output, **self.common_flags, budget=f"{seconds:.0f}s")
             choice = Choice(plan["layers_num"], plan["batch_size"], plan["learning_rate"])
-            return self._row("train", choice, tokens, spent, f"{output}.hf")
+            return self._row("train", choice, last["tokens"], spent, f"{output}.hf")
 
     def _row(self, side: str, choice: Choice, tokens: int, seconds: float, export: str) -> Row:
         flags = command("", load_model_path=export, corpus_path=self.valid, full_sentences=True, log_level="ERROR")[2:]

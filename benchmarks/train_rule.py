@@ -7,23 +7,17 @@ The score is bits per byte for gpt, and the masked loss for bert, which only run
 import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
-from common import DATA, ROOT, Row, command, new_parser, report, run
+from common import DATA, Row, new_parser, report, time_train
 
 CHANGES = ("shallower", "deeper", "half_batch", "double_batch", "half_rate", "double_rate")
 
 
 def train(flags: dict[str, Any]) -> tuple[Row, dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
-        output, started = Path(folder, "model"), time.perf_counter()
-        arguments = command("", **flags, output_model_path=output)[2:]
-        run([sys.executable, "-m", "tencentpretrain", "train", *arguments], PYTHONPATH=str(ROOT))
-        seconds = time.perf_counter() - started
-        plan = json.loads(Path(f"{output}.plan/plan.json").read_text())["flags"]
-        last = json.loads(Path(f"{output}.metrics.jsonl").read_text().splitlines()[-1])
+        seconds, plan, last = time_train(Path(folder, "model"), **flags)
     chosen = {"depth": plan["layers_num"], "batch": plan["batch_size"], "rate": f"{plan['learning_rate']:g}"}
     return chosen | {
         "tokens": last["tokens"],
