@@ -26,6 +26,7 @@ from common import DATA, ROOT, Row, command, existing_file, new_parser, report, 
 sys.path.insert(0, str(ROOT))
 
 from tencentpretrain import cli
+from tencentpretrain.budgeted import LEAST_SECONDS
 from tencentpretrain.budgeted.rule import Size
 
 RUNG = 2**0.25  # Between the budgets that `train` is given.
@@ -107,11 +108,12 @@ def tune_baseline(race: Race, seconds: float, best: Choice, names: list[str]) ->
 
 
 def shortest_run(race: Race, target: float, guess: float) -> Row:
+    guess = max(guess, LEAST_SECONDS)
     result = functools.cache(lambda rung: race.ours(guess * RUNG**rung))
     rung = 0
     while float(result(rung)["score"]) > target:
         rung += 1
-    while guess * RUNG ** (rung - 1) >= 20 and float(result(rung - 1)["score"]) <= target:  # Less is refused.
+    while guess * RUNG ** (rung - 1) >= LEAST_SECONDS and float(result(rung - 1)["score"]) <= target:
         rung -= 1
     return result(rung)
 

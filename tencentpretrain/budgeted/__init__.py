@@ -10,7 +10,7 @@ from tencentpretrain.config.budget import Budget, BudgetConfig, parse_budget
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
 
-_LEAST_SECONDS = 20
+LEAST_SECONDS = 20
 
 
 def train_within_budget(settings: Settings) -> Path | None:
@@ -27,9 +27,9 @@ def train_within_budget(settings: Settings) -> Path | None:
 
 
 def _check_least(settings: Settings, budget: Budget) -> None:
-    if budget.seconds is not None and budget.seconds < _LEAST_SECONDS:
+    if budget.seconds is not None and budget.seconds < LEAST_SECONDS:
         raise InputError(
-            f"{settings.describe('budget')} would be spent on starting up; give at least {_LEAST_SECONDS}s"
+            f"{settings.describe('budget')} would be spent on starting up; give at least {LEAST_SECONDS}s"
         )
     if budget.tokens is not None and budget.tokens < LEAST_TOKENS:
         raise InputError(
