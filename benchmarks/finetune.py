@@ -27,6 +27,7 @@ os.environ.setdefault("TQDM_DISABLE", "1")
 import transformers
 
 import tencentpretrain
+from tencentpretrain.checkpoint.state import read_state
 from tencentpretrain.tasks.cmrc import word_f1
 
 BATCH, PREDICTION_BATCH, LONGEST_ANSWER = 32, 64, 64
@@ -99,7 +100,8 @@ def train_ours(name: str, model: str, seed: int, folder: Path) -> tuple[float, P
         **common,
     )
     last = torch.load(output)  # The best epoch would flatter us, so it gets the last one's weights.
-    last.update(torch.load(f"{output}.state/state.pt")["weights"])
+    state = read_state(Path(f"{output}.state"))
+    last.update({name: state.weights.read(first) for name, first in state.names.items()})
     torch.save(last, output)
     loaded = tencentpretrain.load(output, batch_size=PREDICTION_BATCH, **common)
     return rows[-1]["seconds"], lambda rows: loaded.predict(

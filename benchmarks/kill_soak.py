@@ -76,6 +76,7 @@ def main() -> None:
     parser = new_parser(__doc__, text=None)
     parser.add_argument("--kills", type=int, default=30)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--fsdp", action="store_true", help="shard the model over the ranks")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -84,9 +85,8 @@ def main() -> None:
         corpus.write_text("\n".join(topics.values())[:100_000], encoding="utf-8")
         run(command("scripts/build_vocab.py", corpus_path=corpus, output_path=vocabulary, delimiter="wordpiece"))
         run(command("preprocess.py", corpus_path=corpus, vocab_path=vocabulary, dataset_path=dataset, seq_length=64))
-        rows = [
-            soak(SMALL | {"dataset_path": dataset}, folder, ranks, arguments.kills, rng) for ranks in arguments.ranks
-        ]
+        flags = SMALL | {"dataset_path": dataset} | ({"fsdp": True} if arguments.fsdp else {})
+        rows = [soak(flags, folder, ranks, arguments.kills, rng) for ranks in arguments.ranks]
     report({"results": rows}, {}, arguments.json)
     sys.exit(not all(row["same_weights"] and row["same_metrics"] for row in rows))
 

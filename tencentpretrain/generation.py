@@ -15,7 +15,7 @@ from tencentpretrain.data.example import Example, Text, collate, join
 from tencentpretrain.encoders.transformer import TransformerEncoder
 from tencentpretrain.errors import Diverged
 from tencentpretrain.model import Model
-from tencentpretrain.runtime.distributed import is_sharded
+from tencentpretrain.runtime.shards import is_sharded
 
 Ids = list[int]
 StopIds = Collection[int]
@@ -112,8 +112,8 @@ def generate(
     model: Model, requests: Sequence[Request], config: SamplingConfig, stop_ids: StopIds, banned: Ban | None = None
 ) -> list[Ids]:
     """Return the new ids of each request, with the end token if one came."""
-    # Weights that ZeRO 3 gathered in inference mode could not be trained afterwards.
-    with torch.inference_mode(not is_sharded(next(model.parameters()))), torch.no_grad():
+    # Weights that were gathered in inference mode could not be trained afterwards.
+    with torch.inference_mode(not any(map(is_sharded, model.parameters()))), torch.no_grad():
         continuation = Continuation(model.eval(), requests, banned=banned)
         search = _search_beams if config.beam_width > 1 else _sample
         return search(continuation, requests, config, stop_ids)

@@ -60,6 +60,8 @@ class Model(nn.Module):
         if encoder.reads_padding:
             rows = select_rows(stream.layout.slots(stream.layout.width), rows)
             stream = stream.with_padding(self.config.pad_id)
+        if stream.section is not None and stream.section.states is not None:
+            return encoder(stream.section.states, stream, rows)
         return encoder(self.embedding(stream, *side), stream, rows)
 
     def pooled(self, stream: Stream, name: str, pooling: str) -> Tensor:

@@ -14,8 +14,8 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.layers.norms import RMSNorm, StandardNorm
 from tencentpretrain.model import Model
-from tencentpretrain.runtime.distributed import full_shape, whole
 from tencentpretrain.runtime.memory import check_model_fits
+from tencentpretrain.runtime.shards import full_shape, whole
 from tencentpretrain.targets import str2target
 from tencentpretrain.targets.language_model import TokenTarget
 

@@ -1,6 +1,7 @@
 """What the tests share: a way to run commands, a toy language, and the optional reference files."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -18,6 +19,7 @@ import pytest
 import torch
 
 from tencentpretrain import cli
+from tencentpretrain.checkpoint.state import read_state
 from tencentpretrain.cli.parser import parse_flags
 from tencentpretrain.config import groups
 from tencentpretrain.config.bundled import find_config
@@ -114,6 +116,18 @@ class Workspace:
         command = [sys.executable, *map(str, program), *shlex.split(line)]
         return subprocess.Popen(command, cwd=self.folder, env=environment, **pipes | options)
 
+    def run_on_ranks(self, lines, ranks):
+        """Rank 0's Result of each command line, by its name. They all run in one group of processes."""
+        self.write("lines.json", json.dumps(lines))
+        process = self.start("-m tests.rank_driver lines.json", torchrun(ranks))
+        try:
+            output = process.communicate(timeout=600)[0]
+        finally:
+            process.terminate()
+        assert process.returncode == 0, output[-6000:]
+        results = json.loads((self.folder / "results0.json").read_text())
+        return {name: Result(**result) for name, result in results.items()}
+
     def vocabulary(self, name="vocab.txt"):
         return self.write(name, "\n".join(VOCABULARY) + "\n")
 
@@ -157,6 +171,12 @@ class Workspace:
 
     def weights(self, name):
         return torch.load(self.folder / name, weights_only=True)
+
+    def optimizer_state(self, output):
+        """What a run's state holds for each parameter, whole."""
+        state = read_state(self.folder / f"{output}.state")
+        allocate = functools.partial(torch.empty_like, device="cpu")
+        return {name: state.optimizer_state(name, allocate) for name in state.engine["optimizer"]}
 
     def assert_same_weights(self, first, second, atol=0.0):
         """The true gradient of a key bias is zero, and Adam amplifies its rounding noise; so a tolerance skips it."""

@@ -83,6 +83,14 @@ class Layout:
         return Layout(self.lengths, send(self.positions, device), self.width)
 
 
+class Section(NamedTuple):
+    """The layers of the encoder that one stage of a pipeline runs."""
+
+    layers: range
+    states: Tensor | None
+    """What the stage before has made of the stream, as [T, H]. The first stage embeds it."""
+
+
 @dataclass(frozen=True)
 class Stream:
     """Holds one input of the model."""
@@ -97,6 +105,7 @@ class Stream:
     frames: Tensor | None = None  # [B], of the speech.
     unpooled: Ints | None = None
     """For each sequence, how many tokens at its start pooling leaves out: those of a prompt."""
+    section: Section | None = None
 
     def with_padding(self, pad_id: int) -> "Stream":
         """Return the same sequences with their padding spelled out as tokens of segment 0."""

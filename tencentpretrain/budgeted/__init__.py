@@ -28,9 +28,7 @@ def train_within_budget(settings: Settings) -> Path | None:
 
 def _check_least(settings: Settings, budget: Budget) -> None:
     if budget.seconds is not None and budget.seconds < LEAST_SECONDS:
-        raise InputError(
-            f"{settings.describe('budget')} would be spent on starting up; give at least {LEAST_SECONDS}s"
-        )
+        raise InputError(f"{settings.describe('budget')} would be spent on starting up; give at least {LEAST_SECONDS}s")
     if budget.tokens is not None and budget.tokens < LEAST_TOKENS:
         raise InputError(
             f"{settings.describe('budget')} is too few tokens to learn from; give at least {LEAST_TOKENS // 1000}K"

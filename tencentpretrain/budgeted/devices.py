@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tencentpretrain.budgeted.steps import Flags
-from tencentpretrain.config.parallel import ParallelConfig
+from tencentpretrain.config.parallel import MeshShape, ParallelConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
 from tencentpretrain.runtime.hardware import Hardware
@@ -23,8 +23,13 @@ class Devices(NamedTuple):
     """The processes of a run, which all have the same kind of device."""
 
     hardware: Hardware
-    ranks: int
+    shape: MeshShape
     flags: Flags
+
+    @property
+    def ranks(self) -> int:
+        """How many processes there are."""
+        return self.shape.ranks
 
     @property
     def speed_up(self) -> int:
@@ -33,8 +38,8 @@ class Devices(NamedTuple):
 
     @property
     def most_weights(self) -> float:
-        """The size of the largest model that one process can train."""
-        return _MEMORY_SHARE * self._memory / _BYTES_PER_WEIGHT
+        """The size of the largest model that they can train."""
+        return _MEMORY_SHARE * self._memory / _BYTES_PER_WEIGHT * self.ranks / self.shape.replicate
 
     @property
     def _memory(self) -> float:
@@ -48,8 +53,8 @@ class Devices(NamedTuple):
         if self.hardware.device.type == "cpu":
             room = min(room, _MOST_CPU_ACTIVATION_BYTES)
         fitting = max(1, room // (_BYTES_PER_ACTIVATION * row_length * layers * width))
-        steps = math.ceil(rows / self.ranks / fitting)
-        return {"batch_size": max(1, round(rows / self.ranks / steps)), "accumulation_steps": steps}
+        steps = math.ceil(rows / self.shape.data / fitting / self.shape.pipeline) * self.shape.pipeline
+        return {"batch_size": max(1, round(rows / self.shape.data / steps)), "accumulation_steps": steps}
 
 
 def find_devices(settings: Settings) -> Devices:
@@ -61,9 +66,9 @@ def find_devices(settings: Settings) -> Devices:
             "run the three commands that its --dry_run prints"
         )
     if not gpus:
-        return Devices(Hardware(torch.device("cpu"), settings["precision"]), config.world_size, {})
+        return Devices(Hardware(torch.device("cpu"), settings["precision"]), config.mesh_shape(config.world_size), {})
     is_chosen = settings.is_given("world_size") or settings.is_given("gpu_ranks")
     ranks = config.world_size if is_chosen else gpus
     numbers = config.gpu_ranks or tuple(range(ranks))
     hardware = Hardware(torch.device("cuda", min(numbers[0], gpus - 1)), settings["precision"])
-    return Devices(hardware, ranks, {"world_size": ranks, "gpu_ranks": numbers})
+    return Devices(hardware, config.mesh_shape(ranks), {"world_size": ranks, "gpu_ranks": numbers})

@@ -56,7 +56,7 @@ class Sizing:
             return {"batch_size": settings["batch_size"]}
         rows = rule.update_tokens(tokens) / row_length
         if settings.is_given("accumulation_steps"):
-            return {"batch_size": max(1, round(rows / self.devices.ranks / settings["accumulation_steps"]))}
+            return {"batch_size": max(1, round(rows / self.devices.shape.data / settings["accumulation_steps"]))}
         layers = self.start.model.require("layers_num") if self.start.model else size.depth
         return self.devices.batch_flags(rows, row_length, layers, size.width)
 

@@ -61,6 +61,14 @@ def stored_tensors(model: Model) -> dict[str, Tensor]:
     return {stored_name(model, name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
 
 
+def distinct_tensors(model: Model) -> dict[str, Tensor]:
+    """Return each of the model's own tensors once, under the first of its stored names."""
+    first_names: dict[Tensor, str] = {}
+    for name, tensor in stored_tensors(model).items():
+        first_names.setdefault(tensor, name)
+    return {name: tensor for tensor, name in first_names.items()}
+
+
 def stored_name(model: Model, name: str) -> str:
     """Return the name in a checkpoint of a tensor of the model's state dict; a head may store it under another."""
     for target_name, target in model.targets.items():

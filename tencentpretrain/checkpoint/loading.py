@@ -13,7 +13,7 @@ from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.model import Model
-from tencentpretrain.runtime.distributed import full_shape, whole
+from tencentpretrain.runtime.shards import assign, full_shape, whole
 
 logger = logging.getLogger(__name__)
 
@@ -113,11 +113,18 @@ def _copy(own: dict[str, Tensor], stored: dict[str, Tensor], checkpoint: Checkpo
         if present := [name for name in names if name in stored]:
             # As in the original, the last name wins.
             losers = (name for name in present[:-1] if "relative_pos_emb" not in name)
-            overruled += [name for name in losers if not torch.equal(stored[name], stored[present[-1]])]
-            with whole(tensor):
-                tensor.copy_(stored[present[-1]])
+            overruled += [name for name in losers if not _are_same(stored[name], stored[present[-1]])]
+            if stored[present[-1]].is_meta:  # A saved run's, whose values the engine reads.
+                with whole(tensor):
+                    tensor.zero_()
+            else:
+                assign(tensor, stored[present[-1]])
     if overruled:
         logger.warning("%s: %s differs from a later weight, which is tied to it and wins", path, list_names(overruled))
+
+
+def _are_same(one: Tensor, other: Tensor) -> bool:
+    return one is other or (not one.is_meta and torch.equal(one, other))
 
 
 def _keep_stored_output_apart(model: Model, checkpoint: Checkpoint) -> None:
@@ -126,7 +133,7 @@ def _keep_stored_output_apart(model: Model, checkpoint: Checkpoint) -> None:
         return
     tied_to = "embedding" if model.config.share_embedding else "tgt_embedding"
     output, table = checkpoint.tensors.get(_LM_OUTPUT), checkpoint.tensors.get(f"{tied_to}.word.embedding.weight")
-    if output is not None and table is not None and not torch.equal(output, table):
+    if output is not None and table is not None and not _are_same(output, table):
         logger.info("%s: its output layer differs from its word table, so the two stay untied", checkpoint.path)
         tied = model.get_parameter(_LM_OUTPUT)
         own = nn.Embedding(*full_shape(tied)).requires_grad_(tied.requires_grad)  # As a module, ZeRO 3 shards it.

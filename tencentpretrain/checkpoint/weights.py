@@ -6,13 +6,15 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.checksums import ZIP_MAGIC
 from tencentpretrain.checkpoint.huggingface.reading import read_model
-from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, modern_name, stored_tensors
+from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, distinct_tensors, modern_name, stored_tensors
 from tencentpretrain.checkpoint.torch_file import check_version, read_tensors, shard_paths, write_torch_file
 from tencentpretrain.errors import Diverged, InputError
 from tencentpretrain.files.atomic import write_atomically
@@ -20,6 +22,7 @@ from tencentpretrain.files.hub import is_huggingface
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.model import Model
+from tencentpretrain.runtime.shards import local
 
 VERSION = 1
 _SAMPLED_VALUES = 1024
@@ -41,13 +44,39 @@ class Checkpoint:
         return not has_body and any(map(is_adapter_key, self.tensors))
 
 
-def save_checkpoint(
-    path: str | Path, model: Model, about: CheckpointAbout, values: Mapping[Tensor, Tensor] | None = None
-) -> None:
-    """Save the model with its config. Of a LoRA model, only what it trains is saved."""
-    own, is_whole = stored_tensors(model), not model.config.use_lora
-    kept = {name: tensor for name, tensor in host_tensors(model, values).items() if is_whole or own[name].requires_grad}
-    write_checkpoint(path, kept, {**about, "config": model.config.to_dict()})
+class Outline(NamedTuple):
+    """All that a model's checkpoint holds but the values, which may be written while the model is in use."""
+
+    names: dict[str, str]
+    """For each stored name, the first name of the same tensor."""
+    saved: list[str]
+    """Of a LoRA model, only what it trains is saved."""
+    about: CheckpointAbout
+
+    @classmethod
+    def of(cls, model: Model, about: CheckpointAbout) -> "Outline":
+        """Describe the model's checkpoint, with its config."""
+        own, first_names = stored_tensors(model), {tensor: name for name, tensor in distinct_tensors(model).items()}
+        saved = [name for name, tensor in own.items() if tensor.requires_grad or not model.config.use_lora]
+        names = {name: first_names[tensor] for name, tensor in own.items()}
+        return cls(names, saved, {**about, "config": model.config.to_dict()})
+
+    @property
+    def saved_weights(self) -> list[str]:
+        """The first name of each tensor that is saved."""
+        return [name for name in self.saved if self.names[name] == name]
+
+    def write(self, path: str | Path, weights: Mapping[str, Tensor]) -> None:
+        """Write the checkpoint, given each tensor on the host under its first name."""
+        write_checkpoint(path, {name: weights[self.names[name]] for name in self.saved}, self.about)
+
+
+def save_checkpoint(path: str | Path, model: Model, about: CheckpointAbout) -> None:
+    """Save the model with its config, unless a weight is not finite."""
+    weights = {name: tensor.detach().cpu() for name, tensor in distinct_tensors(model).items()}
+    if spoilt := first_not_finite(weights):
+        raise Diverged(f"{spoilt} is no longer finite")
+    Outline.of(model, about).write(path, weights)
 
 
 def write_checkpoint(path: str | Path, tensors: Mapping[str, Tensor], about: CheckpointAbout) -> None:
@@ -78,22 +107,13 @@ def write_shards(folder: Path, checkpoint: Checkpoint, limit: int) -> int:
     return len(shards)
 
 
-def host_values(model: Model) -> dict[Tensor, Tensor]:
-    """Map each of the model's tensors to its value on the host."""
-    return {tensor: tensor.detach().cpu() for tensor in set(model.state_dict(keep_vars=True).values())}
-
-
-def host_tensors(model: Model, values: Mapping[Tensor, Tensor] | None = None) -> dict[str, Tensor]:
-    """Return the weights ready to be saved: on the host, still shared where they were, and finite.
-
-    `values` stand in for the model's own, which an engine may have sharded or narrowed.
-    """
-    tensors = stored_tensors(model)
-    copies = values or host_values(model)
+@torch.no_grad()
+def first_not_finite(tensors: Mapping[str, Tensor]) -> str | None:
+    """Name the first tensor of which this rank holds a NaN or an infinity. Either shows in the extremes."""
     for name, tensor in tensors.items():
-        if not copies[tensor].isfinite().all():
-            raise Diverged(f"{name} is no longer finite")
-    return {name: copies[tensor] for name, tensor in tensors.items()}
+        if local(tensor).numel() and not torch.stack(local(tensor).aminmax()).isfinite().all():
+            return name
+    return None
 
 
 def fingerprint_of(tensors: Mapping[str, Tensor]) -> str:

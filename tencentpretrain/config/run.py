@@ -128,6 +128,9 @@ class PretrainConfig(RunConfig):
     keep_checkpoints: int = option(0, "keep only this many numbered checkpoints; 0 keeps all", minimum=0)
     deep_init: bool = option(False, "scale the initial output projections down by depth")
     dry_run: bool = _momentary(False, "check everything and print the plan, without allocating weights")
+    device_memory: float | None = _momentary(
+        None, "GiB of one device, for which a dry run suggests a layout", minimum=0.001, when={"dry_run": True}
+    )
     instances_buffer_size: int = option(25600, needless="the dataset is read as needed and shuffled whole")
 
     def __post_init__(self) -> None:

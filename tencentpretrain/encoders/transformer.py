@@ -24,6 +24,8 @@ from tencentpretrain.layers.tuning import Tunable
 class TransformerEncoder(Encoder, Tunable):
     """Runs a stack of self-attention layers, which share one plan of attention, or two if some are local."""
 
+    own_heads = slice(None)  # Tensor parallelism leaves each rank some.
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.sight = config, config.mask
@@ -66,19 +68,22 @@ class TransformerEncoder(Encoder, Tunable):
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:
         passage = Passage(self, self.config, x, stream, rows)
         plans = {is_local: self._plan(stream, is_local, passage.sizing) for is_local in sorted(set(self.is_local))}
-        if self.linear is not None:
+        layers = self.layers
+        numbers = range(len(layers)) if stream.section is None else stream.section.layers
+        if self.linear is not None and numbers.start == 0:
             x = self.linear(x).to(x.dtype)
         x, scores = passage.enter(x, stream), None
-        for number, (layer, is_local) in enumerate(zip(self.layers, self.is_local, strict=True), 1):
-            x, scores = layer(x, plans[is_local], passage.rows if number == len(self.is_local) else None, scores)
+        for number in numbers:
+            own_rows = passage.rows if number == numbers[-1] else None
+            x, scores = layers[number](x, plans[self.is_local[number]], own_rows, scores)
         x = passage.leave(x)
-        return x if self.layer_norm is None else self.layer_norm(x)
+        return x if self.layer_norm is None or numbers.stop < len(layers) else self.layer_norm(x)
 
     def _plan(self, stream: Stream, is_local: bool, sizing: Sizing) -> Plan:
         config = self.config
         biases: list[PositionBias] = [] if self.relative_pos_emb is None else [self.relative_pos_emb]
         if config.alibi_position_embedding:
-            biases.append(functools.partial(alibi_bias, config.require("heads_num")))
+            biases.append(lambda distances: alibi_bias(config.require("heads_num"), distances)[:, self.own_heads])
         if is_local:
             biases.append(functools.partial(window_bias, config.require("local_attention_window")))
         turns = self.rotaries[is_local].turns(stream.layout.positions) if self.rotaries else None

@@ -3,9 +3,10 @@
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.engines.deepspeed import DeepSpeedEngine
+from tencentpretrain.engines.mesh import MeshEngine
 from tencentpretrain.engines.native import NativeEngine
 
-str2engine: dict[str, type[Engine]] = {"native": NativeEngine, "deepspeed": DeepSpeedEngine}
+str2engine: dict[str, type[Engine]] = {"native": NativeEngine, "deepspeed": DeepSpeedEngine, "mesh": MeshEngine}
 
 
 def choose_engine(config: ParallelConfig) -> type[Engine]:

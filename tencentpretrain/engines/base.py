@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, LossTerm, Terms, add_terms
-from tencentpretrain.checkpoint.weights import host_values
+from tencentpretrain.checkpoint.keys import distinct_tensors
+from tencentpretrain.checkpoint.state import State
+from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.engines.adversary import Adversary
 from tencentpretrain.engines.prepare import EnginePlan, tune
@@ -21,6 +24,7 @@ from tencentpretrain.model import Model
 from tencentpretrain.optim import build_optimizer, set_rate
 from tencentpretrain.optim.muon import Muon
 from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.shards import whole
 
 Forward = Callable[[Batch, nn.Module], Terms]
 
@@ -51,7 +55,7 @@ class Outcome:
         """Return the terms of all ranks. If this raises, the weights are spoilt and must not be saved."""
         if self._arrival is not None:
             self._arrival.synchronize()
-        sums = _over_ranks(self._terms)
+        sums = over_ranks(self._terms)
         if not math.isfinite(sum(term.total.item() for term in sums.values())):
             raise Diverged("the loss is not finite")
         if not self._is_finite:
@@ -67,9 +71,14 @@ class Engine(ABC):
     module: nn.Module
     """What a training step calls: the model inside whatever keeps the ranks together."""
     shards_weights = False
+    """Whether ranks with different batches must run the same modules, to gather their weights."""
+    splits_model: ClassVar[bool] = False
+    """Whether `weights` gives each rank a part, instead of the leader all."""
 
     def __init__(self, plan: EnginePlan, build_model: Callable[[], Model], pretraining: bool) -> None:
         self.hardware, self.tuning = plan.hardware, plan.tuning
+        self.skipped_steps = 0  # Those in which fp16 overflowed.
+        self._loans: list[threading.Event] = []
         self.model = self._place(plan, build_model)
         self.model.chunk_size = plan.run.contrastive_chunk_size
         tune(self.model, plan.tuning)
@@ -90,6 +99,19 @@ class Engine(ABC):
         return None
 
     @classmethod
+    def model_refusal(cls, plan: EnginePlan, config: ModelConfig) -> str | None:
+        """Say why it cannot train this model, if it cannot."""
+        return None
+
+    @classmethod
+    def memory(cls, plan: EnginePlan, model: Model) -> dict[str, float]:
+        """Estimate in bytes what the fullest rank holds besides activations."""
+        parameters = sum(parameter.numel() for parameter in model.parameters())
+        trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+        each = cls.bytes_per_parameter(plan, plan.shape.data)
+        return {name: size * (parameters if name == "weights" else trained) for name, size in each.items()}
+
+    @classmethod
     def bytes_per_parameter(cls, plan: EnginePlan, ranks: int) -> dict[str, float]:
         """Estimate what one rank holds for a trained parameter."""
         return {"weights": 4, "gradients": 4, "optimizer": {"adamw": 8, "muon": 6}.get(plan.optim.optimizer, 0)}
@@ -105,10 +127,12 @@ class Engine(ABC):
         passes = Passes(list(zip(batches, seeds, strict=True)), forward, counts)
         self.module.train()
         sums = self.accumulate(passes, ends_update=self.adversary is None)
+        while self._loans:
+            self._loans.pop().wait()
         if self.adversary is not None:
             with self.adversary.attacking(functools.partial(self._gradients, passes)):
                 self.accumulate(passes, ends_update=True)
-        set_rate(self.optimizer, rate, number)
+        set_rate(self.optimizer, rate, number - self.skipped_steps)
         return Outcome(sums, torch.as_tensor(self._step()))
 
     def accumulate(self, passes: Passes, ends_update: bool) -> Terms:
@@ -129,20 +153,37 @@ class Engine(ABC):
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[nn.Module]:
         """Yield the module to call for validation."""
+        self.module.eval()
         with torch.no_grad(), self._autocast(training=False):
-            yield self.model.eval()
+            yield self.model
 
-    def weights(self) -> dict[Tensor, Tensor]:
-        """Return the values of the model's tensors, whole and on the host. Only the leader can count on them."""
-        return host_values(self.model)
+    def weights(self) -> dict[str, Tensor]:
+        """Return the weights that this rank is to save, each under the first of its stored names."""
+        return distinct_tensors(self.model) if distributed.is_leader() else {}
 
-    @abstractmethod
     def state_dict(self) -> dict[str, Any]:
-        """Return, for the leader, the optimizer's state whole and by parameter name, so any engine can resume it."""
+        """Return the rest that it is to save. Any engine can resume `optimizer`, which goes by parameter name."""
+        return {"optimizer": self._own_optimizer_state(), "skipped_steps": self.skipped_steps}
+
+    def lend(self) -> threading.Event:
+        """Leave the weights and the optimizer's state as they are until the returned event is set."""
+        self._loans.append(threading.Event())
+        return self._loans[-1]
+
+    def resume(self, state: State) -> None:
+        """Take up the weights and the rest of a saved state."""
+        for name, tensor in distinct_tensors(self.model).items():
+            if name in state.names and not tensor.is_meta:  # Another stage of the pipeline holds that one.
+                with whole(tensor):
+                    state.weights.fill(state.names[name], tensor)
+        self._resume_optimizer(state)
+        self.skipped_steps = state.engine.get("skipped_steps", 0)
 
     @abstractmethod
-    def load_state_dict(self, saved: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-        """Take up a saved state. The model already holds `weights`, but perhaps in 16 bits."""
+    def _own_optimizer_state(self) -> dict[str, dict[str, Any]]: ...
+
+    @abstractmethod
+    def _resume_optimizer(self, state: State) -> None: ...
 
     @abstractmethod
     def _place(self, plan: EnginePlan, build_model: Callable[[], Model]) -> Model:
@@ -176,6 +217,11 @@ class Engine(ABC):
         return [distributed.add_tensors(functools.reduce(torch.add, own)) for own in zip(*each, strict=True)]
 
 
+def is_own_turn(number: int) -> bool:
+    """Tell whether this rank saves the state of the parameter with that number, if any rank could."""
+    return number % distributed.size() == distributed.rank()
+
+
 def count_terms(batch: Batch) -> dict[str, int]:
     """Tell, before the forward pass, how many items each term of the batch's loss will count."""
     return {name: len(labels) for name, labels in batch.labels.items()}
@@ -186,7 +232,7 @@ def measure(batches: Iterable[Batch], forward: Forward, model: nn.Module, device
     sums: Terms = {}
     for batch in batches:
         sums = add_terms(sums, _terms(batch.to(device), forward, model))
-    return _over_ranks(sums)
+    return over_ranks(sums)
 
 
 def _terms(batch: Batch, forward: Forward, model: nn.Module) -> Terms:
@@ -199,8 +245,8 @@ def _terms(batch: Batch, forward: Forward, model: nn.Module) -> Terms:
     return terms
 
 
-def _over_ranks(terms: Terms) -> Terms:
-    """Also brings them to the host."""
+def over_ranks(terms: Terms) -> Terms:
+    """Add up the terms of the ranks that see different batches, on the host."""
     own = {name: term.numbers() for name, term in terms.items()}
     sums = iter(distributed.add_up([number for numbers in own.values() for number in numbers]))
     return {name: LossTerm.of(*islice(sums, len(numbers))) for name, numbers in own.items()}

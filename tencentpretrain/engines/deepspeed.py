@@ -1,11 +1,12 @@
 """The DeepSpeed engine: ZeRO stages 0 to 3 around our own optimizer, so that nothing has to be compiled."""
 
 import contextlib
+import functools
 import logging
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -13,18 +14,18 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.arithmetic import ceil_div
-from tencentpretrain.checkpoint.keys import stored_name
+from tencentpretrain.checkpoint.keys import distinct_tensors, stored_name
+from tencentpretrain.checkpoint.state import State
 from tencentpretrain.config.deepspeed import DeepSpeedFile
 from tencentpretrain.config.parallel import ParallelConfig
-from tencentpretrain.engines.base import Engine
+from tencentpretrain.engines.base import Engine, is_own_turn
 from tencentpretrain.engines.prepare import EnginePlan
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.model import Model
 from tencentpretrain.optim.adamw import MOMENTS
 from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.shards import whole
 from tencentpretrain.runtime.versions import check_release
-
-logger = logging.getLogger(__name__)
 
 _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
@@ -48,8 +49,6 @@ class _Setup:
             raise InputError(
                 f"{file.name}: this {hardware.device.type} cannot serve fp16.enabled; pass --precision fp32 or bf16"
             )
-        if hardware.precision == "fp16" and not self.config["zero_optimization"]["stage"]:
-            logger.warning("%s: stage 0 learns more slowly in fp16 than it should; use stage 2, or bf16", file.name)
         self._name = file.name
         with self.blaming_the_file():
             self.library.DeepSpeedConfig(self.config)
@@ -131,31 +130,38 @@ class DeepSpeedEngine(Engine):
             "optimizer": (moments + master) / (ranks if stage else 1),
         }
 
-    def weights(self) -> dict[Tensor, Tensor]:
+    def weights(self) -> dict[str, Tensor]:
         values = {}
-        for tensor in dict.fromkeys(self.model.state_dict(keep_vars=True).values()):
-            if tensor in self._masters:
-                values[tensor] = self._read(tensor, None)
-            else:
-                with distributed.whole(tensor):
-                    values[tensor] = _for_leader(tensor.float() if tensor.is_floating_point() else tensor)
+        for name, tensor in distinct_tensors(self.model).items():
+            with contextlib.nullcontext() if tensor in self._masters else whole(tensor):
+                value = self._read(tensor, None) if tensor in self._masters else tensor
+                if distributed.is_leader():
+                    values[name] = _host_copy(value)
         return values
 
     def state_dict(self) -> dict[str, Any]:
-        if self._stage == 0:
-            named = {name: self.optimizer.state[self._masters[one]] for name, one in self._trained.items()}
-        else:
-            named = {name: {key: self._read(one, key) for key in MOMENTS} for name, one in self._trained.items()}
         scaler = {name: value for name, value in vars(self._loss_scaler).items() if name in _LOSS_SCALER_FIELDS}
-        return {"optimizer": named, "deepspeed_scaler": scaler if self.module.fp16_enabled() else {}}
+        return super().state_dict() | {"deepspeed_scaler": scaler if self.module.fp16_enabled() else {}}
 
-    def load_state_dict(self, saved: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
+    def _own_optimizer_state(self) -> dict[str, dict[str, Any]]:
+        named = {}
+        for number, (name, parameter) in enumerate(self._trained.items()):
+            if self._stage == 0:
+                state = self.optimizer.state[self._masters[parameter]]
+            else:
+                state = {key: _host_copy(self._read(parameter, key)) for key in MOMENTS}
+            if is_own_turn(number):
+                named[name] = state
+        return named
+
+    def _resume_optimizer(self, state: State) -> None:
+        allocate = functools.partial(torch.empty_like, device="cpu")
         for name, parameter in self._trained.items():
-            self._write(parameter, None, weights[stored_name(self.model, name)])
-            for key, value in saved["optimizer"].get(name, {}).items():
+            self._write(parameter, None, state.weights.read(state.names[stored_name(self.model, name)]))
+            for key, value in state.optimizer_state(name, allocate).items():
                 self._write(parameter, key, value)
         if self.module.fp16_enabled():
-            vars(self._loss_scaler).update(saved.get("deepspeed_scaler", {}))
+            vars(self._loss_scaler).update(state.engine.get("deepspeed_scaler", {}))
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[Any]:
@@ -180,6 +186,8 @@ class DeepSpeedEngine(Engine):
             self.module.step()  # Only counts the batch.
 
     def _backward(self, loss: Tensor) -> None:
+        if self._stage == 0 and self.module.fp16_enabled():
+            loss = loss * self._loss_scaler.cur_scale  # DeepSpeed divides by it, but multiplies only under ZeRO.
         self.module.backward(loss, scale_wrt_gas=False)
 
     def _step(self) -> bool:
@@ -189,6 +197,8 @@ class DeepSpeedEngine(Engine):
                 return False
         was_routine = self.module.fp16_enabled() and self._loss_scaler.cur_scale > 1
         self.module.step()
+        if not self.module.was_step_applied():
+            self.skipped_steps += 1
         is_finite = self.module.was_step_applied() and 0 <= (self.module.get_global_grad_norm() or 0) < math.inf
         return bool(is_finite or was_routine)
 
@@ -208,10 +218,10 @@ class DeepSpeedEngine(Engine):
     def _read(self, parameter: Tensor, key: str | None) -> Tensor:
         """The optimizer's state `key` of a parameter, or with None its master."""
         if self._stage == 0:
-            return _for_leader(self._masters[parameter])
+            return self._masters[parameter]
         if key is None:
-            return _for_leader(self._access.safe_get_full_fp32_param(parameter))
-        return _for_leader(self._access.safe_get_full_optimizer_state(parameter, key))
+            return self._access.safe_get_full_fp32_param(parameter)
+        return self._access.safe_get_full_optimizer_state(parameter, key)
 
     def _write(self, parameter: Tensor, key: str | None, value: Any) -> None:
         access = self._access
@@ -235,8 +245,8 @@ def _file_of(plan: EnginePlan) -> DeepSpeedFile:
     return plan.deepspeed_file
 
 
-def _for_leader(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True) if distributed.is_leader() else torch.empty(0)
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
 
 def _own_shard(value: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """The engine made of plain torch: one device, or DistributedDataParallel."""
 
 import contextlib
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from tencentpretrain.checkpoint.state import State
 from tencentpretrain.config.parallel import ParallelConfig
-from tencentpretrain.engines.base import Engine
+from tencentpretrain.engines.base import Engine, is_own_turn
 from tencentpretrain.engines.prepare import EnginePlan
 from tencentpretrain.model import Model
 from tencentpretrain.runtime import distributed
@@ -46,18 +48,18 @@ class NativeEngine(Engine):
         return True
 
     def state_dict(self) -> dict[str, Any]:
-        state = self.optimizer.state
-        named = {name: state[parameter] for name, parameter in self.model.named_parameters() if parameter in state}
-        return {"optimizer": named, "scaler": self.scaler.state_dict()}
+        return super().state_dict() | {"scaler": self.scaler.state_dict()}
 
-    def load_state_dict(self, saved: Mapping[str, Any], weights: Mapping[str, Tensor]) -> None:
-        for name, state in saved["optimizer"].items():
-            self.optimizer.state[self.model.get_parameter(name)] = {
-                key: value.to(self.hardware.device, copy=True) if isinstance(value, Tensor) else value
-                for key, value in state.items()
-            }
-        if saved.get("scaler"):
-            self.scaler.load_state_dict(saved["scaler"])
+    def _own_optimizer_state(self) -> dict[str, dict[str, Any]]:
+        state, numbered = self.optimizer.state, enumerate(self.model.named_parameters())
+        return {name: state[one] for number, (name, one) in numbered if one in state and is_own_turn(number)}
+
+    def _resume_optimizer(self, state: State) -> None:
+        allocate = functools.partial(torch.empty_like, device=self.hardware.device)
+        for name in state.engine["optimizer"]:
+            self.optimizer.state[self.model.get_parameter(name)] = state.optimizer_state(name, allocate)
+        if state.engine.get("scaler"):
+            self.scaler.load_state_dict(state.engine["scaler"])
 
     def _place(self, plan: EnginePlan, build_model: Callable[[], Model]) -> Model:
         plan.hardware.set_up_for_training(plan.run.deterministic, keep_freed=True)
@@ -79,10 +81,12 @@ class NativeEngine(Engine):
         parameters = list(self.model.parameters())
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
         # Under fp16 an overflow is routine: the scaler skips the step and lowers its scale.
-        is_routine = self.scaler.is_enabled() and self.scaler.get_scale() > 1
+        scale = self.scaler.get_scale()
         if self.max_grad_norm:
             nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        if self.scaler.get_scale() < scale:
+            self.skipped_steps += 1
         self.optimizer.zero_grad()
-        return is_routine or norm.isfinite()
+        return scale > 1 or norm.isfinite()

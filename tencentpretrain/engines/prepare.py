@@ -7,7 +7,7 @@ import torch
 
 from tencentpretrain.config import OptimConfig, RunConfig
 from tencentpretrain.config.deepspeed import DeepSpeedFile
-from tencentpretrain.config.parallel import ParallelConfig
+from tencentpretrain.config.parallel import MeshShape, ParallelConfig
 from tencentpretrain.config.tasks import AdversaryConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.tuning import Tunable, Tuning
@@ -33,6 +33,16 @@ class EnginePlan:
     parallel: ParallelConfig
     adversary: AdversaryConfig
     deepspeed_file: DeepSpeedFile | None
+
+    @property
+    def shape(self) -> MeshShape:
+        """How the run's ranks are laid out. A dry run starts none, and goes by --world_size."""
+        return self.parallel.mesh_shape(max(distributed.size(), self.parallel.world_size))
+
+    @property
+    def gathers_weights(self) -> bool:
+        """Whether FSDP runs. In a split model it also keeps plain replicas together, as shards of one."""
+        return self.parallel.uses_fsdp or (self.parallel.uses_mesh and self.shape.data > 1)
 
 
 def choose_tuning(run: RunConfig, parallel: ParallelConfig, hardware: Hardware) -> Tuning:

@@ -27,19 +27,26 @@ def write_atomically(path: str | Path) -> Iterator[BinaryIO]:
     remove_abandoned(target.parent, re.escape(target.name))
     partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
-        with partial.open("xb") as file:
+        with blaming_the_disk(path), partial.open("xb") as file:
             try_lock(file)
             yield file
             file.flush()
             os.fsync(file.fileno())
             ledger.make_room(path, partial)
             partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def blaming_the_disk(path: Path) -> Iterator[None]:
+    """Name `path` in the error of a full disk, which names no file by itself."""
+    try:
+        yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             raise InputError(f"{path}: cannot be written: {error.strerror}") from error
         raise
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def check_output(path: str | Path, create: bool = True) -> None:

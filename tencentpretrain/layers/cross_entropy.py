@@ -13,7 +13,9 @@ from torch import Tensor
 from tencentpretrain.batch import LossTerm
 from tencentpretrain.layers.logit_chunk import NO_TARGET, Scoring, score_by_formula, score_in_place
 from tencentpretrain.layers.sizing import Sizing, builds_kernels, pad_rows
+from tencentpretrain.layers.split_vocabulary import VocabularyShare
 from tencentpretrain.layers.tuning import Tuning, compiled, let_vary, product_dtype
+from tencentpretrain.runtime.shards import local, mesh_of
 
 _CHUNK_LOGITS = {"cpu": 1 << 23}
 _ACCELERATOR_CHUNK_LOGITS = 1 << 27
@@ -43,9 +45,14 @@ def linear_cross_entropy(
     dtype, count = product_dtype(weight), len(targets)
     rows = Sizing(tuning.compiles, builds_kernels(hidden.device, dtype)).size_for(count)
     hidden, targets = pad_rows(hidden.to(dtype), rows), pad_rows(targets, rows, NO_TARGET)
-    scoring = Scoring(len(weight), smoothing, free_id, cap)
+    scoring, share = Scoring(len(weight), smoothing, free_id, cap), None
+    if mesh_of(weight) is not None:
+        share = VocabularyShare.of(weight)
+        hidden, weight, bias = share.enter(hidden), local(weight), local(bias)
     with torch.autocast(hidden.device.type, enabled=False):
-        total, correct = _Fused.apply(hidden, weight, bias, targets, count, scoring, tuning, torch.is_grad_enabled())
+        total, correct = _Fused.apply(
+            hidden, weight, bias, targets, count, scoring, share, tuning, torch.is_grad_enabled()
+        )
     return LossTerm(total, count, correct)
 
 
@@ -61,6 +68,7 @@ class _Fused(torch.autograd.Function):
         targets: Tensor,
         count: int,
         scoring: Scoring,
+        share: VocabularyShare | None,
         tuning: Tuning,
         with_grads: bool,
     ) -> tuple[Tensor, Tensor]:
@@ -68,15 +76,20 @@ class _Fused(torch.autograd.Function):
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed and with_grads else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         )
+        size = len(weight)
         weight, bias = _for_products(weight, hidden.dtype), None if bias is None else _for_products(bias, hidden.dtype)
         total, correct = hidden.new_zeros((), dtype=torch.float32), targets.new_zeros(())
-        chunk_rows, size = _chunk_rows(len(weight), hidden.device), scoring.vocab_size
+        # Ranks may differ in their share of the vocabulary, but must not in their chunks.
+        chunk_rows = _chunk_rows(len(weight) if share is None else scoring.vocab_size, hidden.device)
         for start in range(0, len(hidden), chunk_rows):
             chunk = slice(start, start + chunk_rows)
             rows = hidden[chunk]
             logits = rows @ weight.T
             logits[:, size:] = -torch.inf
-            loss, hits = _score(logits, bias, targets[chunk], start + len(rows) > count, scoring, tuning)
+            if share is None:
+                loss, hits = _score(logits, bias, targets[chunk], start + len(rows) > count, scoring, tuning)
+            else:
+                loss, hits = share.score(logits, bias, targets[chunk], scoring)
             total += loss
             correct += hits
             if grad_hidden is not None:  # The logits now hold their gradient.
@@ -95,7 +108,7 @@ class _Fused(torch.autograd.Function):
         # In place, since the weight's gradient is large. Autograd then refuses a second backward pass.
         scale = torch.mul if torch.compiler.is_compiling() else Tensor.mul_
         grads = [None if grad is None else scale(grad, grad_total) for grad in ctx.saved_tensors]
-        return *grads, None, None, None, None, None
+        return *grads, None, None, None, None, None, None
 
 
 def _for_products(weight: Tensor, dtype: torch.dtype) -> Tensor:

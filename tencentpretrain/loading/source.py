@@ -46,7 +46,7 @@ class ModelSource:
             settings.add(Source.STORED, {**_ONCE_IMPLIED, **state.settings}, state.path)
             settings.mark_needless(_GIVE_WEIGHTS, "the weights come from the saved state")
             config = {name: value for name, value in state.settings.items() if name in options_of(ModelConfig)}
-            self.checkpoint = Checkpoint(state.path, state.weights, {**state.about, "config": config})
+            self.checkpoint = Checkpoint(state.path, state.weight_outlines(), {**state.about, "config": config})
             self._base = state.about.get("base")
         elif path is not None:
             self.checkpoint = self._read(path, trains_adapters, finds_base)

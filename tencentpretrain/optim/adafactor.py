@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tencentpretrain.runtime.shards import gathered, local, own_box
+
 
 class Adafactor(Optimizer):
     """Keeps a matrix's second moments as one mean per row and one per column."""
@@ -21,16 +23,18 @@ class Adafactor(Optimizer):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    update = parameter.grad * _inverse_deviation(parameter.grad, self.state[parameter])
+                    grad = gathered(parameter.grad)
+                    update = grad * _inverse_deviation(grad, self.state[parameter])
                     update /= update.square().mean().sqrt().clamp(min=1)
-                    parameter.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update, alpha=group["lr"])
+                    own = local(parameter).mul_(1 - group["lr"] * group["weight_decay"])
+                    own.sub_(update[own_box(parameter)], alpha=group["lr"])
 
 
 def _inverse_deviation(grad: Tensor, state: dict[str, Any]) -> Tensor:
     state["step"] = state.get("step", 0) + 1
 
     def average(name: str, latest: Tensor) -> Tensor:
-        state[name] = state.get(name, latest).lerp(latest, state["step"] ** -0.8)
+        state[name] = gathered(state.get(name, latest)).lerp(latest, state["step"] ** -0.8)
         return state[name]
 
     squares = grad.square() + 1e-30

@@ -10,6 +10,8 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+from tencentpretrain.runtime.shards import local
+
 MOMENTS = ("exp_avg", "exp_avg_sq")
 _ETERNITY = 1e9  # The kernel's bias correction is exactly 1 after so many steps.
 
@@ -38,10 +40,10 @@ class AdamW(Optimizer):
         kept = 1 if group["corrected"] else 1 - group["lr"] * group["weight_decay"]
         steps_done = float(group["step"] - 1) if group["corrected"] else _ETERNITY
         adamw(
-            parameters,
-            [parameter.grad for parameter in parameters],
-            [self.state[parameter]["exp_avg"] for parameter in parameters],
-            [self.state[parameter]["exp_avg_sq"] for parameter in parameters],
+            [local(parameter) for parameter in parameters],
+            [local(parameter.grad) for parameter in parameters],
+            [local(self.state[parameter]["exp_avg"]) for parameter in parameters],
+            [local(self.state[parameter]["exp_avg_sq"]) for parameter in parameters],
             [],
             list(torch.full((len(parameters),), steps_done, device=parameters[0].device)),
             fused=True,

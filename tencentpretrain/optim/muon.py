@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tencentpretrain.layers.tuning import compiled, let_vary
 from tencentpretrain.optim.adamw import AdamW
+from tencentpretrain.runtime.shards import local, map_whole, mesh_of
 
 _POLYNOMIAL, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5
 
@@ -28,15 +29,23 @@ class Muon(AdamW):
         for parameter in (one for one in group["params"] if one.grad is not None):
             if not self.state[parameter]:
                 self.state[parameter] = {"momentum": torch.zeros_like(parameter)}
-            by_shape[parameter.shape].append(parameter)
-        for (rows, columns), parameters in by_shape.items():
+            by_shape[parameter.shape, mesh_of(parameter)].append(parameter)
+        for ((rows, columns), mesh), parameters in by_shape.items():
             grads, momenta = [one.grad for one in parameters], [self.state[one]["momentum"] for one in parameters]
-            torch._foreach_lerp_(momenta, grads, 1 - group["momentum"])
-            ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"]))  # Nesterov's.
-            torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-            orthogonal = orthogonalize(ahead, self._dtype_for(ahead), self.compiles)
-            directions = orthogonal.to(ahead.dtype).contiguous().unbind()
-            torch._foreach_add_(parameters, directions, alpha=-group["lr"] * max(1, rows / columns) ** 0.5)
+            own_grads, own_momenta = list(map(local, grads)), list(map(local, momenta))
+            torch._foreach_lerp_(own_momenta, own_grads, 1 - group["momentum"])
+            torch._foreach_lerp_(own_grads, own_momenta, group["momentum"])  # Nesterov's, in the gradients' place.
+            weights, rate = list(map(local, parameters)), group["lr"] * max(1, rows / columns) ** 0.5
+            torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
+            if mesh is None:
+                torch._foreach_add_(weights, self._directions(torch.stack(grads)).unbind(), alpha=-rate)
+                continue
+            directions = map_whole(lambda matrix: self._directions(matrix[None])[0], grads)
+            for weight, direction in zip(weights, directions, strict=True):
+                weight.add_(direction, alpha=-rate)
+
+    def _directions(self, matrices: Tensor) -> Tensor:
+        return orthogonalize(matrices, self._dtype_for(matrices), self.compiles).to(matrices.dtype).contiguous()
 
     def _dtype_for(self, matrices: Tensor) -> torch.dtype:
         """The iteration needs little precision, so it takes bf16 wherever that is known to be fast."""

@@ -1,7 +1,9 @@
-"""What the ranks of a run say to each other. With one process, each of these does the obvious thing at no cost."""
+"""What the ranks of a run say to each other. With one process, each of these does the obvious thing at no cost.
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+Ranks that split a model between them see the same batches, so sums run only over those that see different ones.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tencentpretrain.errors import Failure
+from tencentpretrain.runtime.mesh import current_grid
 
 Value = TypeVar("Value")
 
@@ -24,13 +27,21 @@ def size() -> int:
 
 
 def data_rank() -> int:
-    """Return this process's place among those that see different batches. Every rank does, so far."""
-    return rank()
+    """Return this process's place among those that see different batches."""
+    grid = current_grid()
+    return rank() if grid is None else grid.data_rank
 
 
 def data_size() -> int:
     """Return how many processes see different batches."""
-    return size()
+    grid = current_grid()
+    return size() if grid is None else grid.shape.data
+
+
+def data_group() -> Any:
+    """Return the group of those processes, or None for that of all."""
+    grid = current_grid()
+    return None if grid is None else grid.data_group
 
 
 def is_leader() -> bool:
@@ -39,90 +50,73 @@ def is_leader() -> bool:
 
 
 def add_up(numbers: Sequence[float]) -> list[float]:
-    """Sum each number over the ranks."""
-    return _reduce(numbers, dist.ReduceOp.SUM)
+    """Sum each number over the ranks that see different batches."""
+    return list(numbers) if data_size() == 1 else _reduce(numbers, dist.ReduceOp.SUM, data_group())
 
 
 def largest(number: float) -> float:
-    """Return the largest of the ranks' numbers."""
-    return _reduce([number], dist.ReduceOp.MAX)[0]
+    """Return the largest of all ranks' numbers."""
+    return number if size() == 1 else _reduce([number], dist.ReduceOp.MAX, None)[0]
 
 
-def _reduce(numbers: Sequence[float], operation: Any) -> list[float]:
-    if size() == 1:
-        return list(numbers)
+def _reduce(numbers: Sequence[float], operation: Any, group: Any) -> list[float]:
     tensor = torch.tensor(numbers, dtype=torch.float64, device="cpu")
-    dist.all_reduce(tensor, operation)
+    dist.all_reduce(tensor, operation, group)
     return tensor.tolist()
 
 
 def add_tensors(tensor: Tensor) -> Tensor:
-    """Sum a tensor over the ranks, with gradients."""
-    return tensor if size() == 1 else _SumOverRanks.apply(tensor)
+    """Sum a tensor over the ranks that see different batches, with gradients."""
+    return tensor if data_size() == 1 else _SumOverRanks.apply(tensor)
 
 
-def collect(value: Value) -> list[Value]:
-    """Return every rank's value, in the order of the ranks."""
-    values = [value] * size()
-    if size() > 1:
-        dist.all_gather_object(values, value)
+def collect(value: Value, group: Any = None) -> list[Value]:
+    """Return the value of every rank of the group, or of the run, in the order of the ranks."""
+    values = [value] * (size() if group is None else group.size())
+    if len(values) > 1:
+        dist.all_gather_object(values, value, group)
     return values
 
 
-def on_leader(work: Callable[[], object]) -> None:
-    """Run `work` on rank 0 while the others wait. If it fails, all fail alike."""
+def collect_results(value: Value) -> list[Value]:
+    """Return the values of the ranks that see different batches, in their order."""
+    return [value] if data_size() == 1 else collect(value, data_group())
+
+
+def together(work: Callable[[], object], group: Any = None) -> None:
+    """Run `work`, and wait until every rank has run its own. If that of one fails, all fail alike."""
     failure = None
     try:
-        if is_leader():
-            work()
+        work()
     except (Failure, OSError) as error:
         failure = error
-    if (first := collect(failure)[0]) is not None:
+    if first := next(filter(None, collect(failure, group)), None):
         raise failure or first
 
 
+def on_leader(work: Callable[[], object], group: Any = None) -> None:
+    """Run `work` on rank 0 while the others wait. If it fails, all fail alike."""
+    together(work if is_leader() else lambda: None, group)
+
+
 def gather_rows(rows: Tensor) -> tuple[Tensor, int]:
-    """Return all ranks' rows end to end, and where this rank's begin. Gradients flow back from every use."""
-    if size() == 1:
+    """Return all batches' rows end to end, and where this rank's begin. Gradients flow back from every use."""
+    own, ranks = data_rank(), data_size()
+    if ranks == 1:
         return rows, 0
-    counts = [int(count) for count in add_up([len(rows) if other == rank() else 0 for other in range(size())])]
-    start = sum(counts[: rank()])
+    counts = [int(count) for count in add_up([len(rows) if other == own else 0 for other in range(ranks)])]
+    start = sum(counts[:own])
     # Zeros around each rank's rows turn the gather into a sum, which takes uneven counts on every backend.
-    return _SumOverRanks.apply(torch.nn.functional.pad(rows, (0, 0, start, sum(counts[rank() + 1 :])))), start
+    return _SumOverRanks.apply(torch.nn.functional.pad(rows, (0, 0, start, sum(counts[own + 1 :])))), start
 
 
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         total = tensor.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(total)
+        dist.all_reduce(total, group=data_group())
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return _SumOverRanks.forward(ctx, grad)
-
-
-# Under ZeRO stage 3 a parameter is empty until the ranks gather it.
-
-
-def is_sharded(parameter: Tensor) -> bool:
-    """Whether this rank holds only a share of the parameter."""
-    return hasattr(parameter, "ds_id")
-
-
-def full_shape(parameter: Tensor) -> torch.Size:
-    """Return the shape that the parameter has when it is whole."""
-    return getattr(parameter, "ds_shape", parameter.shape)
-
-
-@contextlib.contextmanager
-def whole(parameter: Tensor) -> Iterator[Tensor]:
-    """Gather all of the parameter's values, to read or to write. Every rank must ask, in the same order."""
-    if not is_sharded(parameter):
-        yield parameter
-        return
-    from deepspeed import zero
-
-    with zero.GatheredParameters([parameter], modifier_rank=0):
-        yield parameter

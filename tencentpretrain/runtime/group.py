@@ -4,12 +4,16 @@ import contextlib
 import logging
 import os
 import re
+import secrets
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import torch.distributed
 
@@ -21,9 +25,10 @@ dist: Any = torch.distributed  # Its stubs leave out the stores.
 
 _BEAT_SECONDS = 1.0
 _SILENT_BEATS = 30
+_LEAVING_SECONDS = 2
 _MEETING_TIME = timedelta(minutes=30)
 # The heartbeat notices a dead rank, so a collective may wait for as long as the leader needs to save.
-_COLLECTIVE_TIME = timedelta(hours=6)
+COLLECTIVE_TIME = timedelta(hours=6)
 _BROKEN_CONNECTION = re.compile("Connection (closed|reset)|Broken pipe|remote process exited|Failed to recv")
 
 
@@ -37,22 +42,66 @@ def joined(place: Place, backend: str) -> Iterator[None]:
         logger.info("Waiting for %d ranks at %s", place.size, place.address)
     try:
         store, *_ = next(dist.rendezvous(place.address, place.rank, place.size, timeout=_MEETING_TIME))
-        # torchrun keeps its store when it restarts the ranks.
-        store = dist.PrefixStore(f"tencentpretrain{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}", store)
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=_COLLECTIVE_TIME)
+        store = dist.PrefixStore("tencentpretrain", store)
+        if place.address == "env://":  # torchrun keeps its store, and the old keys, when it restarts the ranks.
+            store = dist.PrefixStore(name_attempt(store, place), store)
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=COLLECTIVE_TIME)
     except (dist.DistError, ValueError) as error:
         raise InputError(f"the ranks could not meet at {place.address}: {str(error).splitlines()[0]}") from error
     try:
-        with _Heartbeat(store.clone(), place):
+        with _Heartbeat(store, place):
             if backend == "gloo":  # A rank that fails at once must not leave while another is still connecting.
                 dist.barrier()
             yield
-    except RuntimeError as error:
-        if _BROKEN_CONNECTION.search(str(error)):
+    except BaseException as error:
+        # NCCL waits here for ranks that are waiting for this one, and the cause would never be printed.
+        leaving = threading.Thread(target=dist.destroy_process_group, daemon=True)
+        leaving.start()
+        leaving.join(_LEAVING_SECONDS)
+        if isinstance(error, RuntimeError) and _BROKEN_CONNECTION.search(str(error)):
             raise RankLost(f"rank {place.rank} lost its connection to another rank") from error
         raise
-    finally:
-        dist.destroy_process_group()
+    dist.destroy_process_group()
+
+
+def name_attempt(store: Any, place: Place) -> str:
+    """Return a name that the ranks now starting agree on, whatever earlier ones left in the store.
+
+    torchrun's count of restarts would not do, as a node that replaces another counts from zero.
+    """
+    own = secrets.token_hex(8)
+    if place.rank:
+        store.set(f"ticket/{place.rank}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.set(f"{name}/heard/{place.rank}", "")
+        return name
+    deadline = time.monotonic() + _MEETING_TIME.total_seconds()
+    for other in range(1, place.size):
+        while not store.check([f"{own}/heard/{other}"]):  # Until then, the ticket may be an old one.
+            if time.monotonic() > deadline:
+                raise ValueError(f"rank {other} did not come")
+            store.set(f"answer/{store.get(f'ticket/{other}').decode()}", own)
+            time.sleep(0.005)
+    return own
+
+
+class _CounterFiles:
+    """Counts in a small file per key, beside a store in a file, which would grow with every beat."""
+
+    def __init__(self, store_path: str) -> None:
+        self._store_path = store_path
+
+    def path_of(self, key: str) -> Path:
+        return Path(f"{self._store_path}.{key.replace('/', '.')}")
+
+    def add(self, key: str, amount: int) -> int:
+        try:
+            count = int(self.path_of(key).read_text() or 0) + amount
+        except FileNotFoundError:
+            count = amount
+        if amount:
+            self.path_of(key).write_text(str(count))
+        return count
 
 
 class _Heartbeat(contextlib.ExitStack):
@@ -60,8 +109,11 @@ class _Heartbeat(contextlib.ExitStack):
 
     def __init__(self, store: Any, place: Place) -> None:
         super().__init__()
-        self._store, self._rank, self._next = store, place.rank, (place.rank + 1) % place.size
+        self._store, self._rank, self._next = store.clone(), place.rank, (place.rank + 1) % place.size
         self._heard, self._done = 0, threading.Event()
+        if place.address.startswith("file:"):
+            self._store = _CounterFiles(urlsplit(place.address).path)
+            self.callback(self._store.path_of(f"beats/{place.rank}").unlink, missing_ok=True)
         # Two threads, because a call to the store blocks if the lost machine was its host.
         beater = threading.Thread(target=self._beat, daemon=True)
         beater.start()
@@ -71,7 +123,7 @@ class _Heartbeat(contextlib.ExitStack):
         self.callback(self._done.set)
 
     def _beat(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The store is gone, and the silence will tell.
+        with contextlib.suppress(RuntimeError, OSError):  # The store is gone, and the silence will tell.
             while not self._done.wait(_BEAT_SECONDS):
                 self._store.add(f"beats/{self._rank}", 1)
                 self._heard = self._store.add(f"beats/{self._next}", 0)

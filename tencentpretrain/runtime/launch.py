@@ -86,7 +86,7 @@ def _supervise(target: Callable[[Place, Connection], None], places: list[Place])
                     has_passed_on = True
                     for process in running:
                         process.terminate()
-                if any(process.exitcode for process in processes.values()):
+                if failures or any(process.exitcode for process in processes.values()):
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
             codes = {rank: process.exitcode for rank, process in processes.items()}
         finally:
@@ -94,7 +94,7 @@ def _supervise(target: Callable[[Place, Connection], None], places: list[Place])
                 if process.is_alive():
                     process.kill()
                     process.join()
-    if any(codes.values()):
+    if failures or any(codes.values()):
         raise _cause(failures, codes, stop.signal_number)
 
 

@@ -11,7 +11,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.feed_forward import str2act
 from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
 from tencentpretrain.layers.pooling import pool, pooled_rows
-from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.shards import whole
 from tencentpretrain.targets.base import Read, Target
 
 
@@ -34,7 +34,7 @@ class ClsTarget(Target):
         self.linear_2 = nn.Linear(hidden_size, labels_num, bias=head != "linear")
         if head == "affine":  # As Megatron fine-tunes a ViT.
             for parameter in self.linear_2.parameters():
-                with distributed.whole(parameter):
+                with whole(parameter):
                     nn.init.zeros_(parameter)
 
     def reads(self, batch: Batch) -> list[Read]:

@@ -108,6 +108,7 @@ def _index(index: Index, shown: int) -> Facts:
 
 def _state(folder: Path) -> Facts:
     state = read_state(folder)
+    state.check_files()
     progress = state.progress
     yield "kind", f"resume state of {'a finished' if progress.finished else 'an unfinished'} run"
     yield from {"updates": progress.updates, "tokens": progress.tokens, "seconds": round(progress.seconds)}.items()

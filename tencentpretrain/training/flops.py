@@ -12,7 +12,7 @@ from tencentpretrain.batch import Batch
 from tencentpretrain.encoders.transformer import TransformerEncoder
 from tencentpretrain.layers.transformer import TransformerLayer
 from tencentpretrain.model import Model
-from tencentpretrain.runtime.distributed import full_shape
+from tencentpretrain.runtime.shards import full_shape
 
 
 class FlopCounter:

@@ -31,6 +31,7 @@ from tencentpretrain.errors import Diverged, Interrupted
 from tencentpretrain.files import ledger
 from tencentpretrain.optim import Schedule
 from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.shards import full_shape
 from tencentpretrain.runtime.signals import StopRequest
 from tencentpretrain.training.feed import Deal, deal_examples, deal_tokens
 from tencentpretrain.training.flops import FlopCounter
@@ -69,7 +70,7 @@ class Trainer:
         if (state := job.files.state) is not None:
             self.progress = state.progress
             self.window = {name: LossTerm.of(*numbers) for name, numbers in state.window.items()}
-            self.engine.load_state_dict(state.engine, state.weights)
+            distributed.together(lambda: self.engine.resume(state))
             logger.info("Resuming from %s at step %d", state.path, self.step)
 
     @property
@@ -83,14 +84,18 @@ class Trainer:
 
     def train(self) -> None:
         """Run the remaining updates, reporting, validating and saving on the way."""
-        self._begin()
         stop_at = self.config.stop_at_step or math.inf
-        if self.progress.updates >= self.total_updates or self.step >= stop_at or self._is_out_of_patience:
-            self._replace_lost_checkpoints()
-            logger.info("Nothing to do: the run is already at step %d of %d", self.step, self.job.total_steps)
-            return
+        with self._saver:
+            self._begin()
+            if self.progress.updates >= self.total_updates or self.step >= stop_at or self._is_out_of_patience:
+                self._replace_lost_checkpoints()
+                logger.info("Nothing to do: the run is already at step %d of %d", self.step, self.job.total_steps)
+            else:
+                self._train_until(stop_at)
+
+    def _train_until(self, stop_at: float) -> None:
         self.progress.finished = False
-        parameters = sum(distributed.full_shape(parameter).numel() for parameter in self.engine.model.parameters())
+        parameters = sum(full_shape(parameter).numel() for parameter in self.engine.model.parameters())
         ranks = f", in {distributed.size()} processes" if distributed.size() > 1 else ""
         logger.info("Training a model of %s parameters on %s%s", f"{parameters:,}", self.engine.hardware, ranks)
         self._compile_clock.announce()
@@ -102,8 +107,10 @@ class Trainer:
         with StopRequest() as stop, bar, self._naming_the_step(), contextlib.closing(feed):
             if self.validates_at_start and self.progress.updates == 0:
                 self._validate()
+            self._saver.wait()  # The loader's workers are about to be forked.
             while self.progress.updates < self.total_updates:
                 self._update(feed)
+                self._saver.check()
                 bar.update(self.step - bar.n)
                 is_last = self.progress.updates == self.total_updates
                 if reports := is_last or self._has_crossed(self.config.report_steps):
@@ -117,16 +124,18 @@ class Trainer:
                 signal_number = int(distributed.largest(stop.signal_number))  # One rank's signal stops all.
                 stopping = not is_last and bool(signal_number or self.step >= stop_at)
                 self._save_if_due(is_last, stopping)
-                if stopping:
-                    self._announce_stop(signal_number)
                 if stopping or is_last:
-                    return
+                    break
+            self._saver.wait()
+            if stopping:
+                self._announce_stop(signal_number)
 
     def score_untrained(self) -> None:
         """Validate and save in place of `train`, for a run of no steps."""
-        self._begin()
-        self._validate()
-        self._save_if_due(is_last=True, stopping=False)
+        with self._saver:
+            self._begin()
+            self._validate()
+            self._save_if_due(is_last=True, stopping=False)
 
     # What fine-tuning does differently.
 
@@ -231,7 +240,7 @@ class Trainer:
                 "%s is gone, so the weights of step %d take its place; they may score lower", best, self.step
             )
             self.progress.best_score = self.score(self.evaluate(self.validation_split))
-            self._saver.save_checkpoint(best, self.engine.weights())
+            self._saver.save_checkpoint(best)
         elif best and self.progress.best_score is not None:
             _check_whole(best)
 
@@ -240,7 +249,7 @@ class Trainer:
         for path in (self.numbered_path(self.step), *self.other_paths(self.progress.finished)):
             if path and not _exists(path):
                 logger.warning("%s is gone, so it is saved again from the state", path)
-                self._saver.save_checkpoint(path, self.engine.weights())
+                self._saver.save_checkpoint(path)
             elif path:
                 _check_whole(path)
 
@@ -306,7 +315,7 @@ class Trainer:
         self._record(self.validation_split, metrics)
         if self.progress.best_score is None or self.score(metrics) > self.progress.best_score:
             if path := self.best_path():
-                self._saver.save_checkpoint(path, self.engine.weights())
+                self._saver.save_checkpoint(path)
             self.progress.best_score, self.progress.stale_validations = self.score(metrics), 0
         else:
             self.progress.stale_validations += 1
@@ -333,21 +342,19 @@ class Trainer:
         if not steps and not self.is_save_due():
             return
         self._settle()
-        weights = self.engine.weights()
+        paths = []
         for step in sorted(steps):
             if (path := self.numbered_path(step)) and distributed.collect(ledger.is_input(path))[0]:
                 logger.warning("%s is an input of this run, so only the state holds the weights of this step", path)
             elif path:
-                self._saver.save_checkpoint(path, weights)
+                paths.append(path)
                 self.progress.checkpoints.append(step)
-                logger.info("Saved %s", path)
-        for path in self.other_paths(is_last):
-            self._saver.save_checkpoint(path, weights)
+        self._saver.begin_state([*paths, *self.other_paths(is_last)])
         if is_last and "test" in self.job.loaders:
-            weights = {tensor: values.clone() for tensor, values in weights.items()}  # The test may load others.
+            self._saver.wait()  # The test may load other weights.
             self._record("test", self.evaluate("test"))
         self.progress.finished = is_last
-        self._saver.save_state(self.progress, self.window, weights)
+        self._saver.finish_state(self.progress, self.window)
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tencentpretrain.checkpoint.state import STATE_FILE, Progress, State, read_state
+from tencentpretrain.checkpoint.shares import share_files
+from tencentpretrain.checkpoint.state import STATE_FILE, Progress, State, read_state, remove_shares
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output, discard, remove_abandoned, try_lock, write_atomically
@@ -64,7 +65,7 @@ class RunFiles(contextlib.ExitStack):
         if not self.continues_itself:  # A branch has none of its parent's files.
             progress.checkpoints, progress.best_score, progress.stale_validations = [], None, 0
         distributed.on_leader(lambda: self._claim(progress, tensorboard_dir, saves))
-        self.state = None  # Unmaps the file.
+        self.state = None  # Unmaps its files.
 
     def _claim(self, progress: Progress, tensorboard_dir: str | None, saves: Saves) -> None:
         written = [*saves.planned, self.metrics_path, self.folder / STATE_FILE]
@@ -82,6 +83,7 @@ class RunFiles(contextlib.ExitStack):
             ledger.release(path)
         if not self.continues_itself:
             discard(self.folder / STATE_FILE)
+            remove_shares(self.folder)
         if self._overwrite and saves.are_numbered and (older := sorted(path.name for path in self.numbered().values())):
             logger.warning("An earlier run's checkpoints stay until this one overwrites them: %s", ", ".join(older))
         with write_atomically(self.metrics_path) as file:
@@ -96,8 +98,10 @@ class RunFiles(contextlib.ExitStack):
         aside, numbered = ledger.aside_of(self.output), self.numbered() if has_numbered else {}
         if not self.continues_itself:
             earlier = [path for step, path in numbered.items() if step in self._earlier_steps]
-            if has_numbered and (self.folder / STATE_FILE).exists():
-                earlier.append(self.sibling("-best"))
+            if (self.folder / STATE_FILE).exists():
+                earlier += share_files(self.folder)
+                if has_numbered:
+                    earlier.append(self.sibling("-best"))
             for path in dict.fromkeys([*earlier, *written]):  # The state goes last, so a kill forgets nothing.
                 if path.is_file():
                     aside.take(path)

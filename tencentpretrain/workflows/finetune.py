@@ -88,7 +88,7 @@ class TaskTrainer(Trainer):
         with self.engine.evaluating() as model:
             outputs = run_examples(self.task, model, own, self.engine.hardware.device, contextlib.nullcontext)
             kept = list(map(keep, cells, outputs))
-        turns = zip(*distributed.collect(kept)[:ranks], strict=True)
+        turns = zip(*distributed.collect_results(kept)[:ranks], strict=True)
         return list(with_outputs(self.items[split], (output for turn in turns for output in turn)))
 
     def score(self, metrics: Metrics) -> float:
@@ -128,7 +128,10 @@ def finetune(task: str, settings: Settings) -> Path:
 
 def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device, settings: Settings) -> TaskTrainer:
     """Train in one of the run's processes, and return its Trainer."""
-    files, source, resume_check, engine_class, engine_plan = open_run(settings, device)
+    run = open_run(settings, device)
+    files, source, resume_check, engine_class, engine_plan = run
+    if engine_plan.shape.pipeline > 1:
+        raise InputError("--pipeline_model_parallel_size serves pre-training only; fine-tune with --fsdp")
     with files:
         uses_lora = source.described.use_lora
         if uses_lora and source.checkpoint is None:
@@ -151,6 +154,7 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
             items |= hold_out(task, items["train"], config.dev_fraction, config.seed)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
         model_config, about = task.config, source.inherited(task.config) | task.about() | source.base
+        run.check_model(model_config)
         global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         identity = {

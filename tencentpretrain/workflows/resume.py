@@ -33,6 +33,8 @@ _SHARED_BY_RANKS = (
     "batch_size",
     "dataset_weights",
     "deepspeed",
+    "fsdp",
+    "virtual_pipeline_model_parallel_size",
 )
 
 
@@ -44,8 +46,7 @@ class ResumeCheck:
         if state is not None:
             unsaid = {name: value for name, value in _BEFORE_THE_FLAG.items() if name not in state.settings}
             settings.add(Source.STORED, unsaid, state.path)
-            # Without its tensors, which would keep the replaced file mapped for the whole run.
-            self.state = dataclasses.replace(state, weights={}, engine={}, identity={**unsaid, **state.identity})
+            self.state = dataclasses.replace(state.without_tensors(), identity={**unsaid, **state.identity})
         self._keep_schedule()
 
     def _keep_schedule(self) -> None:

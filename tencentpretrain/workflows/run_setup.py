@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from tencentpretrain.config import OptimConfig, RunConfig
+from tencentpretrain.config import ModelConfig, OptimConfig, RunConfig
 from tencentpretrain.config.deepspeed import DeepSpeedFile
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.run import ProcessConfig
@@ -23,8 +23,10 @@ from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.optim import str2optimizer, str2scheduler
+from tencentpretrain.runtime import distributed
 from tencentpretrain.runtime.hardware import Hardware, default_device, requested_device
 from tencentpretrain.runtime.launch import run_rank, spawn_ranks
+from tencentpretrain.runtime.mesh import arranged
 from tencentpretrain.runtime.place import launcher_place
 from tencentpretrain.training.run_files import RunFiles, summary_writer
 from tencentpretrain.workflows.resume import ResumeCheck
@@ -43,6 +45,11 @@ class Run(NamedTuple):
     engine_class: type[Engine]
     engine_plan: EnginePlan
 
+    def check_model(self, config: ModelConfig) -> None:
+        """Refuse a model that the engine cannot train."""
+        if reason := self.engine_class.model_refusal(self.engine_plan, config):
+            raise InputError(reason)
+
 
 def launch(work: Work, settings: Settings, prefers_gpu: bool = False, only_checks: bool = False) -> None:
     """Run `work` on every rank of this machine. With `only_checks`, no process is spawned."""
@@ -54,6 +61,7 @@ def launch(work: Work, settings: Settings, prefers_gpu: bool = False, only_check
         run_rank(on_rank, place, config.backend)
         return
     config.local_ranks()  # Wrong ranks fail now, even in a dry run.
+    config.mesh_shape(config.world_size)
     if config.world_size == 1:
         settings.mark_needless(["master_ip", "backend"], "there is one process")
     needs_group = config.world_size > 1 or choose_engine(config).needs_group
@@ -100,9 +108,14 @@ def open_run(
 
 
 def _on_rank(work: Work, settings: Settings, files: ledger.Ledger, device: torch.device) -> None:
-    if device.type == "cpu" and settings.build(ParallelConfig).backend != "gloo":
+    config = settings.build(ParallelConfig)
+    if device.type == "cpu" and config.backend != "gloo":
         settings.mark_needless(["backend"], "torch sees no GPU, and CPUs use gloo")
-    with ledger.keeping(files):
+    shapes = distributed.collect(config.mesh_shape(distributed.size()))
+    for rank, shape in enumerate(shapes):
+        if shape != shapes[0]:
+            raise InputError(f"ranks 0 and {rank} differ in their layout: {shapes[0]} against {shape}")
+    with ledger.keeping(files), arranged(shapes[0], device):
         work(device, settings)
 
 
@@ -122,6 +135,8 @@ def _mark_idle_settings(settings: Settings, plan: EnginePlan) -> None:
         settings.mark_needless(["warmup"], "the constant schedule has none")
     if plan.hardware.device.type == "cpu":
         settings.mark_needless(["deterministic"], "a CPU's kernels always repeat")
+    if plan.shape.data == 1:
+        settings.mark_needless(["fsdp", "fsdp_shard_size"], "no other process is left to shard over")
     if plan.adversary.use_adv:
         others = ["pgd_k", "pgd_epsilon", "pgd_alpha"] if plan.adversary.adv_type == "fgm" else ["fgm_epsilon"]
         settings.mark_needless(others, f"adv_type is {plan.adversary.adv_type}")

@@ -99,10 +99,16 @@ def test_a_flip_in_the_list_of_shards(run):
     assert count_refusals(path, lambda: vars(read_checkpoint(path.parent)), flips, named="shards") >= 6
 
 
+@pytest.mark.parametrize("part", ["state", "weights", "optimizer"])
 @pytest.mark.parametrize("name", ["out", "tuned"])
-def test_a_flip_in_a_state(run, name):
-    path = run.folder / f"{name}.state/state.pt"
-    assert count_refusals(path, lambda: vars(read_state(path.parent)), some_flips(path, 24))
+def test_a_flip_in_a_state(run, name, part):
+    def read():
+        state = read_state(path.parent)
+        state.check_files()
+        return vars(state)
+
+    (path,) = run.folder.glob(f"{name}.state/{part}*.pt")
+    assert count_refusals(path, read, some_flips(path, 24))
 
 
 def test_a_flip_in_a_dataset(run):

@@ -7,24 +7,15 @@ import pytest
 import torch
 
 from tencentpretrain.objectives import str2objective
+from tests.engines.cases import MODELS, OTHER_MODELS, TUNE, assert_same_run, gradients, prepare_models, pretrain
 from tests.rank_objectives import OBJECTIVES
-from tests.support import COMPAT, Result, Workspace, needs_shared, table, torchrun, untimed
+from tests.support import COMPAT, Result, Workspace, needs_shared, table
 
 deepspeed = pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.xdist_group("engines")
 
 STAGES = {f"zero{stage}": f"--deepspeed --deepspeed_config zero{stage}.json" for stage in range(4)}
 ENGINES = {"ddp": "", **STAGES}
-MODELS = {
-    "bert": "bert",
-    "lm": "llama2",
-    "t5": "t5",
-    "pairs": "sbert",
-    "ict": "ict",
-    "clip": "clip",
-    "leader_only": "xlm-roberta",
-}
-OTHER_MODELS = {"albert": "albert", "gsg": "pegasus", "llm_pretrain": "cnn", "llm_sft": "rnn", "vilt": "vilt"}
 EXTRAS = {
     "offload2": "--deepspeed --deepspeed_config models/deepspeed_offload_config.json",
     "recompute3": f"{STAGES['zero3']} --deepspeed_checkpoint_activations",
@@ -32,15 +23,6 @@ EXTRAS = {
     "flag3": "--deepspeed --enable_zero3",
 }
 STOCK = ["deepspeed_config", "deepspeed_mp_config", "deepspeed_zero3_config"] * COMPAT.is_dir()
-TUNE = "finetune classifier --config_path bert.json --vocab_path vocab.txt --train_path train.tsv --dev_path dev.tsv"
-TUNE += " --test_path dev.tsv --learning_rate 1e-3 --epochs_num 2 --seq_length 32 --precision fp32"
-
-
-def pretrain(objective, batch_size, flags=""):
-    """Five updates of 8 examples."""
-    files = f"--dataset_path {objective}.pt --config_path {objective}.json --split 9,1"
-    options = "--total_steps 5 --report_steps 1 --learning_rate 3e-4 --warmup 0 --precision fp32"
-    return f"pretrain {files} {options} --batch_size {batch_size} {flags}"
 
 
 def mixture(batch_size, flags=""):
@@ -49,15 +31,7 @@ def mixture(batch_size, flags=""):
 
 def prepare(space):
     space.dataset("lm", name="more.pt")
-    for objective, family in (MODELS | OTHER_MODELS).items():
-        space.dataset(objective, name=f"{objective}.pt")
-        changes = {"target": ["clr"], "projection": True, "feature_size": 7} if family == "sbert" else {}
-        path = space.config(f"{family}/tiny", f"{objective}.json", dropout=0, data_processor=objective, **changes)
-        path.write_text(
-            re.sub(r"\b(128|512)\b", "32", path.read_text())
-            .replace('"max_seq_length": 32', '"max_seq_length": 64')
-            .replace('"dropout": 0.1', '"dropout": 0')
-        )
+    prepare_models(space, MODELS | OTHER_MODELS)
     for stage in range(4):
         # No parameter is so small that stage 3 keeps it whole.
         zero = {"stage": stage, "reduce_bucket_size": 1e4, "stage3_param_persistence_threshold": 0}
@@ -124,28 +98,8 @@ def runs(tmp_path_factory):
         alone["tuned"] = f"{TUNE} --batch_size 8 --pretrained_model_path bert-5"
         for name, line in alone.items():
             space.run(f"{line} --output_model_path {name}")
-    space.write("lines.json", json.dumps(lines_for_two_ranks()))
-    process = space.start("-m tests.rank_driver lines.json", torchrun(2))
-    output = process.communicate(timeout=600)[0]
-    assert process.returncode == 0, output[-6000:]
-    results = json.loads((space.folder / "results0.json").read_text())
-    space.results = {name: Result(**result) for name, result in results.items()}
+    space.results = space.run_on_ranks(lines_for_two_ranks(), 2)
     return space
-
-
-def assert_same_run(runs, name, reference, suffix="-5"):
-    assert runs.results[name].code == 0, runs.results[name].log
-    runs.assert_same_weights(f"{name}{suffix}", f"{reference}{suffix}", atol=1e-5)
-    for row, expected in zip(untimed(runs.metrics(name)), untimed(runs.metrics(reference)), strict=True):
-        assert row.pop("split") == expected.pop("split")
-        assert row == pytest.approx(expected, rel=1e-4)
-
-
-def gradients(runs, name):
-    """After one update, Adam's first moment is a tenth of the raw gradient."""
-    state = runs.weights(f"{name}.state/state.pt")["engine"]["optimizer"]
-    assert any(moments["exp_avg"].any() for moments in state.values())
-    return {parameter: 10 * moments["exp_avg"] for parameter, moments in state.items()}
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -61,7 +61,7 @@ def test_divergence_names_the_step(space):
     ("stage", "precision"),
     [
         (None, "fp32"),
-        pytest.param(0, "fp16", marks=pytest.mark.xfail(reason="see docs/distributed.md", strict=True)),
+        (0, "fp16"),
         (2, "fp32"),
         (2, "fp16"),
         (3, "bf16"),

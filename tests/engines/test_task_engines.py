@@ -1,20 +1,20 @@
-"""Every task gives the same model and scores in one process, under DDP and under ZeRO 3."""
+"""Every task gives the same model and scores in one process, under DDP, ZeRO 3 and FSDP."""
 
 import json
 import math
 
 import pytest
 
-from tests.support import Result, Workspace, torchrun, untimed
+from tests.support import Workspace, untimed
 from tests.task_cases import CASES, prepare
 
 pytest.importorskip("deepspeed")
 pytestmark = pytest.mark.xdist_group("task engines")
 
-ENGINES = {"ddp": "", "zero3": "--deepspeed --deepspeed_config ../zero3.json"}
+ENGINES = {"ddp": "", "zero3": "--deepspeed --deepspeed_config ../zero3.json", "fsdp": "--fsdp"}
 VARIANTS = {name: (name, "") for name in CASES} | {"crf": ("ner", "--crf_target")}
 VARIANTS |= {"adversary": ("classifier", "--use_adv --adv_type pgd"), "lora": ("classifier", "--use_lora")}
-RUNS = [(variant, engine) for variant in VARIANTS for engine in ENGINES if (variant, engine) != ("adversary", "zero3")]
+RUNS = [(variant, engine) for variant in VARIANTS for engine in ENGINES if variant != "adversary" or engine == "ddp"]
 
 
 @pytest.fixture(scope="module")
@@ -35,16 +35,12 @@ def runs(tmp_path_factory):
             space.run(f"{tune} --batch_size 22 --output_model_path alone")
         for engine in (engine for own, engine in RUNS if own == variant):
             lines[f"{variant}/{engine}"] = f"{tune} {ENGINES[engine]} --batch_size 11 --output_model_path {engine}"
-    root.write("lines.json", json.dumps(lines))
-    process = root.start("-m tests.rank_driver lines.json", torchrun(2))
-    output = process.communicate(timeout=600)[0]
-    assert process.returncode == 0, output[-6000:]
-    return root.folder, json.loads((root.folder / "results0.json").read_text())
+    return root.folder, root.run_on_ranks(lines, 2)
 
 
 @pytest.mark.parametrize(("variant", "engine"), RUNS)
 def test_two_ranks_equal_one_process(runs, variant, engine):
-    space, result = Workspace(runs[0] / variant), Result(**runs[1][f"{variant}/{engine}"])
+    space, result = Workspace(runs[0] / variant), runs[1][f"{variant}/{engine}"]
     assert result.code == 0, result.log
     space.assert_same_weights(engine, "alone", atol=5e-5)
     for row, expected in zip(untimed(space.metrics(engine)), untimed(space.metrics("alone")), strict=True):

@@ -124,10 +124,7 @@ def first_gradients(space, flags):
         f"finetune classifier --train_path data --dev_path data --pretrained_model_path base "
         f"--output_model_path out {flags} --dropout 0 --epochs_num 1"
     )
-    return {
-        name: 10 * state["exp_avg"]
-        for name, state in space.weights("out.state/state.pt")["engine"]["optimizer"].items()
-    }
+    return {name: 10 * state["exp_avg"] for name, state in space.optimizer_state("out").items()}
 
 
 @pytest.fixture

@@ -29,18 +29,20 @@ def start_training(space, flags, until):
 
 
 def assert_resumes_as_if_unbroken(space):
-    for path in [*space.folder.glob("out-*"), *space.folder.glob("out.state/state.pt")]:
+    for path in [*space.folder.glob("out-*"), *space.folder.glob("out.state/*.pt")]:
         assert torch.load(path, weights_only=True)
     space.run(f"{TRAIN} --output_model_path out --resume --save_checkpoint_steps 1000")
     space.run(f"{TRAIN} --output_model_path whole")
     space.assert_same_weights("out-120", "whole-120")
     assert untimed(space.metrics("out")) == untimed(space.metrics("whole"))
     assert not list(space.folder.rglob("*.partial"))
+    kept = sorted(path.name.partition("-")[0] for path in space.folder.glob("out.state/*"))
+    assert kept == ["lock", "optimizer", "state.pt", "weights"]
 
 
 @pytest.mark.usefixtures("bert")
 def test_sigkill_between_and_inside_saves(space):
-    for moment in ("out-9", ".out-*.partial", "out.state/.*.partial"):
+    for moment in ("out-9", ".out-*.partial", "out.state/.optimizer-*.partial"):
         process = start_training(space, "--save_checkpoint_steps 1", moment)
         process.kill()
         process.communicate()
@@ -60,12 +62,12 @@ def test_a_polite_signal_saves_first(space, number):
 @pytest.mark.usefixtures("bert")
 def test_a_full_disk_spares_the_last_save(space):
     space.run(f"{TRAIN} --output_model_path out --stop_at_step 10")
-    limit = (space.folder / "out.state/state.pt").stat().st_size // 2
+    limit = next(space.folder.glob("out.state/optimizer-*")).stat().st_size * 3 // 4
     process = space.start(
         f"{TRAIN} --output_model_path out --resume --save_checkpoint_steps 20",
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     )
-    assert process.communicate()[0].splitlines()[-1].startswith("error: out.state/state.pt: cannot be written")
+    assert re.match(r"error: out.state/optimizer-.*: cannot be written", process.communicate()[0].splitlines()[-1])
     assert process.returncode
     assert_resumes_as_if_unbroken(space)
 

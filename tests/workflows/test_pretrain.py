@@ -115,7 +115,7 @@ def test_compiling_changes_nothing(space):
 
 def test_gradients_are_clipped_to_the_norm(space):
     space.run(f"{OUT} --total_steps 1 --max_grad_norm 0.01")
-    moments = space.weights("out.state/state.pt")["engine"]["optimizer"].values()
+    moments = space.optimizer_state("out").values()
     assert torch.cat([state["exp_avg"].flatten() / 0.1 for state in moments]).norm() == pytest.approx(0.01, rel=1e-3)
 
 
@@ -183,7 +183,8 @@ def test_a_flag_without_effect_gets_one_log_line(space, flag):
         ({}, "--learning_rat3 1", ["--learning_rate"]),
         ({}, "--dry_run --scheduler cosin", ["cosin", "cosine"]),
         ({}, "--dry_run --output_model_path vocab.txt/x", ["vocab.txt is not a folder"]),
-        ({}, "--tensor_model_parallel_size 2", ["--enable_zero3"]),
+        ({}, "--tensor_model_parallel_size 2", ["--world_size 1", "--tensor_model_parallel_size 2"]),
+        ({}, "--distribute_checkpointed_activations", ["--checkpoint_activations"]),
         ({}, "--world_size 2 --gpu_ranks 0 2", ["0 2", "--world_size 2"]),
         ({}, "--batch_size 0", ["batch_size"]),
         ({}, "--split 0,1", ["split"]),

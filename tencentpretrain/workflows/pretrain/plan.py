@@ -22,7 +22,6 @@ from tencentpretrain.loading.towers import choose_towers
 from tencentpretrain.loading.weights import starting_model
 from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
-from tencentpretrain.runtime import distributed
 from tencentpretrain.training import Job
 from tencentpretrain.workflows.preprocess import image_folder_dataset
 from tencentpretrain.workflows.pretrain import datasets, mixing
@@ -45,7 +44,7 @@ class PretrainPlan:
         self.source, self.optim = self.run.source, self.run.engine_plan.optim
         mixing.settle_weights(settings)
         self.config = settings.build(PretrainConfig)
-        self.ranks = max(distributed.data_size(), self.run.engine_plan.parallel.world_size)  # A dry run spawns none.
+        self.ranks = self.run.engine_plan.shape.data
         opened = self._open_datasets()
         data = datasets.settle_data_config(settings, opened["train"])
         self.objective = str2objective[data.data_processor]
@@ -57,6 +56,7 @@ class PretrainPlan:
         }
         self._is_relabelled = False
         self.model_config = self._settle_model()
+        self.run.check_model(self.model_config)
         parts = datasets.split_datasets(self.datasets, self.config, self.objective.dataset.least_documents)
         self.corpus_loaders = {
             split: datasets.build_loaders(own, split, self.objective, self.recipe) for split, own in parts.items()

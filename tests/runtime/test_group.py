@@ -1,0 +1,58 @@
+"""How ranks meet, watch each other and part."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import torch.distributed as dist
+
+from tencentpretrain.runtime import group
+from tencentpretrain.runtime.place import Place
+
+BLOCKED = """
+import time, torch.distributed
+from tencentpretrain.engines.native import NativeEngine
+
+def step(self):
+    if torch.distributed.get_rank() == 1:
+        raise MemoryError
+    time.sleep(600)
+
+NativeEngine._step = step
+torch.distributed.destroy_process_group = lambda group=None: group or time.sleep(600)
+"""
+
+
+def test_restarted_ranks_agree_on_new_keys_without_counting_restarts():
+    store, names = dist.HashStore(), set()
+
+    def join(rank):
+        time.sleep(0.02 * rank)  # Rank 0 first meets the tickets of the attempt before.
+        return group.name_attempt(store, Place(rank, rank, 3, "env://"))
+
+    for attempt in range(1, 4):
+        with ThreadPoolExecutor(3) as pool:
+            names |= set(pool.map(join, range(3)))
+        assert len(names) == attempt
+
+
+def test_the_heartbeat_does_not_grow_the_file_that_ranks_meet_in(tmp_path, monkeypatch):
+    monkeypatch.setattr(group, "_BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(group, "_SILENT_BEATS", 10**6)
+    with group.joined(Place(0, 0, 1, f"file://{tmp_path}/store"), "gloo"):
+        size, beats = (tmp_path / "store").stat().st_size, tmp_path / "store.beats.0"
+        while not beats.exists() or int(beats.read_text() or 0) < 10:
+            time.sleep(0.01)
+        assert (tmp_path / "store").stat().st_size == size
+
+
+def test_the_cause_is_told_although_leaving_the_group_blocks(space):
+    space.dataset()
+    space.config()
+    space.write("blocked.py", BLOCKED)
+    process = space.start(
+        "pretrain --config_path config.json --output_model_path out --world_size 2 --plugins blocked.py"
+    )
+    try:
+        assert process.communicate(timeout=100)[0].splitlines()[-1].startswith("error: out of memory")
+    finally:
+        process.kill()
