@@ -52,8 +52,13 @@ def estimate(space, flags):
 
 @pytest.mark.parametrize(
     ("flags", "share", "examples"),
-    [("--fsdp", 8, 8), ("--fsdp_shard_size 2", 2, 8), ("--tensor_model_parallel_size 8", 8, 1)]
-    + [("--pipeline_model_parallel_size 4", 4, 2), ("--fsdp --tensor_model_parallel_size 2", 8, 4)],
+    [
+        ("--fsdp", 8, 8),
+        ("--fsdp_shard_size 2", 2, 8),
+        ("--tensor_model_parallel_size 8", 8, 1),
+        ("--pipeline_model_parallel_size 4", 4, 2),
+        ("--fsdp --tensor_model_parallel_size 2", 8, 4),
+    ],
 )
 def test_the_dry_run_shares_out_the_memory_and_the_batches(space, flags, share, examples):
     space.dataset("lm")
