@@ -65,6 +65,8 @@ def test_divergence_names_the_step(space):
         (2, "fp32"),
         (2, "fp16"),
         (3, "bf16"),
+        ("fsdp", "fp32"),
+        ("fsdp", "bf16"),
     ],
     ids=str,
 )
@@ -74,7 +76,9 @@ def test_under_a_launcher_with_nccl(space, stage, precision):
     space.run(f"{TRAIN} --output_model_path start --total_steps 1")
     train = f"{TRAIN} --total_steps 40 --report_steps 40 --pretrained_model_path start-1"
     space.run(f"{train} --output_model_path cpu")
-    if stage is not None:
+    if stage == "fsdp":
+        train += " --fsdp"
+    elif stage is not None:
         pytest.importorskip("deepspeed")
         space.write("zero.json", json.dumps({"zero_optimization": {"stage": stage}}))
         train += " --deepspeed --deepspeed_config zero.json"
