@@ -7,10 +7,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, SavePlan
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
 from tencentpretrain.checkpoint.torch_file import write_torch_file
@@ -18,9 +26,9 @@ from tencentpretrain.checkpoint.torch_file import write_torch_file
 
 def save(path: Path, tensors: Mapping[str, Tensor], group: Any) -> dict[str, Any]:
     """Write this rank's pieces to `path`, and return the index of all ranks' pieces."""
-    writer, planner = _Writer(path), dcp.DefaultSavePlanner(flatten_state_dict=False)
+    writer, planner = _Writer(path), DefaultSavePlanner(flatten_state_dict=False)
     with _plain_errors():
-        saved = dcp.save(  # type: ignore[attr-defined]
+        saved = state_dict_saver.save(
             dict(tensors), storage_writer=writer, planner=planner, process_group=group, no_dist=group is None
         )
     return saved.storage_data
@@ -28,9 +36,9 @@ def save(path: Path, tensors: Mapping[str, Tensor], group: Any) -> dict[str, Any
 
 def load(name: str, tensor: Tensor, entry: Mapping[str, Any], piece_in: Callable[[str], Tensor]) -> None:
     """Fill the tensor from those pieces of an index's entry that it overlaps. `piece_in` takes a file's name."""
-    reader, planner = _Reader(name, entry, piece_in), dcp.DefaultLoadPlanner(flatten_state_dict=False)
+    reader, planner = _Reader(name, entry, piece_in), DefaultLoadPlanner(flatten_state_dict=False)
     with _plain_errors():
-        dcp.load({name: tensor}, storage_reader=reader, planner=planner, no_dist=True)  # type: ignore[attr-defined]
+        state_dict_loader.load({name: tensor}, storage_reader=reader, planner=planner, no_dist=True)
 
 
 @contextlib.contextmanager
@@ -39,7 +47,7 @@ def _plain_errors() -> Iterator[None]:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     try:
         yield
-    except dcp.CheckpointException as bundle:
+    except CheckpointException as bundle:
         error, _ = bundle.failures[min(bundle.failures)]
         raise error from None
 
@@ -60,13 +68,13 @@ class _Unplanned:
         return False
 
 
-class _Writer(_Unplanned, dcp.StorageWriter):
+class _Writer(_Unplanned, StorageWriter):
     def __init__(self, path: Path) -> None:
         self._path = path
 
     def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None: ...
 
-    def write_data(self, plan: dcp.SavePlan, planner: Any) -> Future[list[WriteResult]]:
+    def write_data(self, plan: SavePlan, planner: Any) -> Future[list[WriteResult]]:
         pieces, results = {}, []
         for item in plan.items:
             piece = planner.resolve_data(item)
@@ -88,22 +96,21 @@ class _Writer(_Unplanned, dcp.StorageWriter):
                 metadata.storage_data[result.index.fqn]["pieces"].append(result.storage_data)
 
 
-class _Reader(_Unplanned, dcp.StorageReader):
+class _Reader(_Unplanned, StorageReader):
     def __init__(self, name: str, entry: Mapping[str, Any], piece_in: Callable[[str], Tensor]) -> None:
         self._name, self._entry, self._piece_in = name, entry, piece_in
 
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         entry = self._entry
         chunks = [
-            dcp.ChunkStorageMetadata(torch.Size(piece["offsets"]), torch.Size(piece["sizes"]))
-            for piece in entry["pieces"]
+            ChunkStorageMetadata(torch.Size(piece["offsets"]), torch.Size(piece["sizes"])) for piece in entry["pieces"]
         ]
-        tensor = dcp.TensorStorageMetadata(TensorProperties(dtype=entry["dtype"]), torch.Size(entry["shape"]), chunks)
-        return dcp.Metadata({self._name: tensor})
+        tensor = TensorStorageMetadata(TensorProperties(dtype=entry["dtype"]), torch.Size(entry["shape"]), chunks)
+        return Metadata({self._name: tensor})
 
     def set_up_storage_reader(self, metadata: Any, is_coordinator: bool, *args: Any, **kwargs: Any) -> None: ...
 
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         for item in plan.items:
             piece = self._piece_in(self._entry["pieces"][item.storage_index.index]["file"])
             box = (slice(start, start + size) for start, size in zip(item.storage_offsets, item.lengths, strict=True))

@@ -40,7 +40,7 @@ CASES = {
     **{name: (name, "", ["fsdp", "tensor"]) for name in ("t5", "pairs", "albert")},
     "ict": ("ict", "", ["fsdp", "tensor", "fsdp_tensor"]),
     **{name: (name, "", ["fsdp"]) for name in ("clip", "llm_pretrain", "llm_sft", "vilt")},
-    "lora": ("lm", "--use_lora --pretrained_model_path lm-5", ["fsdp", "pipeline"]),
+    "lora": ("lm", "--layers_num 5 --use_lora --pretrained_model_path lm-10", ["fsdp", "pipeline"]),
 }
 EXACT = [(case, layout) for case, (*_, layouts) in CASES.items() for layout in layouts]
 NARROW = "--precision bf16 --dropout 0.1"
@@ -63,7 +63,7 @@ def lines_of(layout):
     lines = {}
     for case, (objective, flags, layouts) in CASES.items():
         if layout is None or layout in layouts:
-            lines[case] = line(objective, flags.replace("lm-5", "lm-10"), layout)
+            lines[case] = line(objective, flags, layout)
             if case != "adafactor":
                 lines[f"{case}_gradient"] = f"{lines[case]} --stop_at_step 1"
     if layout in (None, *SINGLES, *PAIRS):

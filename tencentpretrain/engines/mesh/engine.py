@@ -41,6 +41,8 @@ class MeshEngine(Engine):
 
     def __init__(self, plan: EnginePlan, build_model: Callable[[], Model], pretraining: bool) -> None:
         check_release("splitting a model", "torch", torch.__version__, oldest="2.13", newest="2.13")
+        # It advises its callers on how to gather over two axes, which no user can act on.
+        logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
         grid = current_grid()
         assert grid is not None
         self._grid, self._max_grad_norm, self.shards_weights = grid, plan.optim.max_grad_norm, plan.gathers_weights

@@ -1,6 +1,6 @@
 """Estimate what the fullest rank holds of a split model, besides activations."""
 
-from collections import Counter
+from collections import defaultdict
 from itertools import chain
 
 from tencentpretrain.engines.mesh.parts import Splits, holders_of_weights
@@ -16,7 +16,7 @@ def memory_of_fullest_rank(plan: EnginePlan, model: Model, each: dict[str, float
     sizes = {one: one.numel() / (shape.tensor if one in split else 1) for one in model.parameters()}
     layers = [set(module.parameters()) for module in model.modules() if isinstance(module, TransformerLayer)]
     in_layers = set(chain(*layers))
-    ranks = [Counter[str]() for _ in range(shape.pipeline)]
+    ranks = [defaultdict[str, float](float) for _ in range(shape.pipeline)]
     for parameter, holders in holders_of_weights(model, shape.pipeline, plan.parallel.stages).items():
         is_gathered_throughout = plan.gathers_weights and parameter not in in_layers
         for use, size in each.items():
@@ -25,7 +25,7 @@ def memory_of_fullest_rank(plan: EnginePlan, model: Model, each: dict[str, float
                     ranks[holder][use] += size * sizes[parameter] / shape.shard
                     if is_gathered_throughout and use != "optimizer":
                         ranks[holder]["gathered"] += size * sizes[parameter]
-    memory: dict[str, float] = dict(max(ranks, key=Counter.total))
+    memory = dict(max(ranks, key=lambda own: sum(own.values())))
     if plan.gathers_weights and layers:
         # Going backward, a layer and the next are whole, and the layer's gradient is copied to be sent in fp32.
         largest = max(layers, key=lambda layer: sum(sizes[one] for one in layer))

@@ -49,7 +49,7 @@ def layers_of_stage(stage: int, stages: int, depth: int) -> range:
     return range(ceil_div(stage * depth, stages), ceil_div((stage + 1) * depth, stages))
 
 
-def holders_of_weights(model: Model, ranks: int, stages: int) -> dict[Tensor, tuple[int, ...]]:
+def holders_of_weights(model: Model, ranks: int, stages: int) -> dict[nn.Parameter, tuple[int, ...]]:
     """Return for each parameter the ranks of a pipeline that use it. Stages go to the ranks in turn."""
     depth, holders = model.config.layers_num or 0, defaultdict(set)
     stage_of_layer = {layer: stage for stage in range(stages) for layer in layers_of_stage(stage, stages, depth)}
