@@ -12,8 +12,9 @@ from unittest import mock
 
 import torch
 from common import ROOT, Row, command, new_parser, report, run
-from torch._subclasses import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.tensor import DeviceMesh, DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 sys.path.insert(0, str(ROOT))
@@ -40,13 +41,15 @@ def compare(layout: str, flags: dict[str, Any]) -> Row:
     estimated = sum(MemoryEstimate(plan, model).of(engine_plan).values())
     batch = plan.loaders["train"].batch(plan.order.draws(0)[: plan.config.batch_size], 0)
     torch.distributed.init_process_group("fake", rank=0, world_size=flags["world_size"], store=FakeStore())
-    # These read values: NumPy's argmax, the sum of the label counts, and whether the update is finite.
+    # These need values: NumPy's argmax, the sum of the label counts, and the ranks and offsets of a share.
     with (
         arranged(engine_plan.shape, CPU),
         mock.patch("tencentpretrain.layers.logit_chunk._argmax", lambda logits: logits.argmax(1)),
         mock.patch.object(distributed, "add_up", list),
+        mock.patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__)),
+        mock.patch.object(DTensor, "__create_chunk_list__", unset_fake_temporarily()(DTensor.__create_chunk_list__)),
     ):
-        _ = current_grid().mesh["shard"], current_grid().mesh["tensor"]
+        _ = current_grid().mesh  # Made of real tensors.
         tracker = MemTracker()
         with FakeTensorMode(allow_non_fake_inputs=True), tracker:
             engine = plan.run.engine_class(engine_plan, plan.model, pretraining=True)

@@ -33,6 +33,9 @@ def split_layers(model: Model, mesh: DeviceMesh) -> None:
     apply(RowwiseParallel(), *splits.by_input)
     apply(RowwiseParallel(input_layouts=Replicate()), *splits.word_tables)
     apply(ColwiseParallel(output_layouts=Replicate()), *splits.vocabulary_layers)
+    for table in splits.word_tables:
+        # Its vectors are still arriving, and a compiled layer that takes such a tensor gives it a wrong gradient.
+        table.register_forward_hook(lambda module, inputs, vectors: vectors.clone())
     for module in model.modules():
         if isinstance(module, Attention | FeedForward):
             module.register_forward_pre_hook(functools.partial(_as_one_input, mesh))
