@@ -14,6 +14,7 @@ import torch
 from common import ROOT, Row, command, new_parser, report, run
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed._tools.mod_tracker import ModTracker
 from torch.distributed.tensor import DeviceMesh, DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -41,11 +42,12 @@ def compare(layout: str, flags: dict[str, Any]) -> Row:
     estimated = sum(MemoryEstimate(plan, model).of(engine_plan).values())
     batch = plan.loaders["train"].batch(plan.order.draws(0)[: plan.config.batch_size], 0)
     torch.distributed.init_process_group("fake", rank=0, world_size=flags["world_size"], store=FakeStore())
-    # These need values: NumPy's argmax, the sum of the label counts, and the ranks and offsets of a share.
+    # The patches but one avoid values: NumPy's argmax, the sum of the label counts, and the ranks and offsets of a share.
     with (
         arranged(engine_plan.shape, CPU),
         mock.patch("tencentpretrain.layers.logit_chunk._argmax", lambda logits: logits.argmax(1)),
         mock.patch.object(distributed, "add_up", list),
+        mock.patch.object(ModTracker, "register_user_hooks"),  # Only the total counts, and a peak per module is slow.
         mock.patch.object(DeviceMesh, "__init__", unset_fake_temporarily()(DeviceMesh.__init__)),
         mock.patch.object(DTensor, "__create_chunk_list__", unset_fake_temporarily()(DTensor.__create_chunk_list__)),
     ):
@@ -55,7 +57,6 @@ def compare(layout: str, flags: dict[str, Any]) -> Row:
             engine = plan.run.engine_class(engine_plan, plan.model, pretraining=True)
             for number in (1, 2):  # The optimizer's state exists from the second update on.
                 engine.update([batch], [0], lambda one, module: module(one), 1e-4, number)
-                tracker.reset_mod_stats()
     torch.distributed.destroy_process_group()
     traced = tracker.get_tracker_snapshot("peak")[CPU]["Total"]
     return {"layout": layout, "estimated_gib": estimated / GIB, "traced_gib": traced / GIB, "ratio": estimated / traced}

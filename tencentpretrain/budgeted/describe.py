@@ -51,14 +51,21 @@ def facts_of(plan: PretrainPlan) -> Facts:
 
 
 def describe(
-    facts: Facts, kind: str, devices: Devices, seconds: float, advice: str, outputs: Outputs, steps: Sequence[Step]
+    facts: Facts,
+    by_file: bool,
+    kind: str,
+    devices: Devices,
+    seconds: float,
+    advice: str,
+    outputs: Outputs,
+    steps: Sequence[Step],
 ) -> list[str]:
     """Spell the choices, and then the commands that make the same model."""
     model, optim = facts.model, facts.optim
     processes = f" x {devices.ranks}" if devices.ranks > 1 else ""
     return [
         f"text:    {facts.train_tokens:,.0f} tokens to train on and {facts.valid_tokens:,.0f} held out, "
-        f"in a vocabulary of {model.vocab_size:,}",
+        f"in a vocabulary of {model.vocab_size:,}; each {'file' if by_file else 'line or record'} is a text",
         f"model:   {kind} of depth {model.layers_num} and width {model.hidden_size}, {facts.parameters:,} parameters",
         f"length:  {facts.updates:,} updates of {facts.update_tokens:,.0f} tokens in rows of {facts.row_length}, "
         f"{facts.updates * facts.update_tokens:,.0f} tokens in all",

@@ -39,7 +39,12 @@ class Devices(NamedTuple):
     @property
     def most_weights(self) -> float:
         """The size of the largest model that they can train."""
-        return _MEMORY_SHARE * self._memory / _BYTES_PER_WEIGHT * self.ranks / self.shape.replicate
+        return self.most_weights_on_one * self.ranks / self.shape.replicate
+
+    @property
+    def most_weights_on_one(self) -> float:
+        """The same for one of them alone."""
+        return _MEMORY_SHARE * self._memory / _BYTES_PER_WEIGHT
 
     @property
     def _memory(self) -> float:

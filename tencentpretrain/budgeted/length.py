@@ -49,11 +49,11 @@ def fit_length(request: Request, kind: str, facts: Facts, pace: Pace) -> Length:
     seconds = (updates + validating) * pace.update_seconds
 
     counts = {"report_steps": _REPORTS, "save_checkpoint_steps": max(_LEAST_SAVES, seconds // _SECONDS_BETWEEN_SAVES)}
-    if not request.has_own_length:
-        counts["total_steps"] = 1
     if facts.valid_tokens:
         counts["eval_steps"] = validations
     steps = {name: math.ceil(updates / count) * facts.accumulation_steps for name, count in counts.items()}
+    if not request.has_own_length:
+        steps["total_steps"] = updates * facts.accumulation_steps
     return Length(
         {name: value for name, value in steps.items() if not settings.is_given(name)}, seconds + other_seconds
     )

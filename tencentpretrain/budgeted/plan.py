@@ -3,10 +3,12 @@
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from tencentpretrain.budgeted.steps import Flags
 from tencentpretrain.checkpoint.torch_file import check_version
-from tencentpretrain.config.options import options_of
+from tencentpretrain.config.budget import parse_budget
+from tencentpretrain.config.options import as_tuple, options_of
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
@@ -45,7 +47,19 @@ class Plan:
     def check_resumable(self, settings: Settings, path: Path) -> None:
         """Refuse flags that would have led to another plan."""
         for name in filter(settings.is_typed, DECIDING):
-            if settings[name] != settings.options[name].check(self.asked.get(name)):
+            saved = settings.options[name].check(self.asked.get(name))
+            if saved is None:  # It was left to the rule.
+                saved = self.flags.get("layers_num") if name == "depth" else None
+            if saved is None or _meaning(name, settings[name]) != _meaning(name, saved):
+                was = "none" if saved is None else " ".join(map(str, as_tuple(saved)))
                 raise InputError(
-                    f"{path}: a resumed run keeps its plan, which was not made for {settings.describe(name)}"
+                    f"{path}: a resumed run keeps its plan, which was not made for {settings.describe(name)} "
+                    f"but for {was}"
                 )
+
+
+def _meaning(name: str, value: Any) -> object:
+    """One budget or path has many spellings."""
+    if name == "budget":
+        return parse_budget(value)
+    return [Path(path).resolve() for path in value] if name == "corpus_path" else value

@@ -41,13 +41,21 @@ class Planner:
         """Prepare the data, rehearse the run, and return its plan."""
         size, tokens = self.sizing.choose()
         preparation = self._prepare_data(size)
-        pretrain = self._pretrain_step(size, tokens)
+        pretrain = self._pretrain_step(size, tokens, batch_for=tokens)
         facts = self._inspect(pretrain)
+        if self.request.has_own_length:
+            length_in_tokens = facts.updates * facts.update_tokens
+            batch_for = (
+                tokens if self.settings.is_given("total_steps") else length_in_tokens
+            )  # There it sets the length.
+            pretrain = self._pretrain_step(size, length_in_tokens, batch_for)
+            facts = self._inspect(pretrain)
         length = fit_length(self.request, self.kind, facts, self._rehearse(pretrain, facts, tokens))
         pretrain, seconds = pretrain.plus(**length.flags), self.request.seconds_spent + length.seconds
         facts = self._inspect(pretrain)
         steps = [*preparation, pretrain.plus(dataset_path=self.outputs.dataset, output_model_path=self.outputs.model)]
-        lines = describe(facts, self.kind, self.devices, seconds, self._advice(facts), self.outputs, steps)
+        by_file = self.text.flags.get("file_as_document") or self.settings["file_as_document"]
+        lines = describe(facts, by_file, self.kind, self.devices, seconds, self._advice(facts), self.outputs, steps)
         return Plan({name: self.settings[name] for name in DECIDING} | {"kind": self.kind}, pretrain.flags, lines)
 
     def _prepare_data(self, size: rule.Size) -> list[Step]:
@@ -72,13 +80,13 @@ class Planner:
         writing_to(self.scratch).run(preprocess, settings.in_memory)
         return [*steps, writing_to(self.outputs)]
 
-    def _pretrain_step(self, size: rule.Size, tokens: float) -> Step:
-        """Choose all but the run's length, for a run of about so many tokens."""
+    def _pretrain_step(self, size: rule.Size, tokens: float, batch_for: float) -> Step:
+        """Choose all but the length of a run of about so many tokens, with the batch of one of `batch_for`."""
         settings, chosen = self.settings, Flags()
         with ledger.own_files():
             corpus_tokens = len(Dataset(self.scratch.dataset).tokens)
         epochs = min(tokens / corpus_tokens, rule.MOST_EPOCHS[self.kind])
-        tokens = epochs * corpus_tokens
+        tokens, batch_for = epochs * corpus_tokens, min(batch_for, rule.MOST_EPOCHS[self.kind] * corpus_tokens)
         is_pretrained = settings["pretrained_model_path"] is not None
         if self.start.model is None:
             chosen |= {
@@ -88,15 +96,16 @@ class Planner:
             }
         else:
             chosen |= {"target": (rule.PROCESSORS[self.kind],)}
+        width = size.width
         if settings.is_given("hidden_size") and self.start.model is None:
-            chosen["emb_size"] = settings["hidden_size"]
+            chosen["emb_size"] = width = settings["hidden_size"]
         is_ours = self.start.model is None and not settings.build(ParallelConfig).uses_deepspeed
         optimizer = settings["optimizer"] if settings.is_given("optimizer") else None
         if optimizer == "muon" or (optimizer is None and is_ours):
-            chosen |= rule.muon_recipe(self.kind, size.width, tokens, epochs)
+            chosen |= rule.muon_recipe(self.kind, width, tokens, epochs)
         else:
-            chosen |= rule.adamw_recipe(size.width, is_pretrained)
-        chosen |= self.sizing.batch_flags(size, tokens) | self.devices.flags | {"keep_checkpoints": 1}
+            chosen |= rule.adamw_recipe(width, is_pretrained)
+        chosen |= self.sizing.batch_flags(size, batch_for) | self.devices.flags | {"keep_checkpoints": 1}
         if not settings["valid_dataset_path"]:
             chosen["split"] = self.text.split
         return step_of("pretrain", settings, chosen)
@@ -121,8 +130,10 @@ class Planner:
         return pace
 
     def _advice(self, facts: Facts) -> str:
-        if self.text.is_cut or facts.epochs < _FEW_EPOCHS:
+        if facts.epochs < _FEW_EPOCHS:
             return "more time would help more than more text"
+        if self.text.is_cut:
+            return "reading more of the text would help: raise --max_text_bytes"
         if facts.epochs < rule.MOST_EPOCHS[self.kind] / 4:
             return "more time would help, and so would more text"
         if facts.epochs < 0.98 * rule.MOST_EPOCHS[self.kind]:

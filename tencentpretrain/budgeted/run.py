@@ -63,9 +63,9 @@ def resume(settings: Settings) -> Path | None:
     print("\n".join(plan.lines), flush=True)
     if settings["dry_run"]:
         return None
-    flags = {name: value for name, value in plan.flags.items() if name != "stop_at_step"}
-    if outputs.has_state:  # It holds the flags, as they were last given, but not the devices.
-        flags = {name: value for name, value in flags.items() if name in options_of(ParallelConfig)}
+    # A state holds the flags, as they were last given, but not the devices.
+    kept = options_of(ParallelConfig).keys() if outputs.has_state else plan.flags.keys() - {"stop_at_step"}
+    flags = {name: value for name, value in plan.flags.items() if name in kept}
     return _train(step_of("pretrain", settings, flags).plus(resume=True, overwrite=settings["overwrite"]), outputs)
 
 

@@ -10,6 +10,7 @@ from tencentpretrain.budgeted.request import Request
 from tencentpretrain.budgeted.start import Start
 from tencentpretrain.budgeted.steps import Flags
 from tencentpretrain.budgeted.timing import guess_tokens_per_second
+from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.settings import read_model_config
 
 _TRAINING_SHARE = 0.85  # Of the time that is left when the size is chosen.
@@ -68,10 +69,13 @@ class Sizing:
         return rule.Size(depth) if depth else None
 
     def _allowed(self, size: rule.Size) -> rule.Size:
-        """Shrink a model that is too large for the corpus or for a device."""
-        for_corpus = rule.largest_size(self.start.kind, rule.tokens_in(self.request.text.all_bytes))
+        """Shrink a model that is too large for the corpus or for the devices, and take the nearest that they can split."""
+        for_corpus = rule.largest_size(self.start.kind, rule.tokens_in(self.request.text.read_bytes))
         fitting = [one.depth for one in rule.SIZES if one.weights <= self.devices.most_weights]
-        return rule.Size(min(size.depth, for_corpus.depth, max(fitting, default=1)))
+        depth = min(size.depth, for_corpus.depth, max(fitting, default=1))
+        stages, tensor = self.request.settings.build(ParallelConfig).stages, self.devices.shape.tensor
+        splittable = (one for one in rule.SIZES if one.depth >= stages and one.flags["heads_num"] % tensor == 0)
+        return min(splittable, key=lambda one: abs(one.depth - depth), default=rule.Size(depth))
 
     def _affordable_tokens(self, size: rule.Size) -> float:
         kind, hardware, row_length = self.start.kind, self.devices.hardware, self.row_length(size)
@@ -80,5 +84,9 @@ class Sizing:
         rows = self.batch_flags(size, size.best_tokens)["batch_size"]
         if hardware.device.type == "cpu":
             rows = min(rows, math.ceil(_TIMED_ACTIVATIONS / row_length / size.width))
-        speed = guess_tokens_per_second(model, hardware, row_length, rows) * self.devices.speed_up
+        # One device does the timing, so it gets no more of the layers than it can hold.
+        layers, layer_weights = model.require("layers_num"), 12 * model.require("hidden_size") ** 2
+        timed = max(1, min(layers, int(self.devices.most_weights_on_one / layer_weights)))
+        speed = guess_tokens_per_second(dataclasses.replace(model, layers_num=timed), hardware, row_length, rows)
+        speed *= self.devices.speed_up * timed / layers
         return max(rule.LEAST_TOKENS, speed * _TRAINING_SHARE * self.request.seconds_left)

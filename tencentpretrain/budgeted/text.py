@@ -1,8 +1,6 @@
 """What `train` needs to know of a corpus before it has a tokenizer. None of this imports torch."""
 
 import math
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 from tencentpretrain.budgeted.steps import Flags
@@ -10,10 +8,11 @@ from tencentpretrain.config.budget import Budget
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.corpus import LINES, Corpus
-from tencentpretrain.data.opening import folder_files
+from tencentpretrain.data.opening import folder_files, matching
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.runtime.logs import quiet
+from tencentpretrain.runtime.place import usable_cores
 
 LEAST_BYTES, LEAST_TEXTS = 20_000, 10
 _SURVEYED_BYTES = 64_000_000  # More text changes neither the vocabulary nor the held-out share.
@@ -25,7 +24,7 @@ _BYTES_PER_PROCESS = 2_000_000
 _HELD_OUT_BYTES, _MOST_HELD_OUT = 200_000, 0.05
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".xlsx"}
-_LEAST_WHOLE_FILES, _LARGEST_WHOLE_FILE = 20, 8_000_000
+_LEAST_WHOLE_FILES, _LARGEST_WHOLE_FILE = 20, 1_500_000  # So that the least that is read holds as many.
 
 
 class Text(NamedTuple):
@@ -45,13 +44,18 @@ class Text(NamedTuple):
         return self.all_bytes > self.flags.get("max_text_bytes", math.inf)
 
     @property
+    def read_bytes(self) -> float:
+        """How much of it the run will likely read."""
+        return min(self.all_bytes, self.flags.get("max_text_bytes", math.inf))
+
+    @property
     def longest_row(self) -> int:
         """Held-out text must fill a row, even if its documents are shorter than most and its tokens are long."""
         return max(16, 2 ** math.floor(math.log2(_MOST_HELD_OUT * self.bytes / 32)))
 
     @property
     def split(self) -> str:
-        """It follows from the corpus alone, so that runs with other budgets or sizes are scored on the same text."""
+        """It follows from the corpus alone, so that runs that read all of it are scored on the same text."""
         percent = round(100 * min(_MOST_HELD_OUT, _HELD_OUT_BYTES / self.bytes), 1)
         return f"{100 - percent:g},{percent:g}"
 
@@ -59,8 +63,8 @@ class Text(NamedTuple):
 def survey(settings: Settings, budget: Budget) -> Text:
     """Count the corpus's text, and refuse one that is too small to train and validate on."""
     flags: Flags = {"file_as_document": True} if _holds_whole_documents(settings) else {}
-    processes = min(_MOST_PROCESSES, os.cpu_count() or 1)
-    limit = settings["max_text_bytes"] or _affordable_bytes(budget, processes)
+    processes = min(_MOST_PROCESSES, usable_cores())
+    limit = settings["max_text_bytes"] or _affordable_bytes(budget, settings["total_tokens"], processes)
     config = settings.build(CorpusConfig, **flags, max_text_bytes=min(limit, _SURVEYED_BYTES))
     reading, size, texts = settings.build(ReadingConfig), 0, 0
     with quiet():  # The steps will say the same.
@@ -79,14 +83,15 @@ def survey(settings: Settings, budget: Budget) -> Text:
     return Text(flags, size, all_bytes, min(processes, math.ceil(size / _BYTES_PER_PROCESS)))
 
 
-def _affordable_bytes(budget: Budget, processes: int) -> int:
-    wanted = _BYTES_PER_TOKEN * (budget.tokens or 0) + _BYTES_PER_CORE_SECOND * processes * (budget.seconds or 0)
+def _affordable_bytes(budget: Budget, total_tokens: int | None, processes: int) -> int:
+    tokens = max(budget.tokens or 0, total_tokens or 0)
+    wanted = _BYTES_PER_TOKEN * tokens + _BYTES_PER_CORE_SECOND * processes * (budget.seconds or 0)
     return min(max(_LEAST_READ_BYTES, math.ceil(wanted)), 10**15)
 
 
 def _holds_whole_documents(settings: Settings) -> bool:
     """Many small files that are no tables are code, pages or books, whose line ends matter."""
-    roots = list(map(Path, settings["corpus_path"]))
+    roots = [root for name in settings["corpus_path"] for root in matching(name)]
     if any(map(settings.is_given, ("file_as_document", "json_format_corpus", "text_column"))) or settings.in_memory:
         return False
     with quiet():

@@ -37,6 +37,7 @@ class BudgetConfig(Config):
     dataset_path: tuple[str, ...] = option((), refused=_OWN_DATASET)
     dataset_weights: tuple[float, ...] | None = option(None, refused=_OWN_DATASET)
     titles_data_path: str | None = option(None, refused=_OWN_DATASET)
+    device_memory: float | None = option(None, refused="train asks its devices; pretrain --dry_run suggests layouts")
     resume_from_checkpoint: str | None = option(None, refused="pretrain branches from another run's state")
 
     def __post_init__(self) -> None:

@@ -48,7 +48,7 @@ class Outcome:
             name: LossTerm(fetch(total), count, fetch(correct)) for name, (total, count, correct) in terms.items()
         }
         self._is_finite, self._arrival = fetch(is_finite), None
-        if any(term.total.is_cuda for term in terms.values()):
+        if is_finite.is_cuda or any(term.total.is_cuda for term in terms.values()):
             self._arrival = torch.cuda.current_stream().record_event()
 
     def terms(self) -> Terms:
@@ -159,7 +159,11 @@ class Engine(ABC):
 
     def weights(self) -> dict[str, Tensor]:
         """Return the weights that this rank is to save, each under the first of its stored names."""
-        return distinct_tensors(self.model) if distributed.is_leader() else {}
+        if not (self.splits_model or distributed.is_leader()):
+            return {}
+        own = {name: tensor for name, tensor in distinct_tensors(self.model).items() if not tensor.is_meta}
+        # A buffer may change in the forward pass, while it is being saved.
+        return {name: one if isinstance(one, nn.Parameter) else one.clone() for name, one in own.items()}
 
     def state_dict(self) -> dict[str, Any]:
         """Return the rest that it is to save. Any engine can resume `optimizer`, which goes by parameter name."""

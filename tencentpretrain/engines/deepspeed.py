@@ -149,9 +149,9 @@ class DeepSpeedEngine(Engine):
             if self._stage == 0:
                 state = self.optimizer.state[self._masters[parameter]]
             else:
-                state = {key: _host_copy(self._read(parameter, key)) for key in MOMENTS}
+                state = {key: self._read(parameter, key) for key in MOMENTS}  # All ranks take part.
             if is_own_turn(number):
-                named[name] = state
+                named[name] = {key: _host_copy(one) for key, one in state.items()} if self._stage else state
         return named
 
     def _resume_optimizer(self, state: State) -> None:

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tencentpretrain.errors import Failure
+from tencentpretrain.errors import Failure, as_failure
 from tencentpretrain.runtime.mesh import current_grid
 
 Value = TypeVar("Value")
@@ -85,13 +85,16 @@ def collect_results(value: Value) -> list[Value]:
 
 def together(work: Callable[[], object], group: Any = None) -> None:
     """Run `work`, and wait until every rank has run its own. If that of one fails, all fail alike."""
-    failure = None
+    # In the foreground, an unforeseen error ends the process and so the run. A thread must pass it on.
+    caught = (Failure, OSError) if group is None else Exception
+    own: BaseException | None = None
     try:
         work()
-    except (Failure, OSError) as error:
-        failure = error
-    if first := next(filter(None, collect(failure, group)), None):
-        raise failure or first
+    except caught as error:
+        own = error
+    told = own and (as_failure(own) or Failure(f"rank {rank()} failed: {own!r}"))
+    if first := next(filter(None, collect(told, group)), None):
+        raise own or first
 
 
 def on_leader(work: Callable[[], object], group: Any = None) -> None:

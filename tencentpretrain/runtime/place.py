@@ -23,6 +23,11 @@ def launcher_place() -> Place | None:
         return None
 
 
+def usable_cores() -> int:
+    """Count the cores that this process may run on, which under a scheduler are not all of the machine's."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def exit_with_parent() -> None:
     """Make a child of multiprocessing end when its parent is killed."""
 

@@ -65,6 +65,7 @@ class Trainer:
         self.window: Terms = {}  # Since the last report.
         self._outcome: Outcome | None = None
         self._saver = Saver(job, self.numbered_path)
+        self._unsaved_best: list[Path] = []  # It waits, to be one save with any other of its step.
         self._flops = FlopCounter(job.engine.model)
         self._compile_clock = CompileClock(job.engine.tuning)
         if (state := job.files.state) is not None:
@@ -107,6 +108,7 @@ class Trainer:
         with StopRequest() as stop, bar, self._naming_the_step(), contextlib.closing(feed):
             if self.validates_at_start and self.progress.updates == 0:
                 self._validate()
+            self._saver.save_checkpoints(self._take_unsaved_best())
             self._saver.wait()  # The loader's workers are about to be forked.
             while self.progress.updates < self.total_updates:
                 self._update(feed)
@@ -240,7 +242,7 @@ class Trainer:
                 "%s is gone, so the weights of step %d take its place; they may score lower", best, self.step
             )
             self.progress.best_score = self.score(self.evaluate(self.validation_split))
-            self._saver.save_checkpoint(best)
+            self._saver.save_checkpoints([best])
         elif best and self.progress.best_score is not None:
             _check_whole(best)
 
@@ -249,7 +251,7 @@ class Trainer:
         for path in (self.numbered_path(self.step), *self.other_paths(self.progress.finished)):
             if path and not _exists(path):
                 logger.warning("%s is gone, so it is saved again from the state", path)
-                self._saver.save_checkpoint(path)
+                self._saver.save_checkpoints([path])
             elif path:
                 _check_whole(path)
 
@@ -315,7 +317,7 @@ class Trainer:
         self._record(self.validation_split, metrics)
         if self.progress.best_score is None or self.score(metrics) > self.progress.best_score:
             if path := self.best_path():
-                self._saver.save_checkpoint(path)
+                self._unsaved_best = [path]
             self.progress.best_score, self.progress.stale_validations = self.score(metrics), 0
         else:
             self.progress.stale_validations += 1
@@ -339,10 +341,11 @@ class Trainer:
         steps = {next_save_step} if next_save_step < self._step_after(self.progress.updates + 1) else set()
         if is_last or stopping:
             steps.add(self.step)
+        paths = self._take_unsaved_best()
         if not steps and not self.is_save_due():
+            self._saver.save_checkpoints(paths)
             return
         self._settle()
-        paths = []
         for step in sorted(steps):
             if (path := self.numbered_path(step)) and distributed.collect(ledger.is_input(path))[0]:
                 logger.warning("%s is an input of this run, so only the state holds the weights of this step", path)
@@ -355,6 +358,10 @@ class Trainer:
             self._record("test", self.evaluate("test"))
         self.progress.finished = is_last
         self._saver.finish_state(self.progress, self.window)
+
+    def _take_unsaved_best(self) -> list[Path]:
+        paths, self._unsaved_best = self._unsaved_best, []
+        return paths
 
     @contextlib.contextmanager
     def _naming_the_step(self) -> Iterator[None]:

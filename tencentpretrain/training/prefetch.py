@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import os
 import sys
 from collections.abc import Callable, Generator, Iterator
 
@@ -12,6 +11,7 @@ from tencentpretrain.batch import Batch
 from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.workers import WorkerDied, map_in_order
 from tencentpretrain.runtime import distributed
+from tencentpretrain.runtime.place import usable_cores
 from tencentpretrain.training.feed import Deal
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ def workers_for(asked: int | None, loader: DataLoader, device: torch.device) -> 
         return 0
     if asked is not None:
         return asked
-    cores = len(os.sched_getaffinity(0)) // min(distributed.size(), max(1, torch.cuda.device_count()))
+    cores = usable_cores() // min(distributed.size(), max(1, torch.cuda.device_count()))
     if device.type == "cpu":  # Training has a use for every core, so few are lent.
         return cores // 8 if loader.reads_media else 0
     return max(0, min(cores - 2, _MOST_MEDIA_WORKERS if loader.reads_media else _MOST_TEXT_WORKERS))

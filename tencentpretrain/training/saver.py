@@ -22,6 +22,8 @@ from tencentpretrain.training.job import Job
 logger = logging.getLogger(__name__)
 
 Tensors = Mapping[str, Tensor]
+Parts = dict[str, Tensors]
+"""The weights and, for a state, the optimizer's tensors."""
 
 
 class Saver:
@@ -41,8 +43,15 @@ class Saver:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """A save that has begun is finished, also if the run has failed since. Only a second Ctrl-C leaves it."""
-        if kind is not KeyboardInterrupt:
+        if kind is KeyboardInterrupt:
+            return
+        try:
             self.wait()
+        except Exception as error:
+            if kind is None:
+                raise
+            logger.warning("The save that had begun failed too: %s", error)
+        finally:
             self._background.close()
 
     def check(self) -> None:
@@ -53,9 +62,10 @@ class Saver:
         """Wait until all is written."""
         self._background.wait()
 
-    def save_checkpoint(self, path: Path) -> None:
+    def save_checkpoints(self, paths: Sequence[Path]) -> None:
         """Begin to write the weights as they now are."""
-        self._submit([path], None)
+        if paths:
+            self._submit(paths, None)
 
     def begin_state(self, checkpoints: Sequence[Path]) -> None:
         """Begin to write the tensors of a new state, and the weights to these paths too."""
@@ -85,47 +95,56 @@ class Saver:
         weights = self._job.engine.weights()
         if spoilt := next(filter(None, distributed.collect(first_not_finite(weights))), None):
             raise Diverged(f"{spoilt} is no longer finite")
-        returned = self._job.engine.lend()
-        self._background.submit(lambda: self._write(checkpoints, weights, optimizer, returned), returned)
+        parts = {"weights": weights} if optimizer is None else {"weights": weights, "optimizer": optimizer}
+        returned, paths = self._job.engine.lend(), list(checkpoints)
 
-    def _write(
-        self, checkpoints: Sequence[Path], weights: Tensors, optimizer: Tensors | None, returned: threading.Event
-    ) -> None:
-        engine, is_state = self._job.engine, optimizer is not None
-        parts = {"weights": _on_host(weights), "optimizer": _on_host(optimizer or {})}
-        if engine.hardware.device.type != "cpu":
-            returned.set()
-        if is_state:
-            self._shares = {part: self._write_shares(part, tensors) for part, tensors in parts.items()}
-            shares = self._shares["weights"]
-        elif engine.splits_model:
-            shares = self._write_shares("weights", parts["weights"])
-        if not engine.splits_model:
-            self._on_leader(lambda: self._write_checkpoints(checkpoints, parts["weights"], is_state))
-            return
+        def write() -> None:
+            distributed.together(lambda: _move_to_host(parts), self._background.group)
+            if self._job.engine.hardware.device.type != "cpu":
+                returned.set()
+            if self._job.engine.splits_model:
+                self._write_split(paths, parts, returned)
+            else:
+                self._write_whole(paths, parts)
+
+        self._background.submit(write, returned)
+
+    def _write_whole(self, paths: Sequence[Path], parts: Parts) -> None:
+        """The leader has all the weights."""
+        if "optimizer" in parts:
+            self._shares = self._write_shares(parts)
+        self._on_leader(lambda: self._write_checkpoints(paths, parts["weights"]))
+
+    def _write_split(self, paths: Sequence[Path], parts: Parts, returned: threading.Event) -> None:
+        """The leader joins the checkpoints from the ranks' files."""
+        shares = self._write_shares(parts)
         returned.set()
-        if checkpoints:
-            self._on_leader(lambda: self._join_checkpoints(checkpoints, shares, is_state))
 
-    def _write_shares(self, part: str, tensors: Tensors) -> Shares:
-        return Shares.write(self._job.files.folder, part, tensors, self._background.group)
+        def join(weights: Shares) -> None:
+            self._write_checkpoints(paths, weights.spool(self._outline.saved_weights))
+            weights.opened.clear()
+            if "optimizer" not in parts:
+                for file in weights.files:
+                    (weights.folder / file).unlink()
 
-    def _join_checkpoints(self, paths: Sequence[Path], shares: Shares, is_state: bool) -> None:
-        self._write_checkpoints(paths, shares.spool(self._outline.saved_weights), is_state)
-        shares.opened.clear()
-        if not is_state:
-            for file in shares.files:
-                (shares.folder / file).unlink()
+        if "optimizer" in parts:
+            self._shares = shares
+        if paths:
+            self._on_leader(lambda: join(shares["weights"]))
 
-    def _write_checkpoints(self, paths: Sequence[Path], weights: Tensors, announces: bool) -> None:
+    def _write_shares(self, parts: Parts) -> dict[str, Shares]:
+        folder, group = self._job.files.folder, self._background.group
+        return {part: Shares.write(folder, part, tensors, group) for part, tensors in parts.items()}
+
+    def _write_checkpoints(self, paths: Sequence[Path], weights: Tensors) -> None:
         for path in paths:
             self._outline.write(path, weights)
-            if announces:
-                logger.info("Saved %s", path)
+            logger.info("Saved %s", path)
 
     def _on_leader(self, work: Callable[[], None]) -> None:
         distributed.on_leader(work, self._background.group)
 
 
-def _on_host(tensors: Tensors) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu") for name, tensor in tensors.items()}
+def _move_to_host(parts: Parts) -> None:
+    for part, tensors in parts.items():
+        parts[part] = {name: tensor.detach().to("cpu") for name, tensor in tensors.items()}

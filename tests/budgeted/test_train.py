@@ -11,8 +11,11 @@ from hypothesis import strategies as st
 
 import tencentpretrain
 from tencentpretrain.budgeted import planner, rule, sizing
+from tencentpretrain.budgeted.text import survey
 from tencentpretrain.budgeted.timing import Pace
+from tencentpretrain.config import groups
 from tencentpretrain.config.budget import Budget, parse_budget
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.store import Dataset
 from tencentpretrain.errors import InputError
 from tests.support import documents
@@ -59,7 +62,7 @@ def test_a_resumed_run_keeps_its_plan_and_a_new_one_keeps_the_earlier_result(spa
     assert not (space.folder / "out/m").exists()
     assert "--resume continues it" in space.error(SHORT)
     assert "not made for --budget 30K" in space.error(f"{TRAIN} --budget 30K --resume")
-    space.run("train --output_model_path out/m --resume")
+    space.run("train --output_model_path out/m --resume --budget 0.02M --corpus_path ./corpus.txt --depth 1")
     before = {path.relative_to(space.folder / "out") for path in space.folder.glob("out/**/*") if path.is_file()}
 
     space.run(SHORT)
@@ -110,6 +113,30 @@ def test_flags_override_choices_and_a_model_is_continued(space):
     assert "is also an input" in space.error(f"{SHORT} --pretrained_model_path out/m")
 
 
+def test_the_recipe_follows_a_given_length_and_width(space):
+    def choices(flags):
+        result = space.run(f"{TRAIN} --dry_run {flags}")
+        return [printed_flag(result, name) for name in ("weight_decay", "batch_size", "learning_rate")]
+
+    *of_the_length, rate = choices("--budget 20K --total_tokens 100000 --depth 1 --hidden_size 128")
+    assert of_the_length == choices("--budget 100K --depth 1")[:2]
+    assert float(rate) == rule.muon_recipe("gpt", 128, 1e5, 1)["learning_rate"]
+
+
+def test_a_split_model_gets_a_depth_that_can_be_split(space, monkeypatch):
+    monkeypatch.setattr(planner.Planner, "_rehearse", lambda *_: Pace(1.0, 1.0))
+    split = "--world_size 4 --pipeline_model_parallel_size 2 --tensor_model_parallel_size 2"
+    result = space.run(f"{SHORT} {split} --dry_run")
+    assert [printed_flag(result, name) for name in ("layers_num", "heads_num", "accumulation_steps")] == ["3", "4", "2"]
+
+
+def test_large_shards_of_lines_are_not_taken_for_documents(space):
+    for number in range(20):
+        space.write(f"shards/{number}.txt", ("red green blue " * 100 + "\n") * 2600)
+    flags = {"corpus_path": "shards", "budget": "100K", "output_model_path": "m"}
+    assert "file_as_document" not in survey(Settings(groups.TRAIN, flags), parse_budget("100K")).flags
+
+
 def test_a_model_that_cannot_be_exported_is_known_before_training(space):
     log = space.run(f"{SHORT} --config_path fast/gpt_tiny --total_steps 2").log
     assert log.index("out/m.hf will not be written") < log.index("Training a model")
@@ -119,8 +146,10 @@ def test_a_model_that_cannot_be_exported_is_known_before_training(space):
 def test_a_folder_of_code_is_read_file_by_file(space):
     for number, text in enumerate(documents(300).split("\n\n")):
         space.write(f"code/{number}.py", text)
-    result = space.run("train --corpus_path code --output_model_path m --budget 20K --dry_run")
-    assert result.out.count("--file_as_document") == 2
+    for corpus in ("code", "code/*.py"):
+        result = space.run(f"train --corpus_path {corpus} --output_model_path m --budget 20K --dry_run")
+        assert result.out.count("--file_as_document") == 2
+        assert "each file is a text" in result.out
     assert "is inside the corpus" in space.error("train --corpus_path code --output_model_path code/m --budget 20K")
 
 
@@ -133,6 +162,7 @@ def test_a_folder_of_code_is_read_file_by_file(space):
         ("--budget 1h5M", "must be a time"),
         ("--budget 5m --corpus_path small.txt", "at least 20,000 bytes in 10 texts"),
         ("--budget 5m --dataset_path d.pt", "makes its dataset"),
+        ("--budget 5m --dry_run --device_memory 8", "pretrain --dry_run suggests"),
         ("--budget 5m --data_processor t5", "pretrain has the others"),
         ("--budget 5m --tokenizer char", "needs --vocab_path"),
         ("--budget 5m --world_size 4 --gpu_ranks 0 1", "on one machine"),

@@ -2,6 +2,8 @@
 
 Version 1 is a run of `bert` on `support.documents(12)`, stopped at step 3 of 6, and a classifier tuned from it.
 `passages.index` holds two passages, encoded by that run. `expected.json` has what that release computed from them.
+
+Version 2 of the state is that run, taken on to step 4 by two ranks under FSDP.
 """
 
 import json
@@ -25,6 +27,13 @@ def test_version_1_dataset_and_checkpoint(space, expected):
 
 def test_version_1_state(space, expected):
     space.run("pretrain --output_model_path run --resume")
+    assert [row["loss"] for row in space.metrics("run")] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_version_2_state(space, expected):
+    shutil.rmtree(space.folder / "run.state")
+    shutil.copytree(ROOT / "tests/formats/2", space.folder, dirs_exist_ok=True)
+    space.run("pretrain --output_model_path run --resume --batch_size 4")
     assert [row["loss"] for row in space.metrics("run")] == pytest.approx(expected["losses"], rel=1e-4)
 
 

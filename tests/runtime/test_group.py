@@ -3,6 +3,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch.distributed as dist
 
 from tencentpretrain.runtime import group
@@ -19,6 +20,14 @@ def step(self):
 
 NativeEngine._step = step
 torch.distributed.destroy_process_group = lambda group=None: group or time.sleep(600)
+"""
+UNSAVED = """
+from tencentpretrain.checkpoint.weights import Outline
+
+def write(*_):
+    raise MemoryError
+
+Outline.write = write
 """
 
 
@@ -45,13 +54,13 @@ def test_the_heartbeat_does_not_grow_the_file_that_ranks_meet_in(tmp_path, monke
         assert (tmp_path / "store").stat().st_size == size
 
 
-def test_the_cause_is_told_although_leaving_the_group_blocks(space):
+@pytest.mark.parametrize("fault", [BLOCKED, UNSAVED], ids=["leaving the group blocks", "in a background save"])
+def test_the_cause_of_one_ranks_failure_is_told(space, fault):
     space.dataset()
     space.config()
-    space.write("blocked.py", BLOCKED)
-    process = space.start(
-        "pretrain --config_path config.json --output_model_path out --world_size 2 --plugins blocked.py"
-    )
+    space.write("fault.py", fault)
+    train = "pretrain --config_path config.json --output_model_path out --world_size 2 --save_checkpoint_steps 2"
+    process = space.start(f"{train} --plugins fault.py")
     try:
         assert process.communicate(timeout=100)[0].splitlines()[-1].startswith("error: out of memory")
     finally:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Terms, add_terms
-from tencentpretrain.checkpoint.keys import distinct_tensors
 from tencentpretrain.checkpoint.state import State
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.parallel import ParallelConfig
@@ -101,9 +100,6 @@ class MeshEngine(Engine):
         if self.shards_weights:
             self.module.reshard()
 
-    def weights(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in distinct_tensors(self.model).items() if not tensor.is_meta}
-
     def _own_optimizer_state(self) -> dict[str, dict[str, Any]]:
         return {name: self.optimizer.state[one] for name, one in self._own.items() if one in self.optimizer.state}
 
@@ -126,6 +122,7 @@ class MeshEngine(Engine):
             model = build_model()
         placement = Placement(model, deferred, plan, self._grid)
         self.module, self._holders = placement.root, placement.holders
+        dist.all_reduce(torch.zeros(()))  # Stages may end long apart, and only the group of all waits so long.
         return model
 
     def _autocast(self, training: bool) -> contextlib.AbstractContextManager[Any]:

@@ -50,7 +50,9 @@ class Pipeline:
         self._group, self._last = grid.mesh.get_group("pipeline"), plan.parallel.stages - 1
         self._own_stages = range(grid.stage, plan.parallel.stages, grid.shape.pipeline)
         self._prepared: dict[bool, _Prepared] = {}  # By whether it trains.
-        self._rows = 0
+        self._rows = 0  # Of the states that travel. It only grows, since each change needs new schedules.
+        self._passes: Passes  # Of the run in progress, as are the sums.
+        self._sums = Terms()
 
     def run(self, passes: Passes, trains: bool) -> Terms:
         """Run the batches forward and, if it `trains`, backward. Every stage returns the terms."""

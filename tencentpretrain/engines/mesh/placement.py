@@ -56,6 +56,9 @@ class Placement:
         for name, parameter in list(model.named_parameters()):
             if name not in self._unmade:  # A builder makes small ones, such as gains, for real.
                 self._set(name, nn.Parameter(torch.empty(parameter.shape, device="meta"), parameter.requires_grad))
+        for module in model.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, self._value(name, buffer).to(self._device))
         if plan.gathers_weights:
             self._shard(plan, grid)
         self._make("")
@@ -79,12 +82,16 @@ class Placement:
         names = [name for name in self._unmade if name.startswith(prefix)]
         for name in names:
             original, outline = self._unmade.pop(name), self.root.model.get_parameter(name)
-            if (value := self._deferred.value(original)) is None:
-                raise InputError(f"{name} is computed from other weights, so it cannot be built one share at a time")
+            value = self._value(name, original)
             share = value[own_box(outline)]
             own = share.to(self._device, copy=share.shape != value.shape, memory_format=torch.contiguous_format)
             self._set(name, nn.Parameter(_placed_like(outline, own), original.requires_grad))
         return bool(names)
+
+    def _value(self, name: str, original: Tensor) -> Tensor:
+        if (value := self._deferred.value(original)) is None:
+            raise InputError(f"{name} is computed from other weights, so it cannot be built one share at a time")
+        return value
 
     def _set(self, name: str, parameter: nn.Parameter) -> None:
         for alias in self._aliases[name]:
