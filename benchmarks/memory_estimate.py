@@ -42,7 +42,7 @@ def compare(layout: str, flags: dict[str, Any]) -> Row:
     estimated = sum(MemoryEstimate(plan, model).of(engine_plan).values())
     batch = plan.loaders["train"].batch(plan.order.draws(0)[: plan.config.batch_size], 0)
     torch.distributed.init_process_group("fake", rank=0, world_size=flags["world_size"], store=FakeStore())
-    # The patches but one avoid values: NumPy's argmax, the sum of the label counts, and the ranks and offsets of a share.
+    # These need values: NumPy's argmax, the sum of the label counts, and the ranks and offsets of a share.
     with (
         arranged(engine_plan.shape, CPU),
         mock.patch("tencentpretrain.layers.logit_chunk._argmax", lambda logits: logits.argmax(1)),

@@ -69,7 +69,7 @@ class Sizing:
         return rule.Size(depth) if depth else None
 
     def _allowed(self, size: rule.Size) -> rule.Size:
-        """Shrink a model that is too large for the corpus or for the devices, and take the nearest that they can split."""
+        """Shrink a model that is too large for the corpus or the devices, and take the nearest that they can split."""
         for_corpus = rule.largest_size(self.start.kind, rule.tokens_in(self.request.text.read_bytes))
         fitting = [one.depth for one in rule.SIZES if one.weights <= self.devices.most_weights]
         depth = min(size.depth, for_corpus.depth, max(fitting, default=1))
