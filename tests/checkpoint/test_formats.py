@@ -3,7 +3,8 @@
 Version 1 is a run of `bert` on `support.documents(12)`, stopped at step 3 of 6, and a classifier tuned from it.
 `passages.index` holds two passages, encoded by that run. `expected.json` has what that release computed from them.
 
-Version 2 of the state is that run, taken on to step 4 by two ranks under FSDP.
+Version 2 of the state is a run on the same dataset without dropout, stopped at step 3 of 6 by two ranks under FSDP.
+Its `expected.json` has the losses of one unbroken process.
 """
 
 import json
@@ -34,7 +35,8 @@ def test_version_2_state(space, expected):
     shutil.rmtree(space.folder / "run.state")
     shutil.copytree(ROOT / "tests/formats/2", space.folder, dirs_exist_ok=True)
     space.run("pretrain --output_model_path run --resume --batch_size 4")
-    assert [row["loss"] for row in space.metrics("run")] == pytest.approx(expected["losses"], rel=1e-4)
+    losses = json.loads((space.folder / "expected.json").read_text())["losses"]
+    assert [row["loss"] for row in space.metrics("run")] == pytest.approx(losses, rel=1e-4)
 
 
 def test_version_1_classifier(space, expected):
