@@ -21,6 +21,8 @@ Ids = list[int]
 StopIds = Collection[int]
 Ban = Callable[[int], Sequence[int | slice]]
 """The ids that may not come next, given how many have been written."""
+Watch = Callable[[Ids], None]
+"""Sees a text's new ids whenever they have grown. Beam search has none to show until it ends."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,6 +72,14 @@ class Continuation:
                 logits[:, ids] = -torch.inf
         return logits
 
+    def penalized(self, scores: Tensor, penalty: float) -> Tensor:
+        """Make the tokens that each sequence already holds less likely (Keskar et al. 2019)."""
+        if penalty != 1:
+            for row, ids in zip(scores, self._ids, strict=True):
+                seen = torch.tensor(sorted(set(ids)), device=scores.device)
+                row[seen] = torch.where(row[seen] < 0, row[seen] * penalty, row[seen] / penalty)
+        return scores
+
     def advance(self, kept: Sequence[int], tokens: Sequence[int]) -> None:
         """Go on with the sequences `kept`, which may repeat, each with its new token."""
         self._written += 1
@@ -109,24 +119,34 @@ class Continuation:
 
 
 def generate(
-    model: Model, requests: Sequence[Request], config: SamplingConfig, stop_ids: StopIds, banned: Ban | None = None
+    model: Model,
+    requests: Sequence[Request],
+    config: SamplingConfig,
+    stop_ids: StopIds,
+    banned: Ban | None = None,
+    watch: Watch | None = None,
 ) -> list[Ids]:
     """Return the new ids of each request, with the end token if one came."""
     # Weights that were gathered in inference mode could not be trained afterwards.
     with torch.inference_mode(not any(map(is_sharded, model.parameters()))), torch.no_grad():
         continuation = Continuation(model.eval(), requests, banned=banned)
-        search = _search_beams if config.beam_width > 1 else _sample
-        return search(continuation, requests, config, stop_ids)
+        if config.beam_width > 1:
+            return _search_beams(continuation, requests, config, stop_ids)
+        return _sample(continuation, requests, config, stop_ids, watch)
 
 
 def _sample(
-    continuation: Continuation, requests: Sequence[Request], config: SamplingConfig, stop_ids: StopIds
+    continuation: Continuation,
+    requests: Sequence[Request],
+    config: SamplingConfig,
+    stop_ids: StopIds,
+    watch: Watch | None,
 ) -> list[Ids]:
     outputs: list[Ids] = [[] for _ in requests]
     generators = [np.random.default_rng((config.seed, request.number)) for request in requests]
     active = list(range(len(requests)))
     while True:
-        logits = continuation.logits()
+        logits = continuation.penalized(continuation.logits(), config.repetition_penalty)
         if config.is_greedy:
             tokens = logits.argmax(1).tolist()
         else:
@@ -135,6 +155,8 @@ def _sample(
         kept = []
         for row, (number, token) in enumerate(zip(active, tokens, strict=True)):
             outputs[number].append(token)
+            if watch:
+                watch(outputs[number])
             if token not in stop_ids and len(outputs[number]) < requests[number].limit:
                 kept.append(row)
         if not kept:
@@ -189,7 +211,7 @@ def _search_beams(
 ) -> list[Ids]:
     searches = [_Search(request.limit) for request in requests]
     while active := [search for search in searches if search.running]:
-        log_chances = continuation.logits().log_softmax(1)
+        log_chances = continuation.penalized(continuation.logits().log_softmax(1), config.repetition_penalty)
         moves, first_row = [], 0
         for search, own in zip(active, log_chances.split([len(search.running) for search in active]), strict=True):
             moves += [(first_row + beam, token) for beam, token in search.step(own, config, stop_ids)]

@@ -21,6 +21,8 @@ _GPT2 = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64, "pad_token_
 _STRETCHED = {"rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 16}
 _LLAMA3 = _STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 2.0}
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
+_GEMMA = _LLAMA | {"head_dim": 12, "query_pre_attn_scalar": 7, "num_hidden_layers": 3}
+_GEMMA |= {"sliding_window": 4, "sliding_window_pattern": 2}
 _LABELS = {"id2label": {0: "no", 1: "yes", 2: "maybe"}}
 
 MODELS = {
@@ -48,6 +50,16 @@ MODELS = {
     "llama_biased": ("LlamaForCausalLM", _LLAMA | {"attention_bias": True, "mlp_bias": True}),
     "qwen2": ("Qwen2ForCausalLM", _LLAMA),
     "qwen2_yarn": ("Qwen2ForCausalLM", _LLAMA | {"rope_parameters": _STRETCHED | {"rope_type": "yarn"}}),
+    "qwen2_windows": ("Qwen2ForCausalLM", _LLAMA | _WINDOWS | {"num_hidden_layers": 4, "max_window_layers": 2}),
+    "mistral": ("MistralForCausalLM", _LLAMA | {"sliding_window": 4}),
+    "mistral_whole": ("MistralForCausalLM", _LLAMA | {"sliding_window": None, "head_dim": 12}),
+    "olmo2": ("Olmo2ForCausalLM", _LLAMA | {"eos_token_id": 2}),
+    "gemma3": ("Gemma3ForCausalLM", _GEMMA),
+    "gemma3_stretched": (
+        "Gemma3ForCausalLM",
+        _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 2.0},
+    ),
+    "gemma3_classifier": ("Gemma3TextForSequenceClassification", _GEMMA),
     "qwen3": ("Qwen3ForCausalLM", _LLAMA | {"head_dim": 12, "rms_norm_eps": 1e-3}),
     "qwen3_windows": ("Qwen3ForCausalLM", _LLAMA | _WINDOWS | {"head_dim": 8, "tie_word_embeddings": True}),
     "bloom": ("BloomForCausalLM", {"hidden_size": 36, "n_layer": 2, "n_head": 6}),
@@ -56,7 +68,19 @@ MODELS = {
     "bart": ("BartForConditionalGeneration", _BART),
     "pegasus": ("PegasusForConditionalGeneration", _BART | {"scale_embedding": True, "activation_function": "relu"}),
 }
-GENERATING = ["gpt2", "llama3", "qwen2", "qwen3_windows", "bloom", "t5_v1_1", "bart", "pegasus"]
+GENERATING = [
+    "gpt2",
+    "llama3",
+    "qwen2",
+    "qwen3_windows",
+    "mistral",
+    "olmo2",
+    "gemma3",
+    "bloom",
+    "t5_v1_1",
+    "bart",
+    "pegasus",
+]
 
 
 def random_model(name, vocab_size=50):

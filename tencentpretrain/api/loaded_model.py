@@ -4,7 +4,7 @@ import functools
 import logging
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tencentpretrain.api.guard import plain_failures
 from tencentpretrain.api.inputs import listed_inputs
+from tencentpretrain.chat.messages import Conversation, messages_of, tools_of
 from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config import groups
 from tencentpretrain.config.data import ReadingConfig
@@ -25,7 +26,9 @@ from tencentpretrain.config.tools import ClozeConfig, FeaturesConfig, LoadConfig
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.inference import encoding
+from tencentpretrain.inference.assistant import Assistant
 from tencentpretrain.inference.predictor import Predictor
+from tencentpretrain.inference.sampling import add_stated_sampling
 from tencentpretrain.inference.stored_model import StoredModel
 from tencentpretrain.inference.text_generator import TextGenerator
 from tencentpretrain.loading.source import ModelSource
@@ -48,7 +51,7 @@ _BY_INPUT = {"patch": "image_classifier", "masked_patch": "image_classifier", "s
 
 
 class LoadedModel:
-    """A stored model predicts, embeds, generates or fills in masks here, as far as its weights allow."""
+    """A stored model predicts, embeds, generates, converses or fills in masks here, as far as its weights allow."""
 
     def __init__(self, path: str | os.PathLike[str], task: str | None, flags: Mapping[str, Any]) -> None:
         self.path: str = options_of(LoadConfig)["load_model_path"].check(path)
@@ -95,11 +98,21 @@ class LoadedModel:
     @plain_failures()
     def generate(self, prompts: Iterable[str], **sampling: Any) -> list[str]:
         """Write a text per prompt; a language model's begins with it. Keywords are generate_lm.py's sampling flags."""
-        config = Settings((SamplingConfig,), self._own_flags((SamplingConfig,)) | sampling).build(SamplingConfig)
+        is_limited = "seq_length" in self._flags or "tgt_seq_length" in self._flags
+        config = self._sampling(sampling, self._generator.stated_sampling, is_limited)
         given = listed_inputs(prompts, ["text"], [], self._reading)
         texts = (one["text"] if isinstance(one, dict) else one for one in given)
         placed = ((f"prompt {at}", checked_text(text, at)) for at, text in enumerate(texts))
         return list(self._generator.write(placed, config))
+
+    @plain_failures()
+    def chat(self, messages: str | Sequence[Mapping[str, Any]], tools: Sequence[Any] = (), **sampling: Any) -> str:
+        """Return the reply to a conversation, or to one text. Keywords are generate_lm.py's sampling flags."""
+        turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        conversation = Conversation(messages_of(turns), tools_of(tools))
+        if not conversation.messages or conversation.messages[-1]["role"] == "assistant":
+            raise InputError("messages must end with a turn for the assistant to answer")
+        return self._assistant.reply(conversation, self._sampling(sampling, self._assistant.stated_sampling))
 
     @plain_failures()
     def fill_mask(self, text: str, topn: int = 5) -> list[tuple[str, float]]:
@@ -130,6 +143,10 @@ class LoadedModel:
         return TextGenerator(StoredModel(self._settings(_GENERATING)))
 
     @functools.cached_property
+    def _assistant(self) -> Assistant:
+        return Assistant(StoredModel(self._settings(groups.RUN_MODEL)))
+
+    @functools.cached_property
     def _masked_model(self) -> StoredModel:
         stored = StoredModel(self._settings(groups.RUN_MODEL))
         stored.load(["mlm"])
@@ -138,6 +155,13 @@ class LoadedModel:
     @property
     def _reading(self) -> ReadingConfig:
         return self._settings((ReadingConfig,)).build(ReadingConfig)
+
+    def _sampling(
+        self, keywords: Mapping[str, Any], stated: Mapping[str, Any], is_limited: bool = False
+    ) -> SamplingConfig:
+        settings = Settings((SamplingConfig,), {**self._own_flags((SamplingConfig,)), **keywords})
+        add_stated_sampling(settings, stated, self.path, is_limited)
+        return settings.build(SamplingConfig)
 
     def _own_flags(self, kinds: groups.Kinds) -> dict[str, Any]:
         return {name: value for name, value in self._flags.items() if name in merged_options(kinds)}

@@ -3,8 +3,9 @@
 Shapes are noted as: T real tokens, B sequences, L the longest of them, D any width, N labels.
 """
 
+import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -156,6 +157,8 @@ class Batch:
     labels: Mapping[str, Labels]
     is_filler: bool = False
     """Whether it counts for nothing, and only keeps a rank without examples in step with the others."""
+    criterion: Callable[..., dict[str, Any]] | None = None
+    """Stands in for a token head's own loss. It gets that loss as a TokenLoss, to call as it needs."""
 
     @property
     def output(self) -> str:
@@ -170,7 +173,8 @@ class Batch:
     def to(self, device: torch.device) -> "Batch":
         """Return a copy whose streams and labels are on `device`."""
         streams = {name: stream.to(device) for name, stream in self.streams.items()}
-        return Batch(streams, {name: labels.to(device) for name, labels in self.labels.items()}, self.is_filler)
+        labels = {name: own.to(device) for name, own in self.labels.items()}
+        return dataclasses.replace(self, streams=streams, labels=labels)
 
 
 class LossTerm(NamedTuple):

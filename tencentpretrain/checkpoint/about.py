@@ -15,6 +15,8 @@ class CheckpointAbout(TypedDict, total=False):
     vqgan: dict[str, Any]  # Where the image tokenizer is, and its fingerprint.
     vq_arguments: dict[str, Any]  # The model is itself an image tokenizer.
     base: dict[str, str]  # An adapter's base: its path and fingerprint.
+    new_tokens: list[list[int]]  # And the tokens that it adds to that base; see new_tokens.py.
+    began_on: str  # The date that a chat template was given in training.
     data_processor: str
     task: str
     labels: list[Any]  # Names; for several tasks, a list of names for each.

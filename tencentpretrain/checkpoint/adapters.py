@@ -4,6 +4,8 @@ from pathlib import Path
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers
+from tencentpretrain.checkpoint.new_tokens import with_new_tokens
+from tencentpretrain.checkpoint.peft import is_peft, peft_base_name, read_peft
 from tencentpretrain.checkpoint.weights import Checkpoint, fingerprint_of, read_checkpoint
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.hub import absolute_name
@@ -20,37 +22,56 @@ def describe_base(base: Checkpoint) -> dict[str, str]:
 
 def read_with_adapter(path: str, adapter_path: str | None, finds_base: bool) -> tuple[Checkpoint, Checkpoint | None]:
     """Read a model and its adapter, if it has one. With `finds_base`, `path` may be an adapter that knows its base."""
-    base = read_checkpoint(path)
-    adapter = read_checkpoint(adapter_path) if adapter_path else None
-    if base.is_adapter:
-        recorded = base.about.get("base", {}).get("path")
-        if not (finds_base and recorded) or adapter:
+    may_find_base = finds_base and not adapter_path
+    if is_peft(path):
+        if not (may_find_base and (named := peft_base_name(path))):
             raise InputError(f"{path}: is a LoRA adapter without its base model; {_ADVICE}")
-        base, adapter = read_checkpoint(_find_base(path, recorded)), base
-    if adapter is None:
+        return read_with_adapter(named, path, finds_base=False)
+    base = read_checkpoint(path)
+    if base.is_adapter:
+        if not (may_find_base and "base" in base.about):
+            raise InputError(f"{path}: is a LoRA adapter without its base model; {_ADVICE}")
+        return read_base(base), base
+    if adapter_path is None:
         return base, None
+    if is_peft(adapter_path):
+        adapter = read_peft(adapter_path, base)
+        return base, Checkpoint(adapter.path, adapter.tensors, adapter.about | {"base": describe_base(base)})
+    adapter = read_checkpoint(adapter_path)
     if not adapter.is_adapter:
         raise InputError(f"{adapter.path}: is not a LoRA adapter")
+    _check_base(adapter, base)
+    return base, adapter
+
+
+def read_base(adapter: Checkpoint, path: str | None = None) -> Checkpoint:
+    """Read the base that an adapter records, at `path` if that is given, and refuse other weights."""
+    base = read_checkpoint(path or _find_base(adapter.path, adapter.about["base"]["path"]))
+    _check_base(adapter, base)
+    return base
+
+
+def _check_base(adapter: Checkpoint, base: Checkpoint) -> None:
     known = adapter.about.get("base")
     if known and known["fingerprint"] != describe_base(base)["fingerprint"]:
         origin = known["path"]
         raise InputError(f"{adapter.path}: adapts other weights than those of {base.path}; it was trained on {origin}")
-    return base, adapter
 
 
-def _find_base(path: str, recorded: str) -> str:
-    beside = Path(path).with_name(Path(recorded).name)  # The two may have moved together.
+def _find_base(path: Path, recorded: str) -> str:
+    beside = path.with_name(Path(recorded).name)  # The two may have moved together.
     for candidate in (Path(recorded), beside):
         if candidate.exists():
             return str(candidate)
     if not recorded.startswith("hf:"):
-        raise InputError(f"{path}: is a LoRA adapter without its base model, which was {recorded}; {_ADVICE}")
+        advice = "name it as --pretrained_model_path" if path.is_dir() else _ADVICE
+        raise InputError(f"{path}: is a LoRA adapter without its base model, which was {recorded}; {advice}")
     return recorded
 
 
 def with_adapter(base: Checkpoint, adapter: Checkpoint, alpha: int | None) -> Checkpoint:
     """Join the two into one model. Given `alpha`, the adapter's products are added to the weights that they adapt."""
-    tensors = dict(base.tensors)
+    tensors = with_new_tokens(base.tensors, adapter.about.get("new_tokens", ()))
     if any(name.startswith("encoder.encoder_") for name in adapter.tensors):
         tensors = as_two_towers(tensors, base.path)
     if "task" in adapter.about:  # Its head replaces any other task's.
@@ -69,6 +90,10 @@ def with_adapter(base: Checkpoint, adapter: Checkpoint, alpha: int | None) -> Ch
 def _about(base: CheckpointAbout, adapter: CheckpointAbout, is_merged: bool) -> CheckpointAbout:
     own = "task" in adapter or not base or adapter.get("config", {}).get("encoder") == "dual"
     about = (adapter if own else base).copy()
+    if "tokenizer" in adapter:  # One from peft may bring a chat template.
+        about["tokenizer"] = adapter["tokenizer"]
+    if is_merged:
+        about.pop("new_tokens", None)
     if is_merged and "config" in about:
         about["config"] = about["config"] | {"use_lora": False}
     about.pop("base", None)

@@ -1,6 +1,7 @@
 """One of our causal models as a GGUF file, which llama.cpp and Ollama run."""
 
 import contextlib
+import dataclasses
 import json
 import logging
 from pathlib import Path
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from tencentpretrain.checkpoint.huggingface.family import Family
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
-from tencentpretrain.checkpoint.huggingface.windows import global_period
 from tencentpretrain.checkpoint.huggingface.writing import check_range, choose_family
 from tencentpretrain.checkpoint.keys import LM_OUTPUT, WORDS, list_names
 from tencentpretrain.config import ModelConfig
@@ -62,7 +62,7 @@ def _choose_layout(config: ModelConfig) -> Family:
     if config.target != ("lm",):
         raise InputError(f'{_ONLY_THOSE} with the target ["lm"], not {json.dumps(config.target)}')
     try:
-        family = choose_family(config)
+        family = choose_family(dataclasses.replace(config, huggingface_type=None))  # A Mistral may be a LLaMA.
     except InputError as error:
         raise InputError(f"{_ONLY_THOSE}, and {error}") from error
     if family.model_type not in _LAYOUTS:
@@ -70,7 +70,7 @@ def _choose_layout(config: ModelConfig) -> Family:
     fits = {
         "mask": config.mask == "causal",
         "hidden_act": config.hidden_act == "silu",
-        "local_attention_window": global_period(config) == 1,
+        "local_attention_window": not config.local_layers,
     }
     if family.model_type == "qwen2":
         fits["attention_head_size"] = head_size_of(config) * config.require("heads_num") == config.hidden_size

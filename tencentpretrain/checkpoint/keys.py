@@ -16,6 +16,7 @@ LAYER, DECODER_LAYER = "encoder.transformer.#.", "decoder.transformer_decoder.#.
 QUERY, KEY, VALUE = QKV = tuple(f"self_attn.linear_layers.{number}" for number in range(3))
 QUERY_NORM, KEY_NORM = "self_attn.query_layer_norm", "self_attn.key_layer_norm"
 ATTENDED = "self_attn.final_linear"
+ATTENDED_NORM, FED_NORM = "attended_layer_norm", "fed_layer_norm"
 GATE, UP, DOWN = (f"feed_forward.linear_{name}" for name in ("gate", "1", "2"))
 LM_OUTPUT = "target.lm.output_layer"
 TIED_OUTPUTS = {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}  # Those that may be the word table.

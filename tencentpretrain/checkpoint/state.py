@@ -35,6 +35,7 @@ class Progress:
     checkpoints: list[int] = field(default_factory=list)  # Steps of the numbered checkpoints that the run has kept.
     confusion: dict[str, Any] = field(default_factory=dict)  # A classifier's latest: split, step and matrix.
     rows: list[str] = field(default_factory=list)  # Of the metrics file.
+    start_outputs: dict[str, list[Any]] = field(default_factory=dict)  # The starting model's, by split, for DPO.
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class State:
     """What must not change on resuming, by the name that an error gives it."""
     about: CheckpointAbout
     weights: Shares
-    """Each tensor once, under the first of its stored names."""
+    """Each tensor once, under the first of its stored names. Those that LoRA freezes stay in the base's file."""
     optimizer: Shares
     """By PARAMETER/KEY."""
     names: Mapping[str, str]

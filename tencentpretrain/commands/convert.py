@@ -29,6 +29,14 @@ def convert_to_gguf(settings: Settings) -> None:
     convert.convert_to_gguf(settings)
 
 
+@command(tools.PeftConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
+def convert_to_peft(settings: Settings) -> None:
+    """Save a LoRA adapter as a folder for peft."""
+    from tencentpretrain.tools import adapters
+
+    adapters.convert_to_peft(settings)
+
+
 @command(tools.MergeConfig)
 def merge_lora(settings: Settings) -> None:
     """Fold a LoRA adapter into its base."""

@@ -2,9 +2,18 @@
 
 from tencentpretrain.commands.table import command
 from tencentpretrain.config import groups, tools
+from tencentpretrain.config.chat import ConverseConfig
 from tencentpretrain.config.settings import Settings
 
 _SAMPLER = (tools.SamplingConfig, *groups.RUN_MODEL)
+
+
+@command(ConverseConfig, tools.SamplingConfig, *groups.TOKENIZER, *groups.MODEL, leader_only=True)
+def chat(settings: Settings) -> None:
+    """Converse with a chat model."""
+    from tencentpretrain.tools import converse
+
+    converse.converse(settings)
 
 
 @command(tools.LinesConfig, *_SAMPLER, leader_only=True)

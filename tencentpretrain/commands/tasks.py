@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from tencentpretrain.commands.table import COMMANDS, Command
-from tencentpretrain.config import data, groups, tasks
+from tencentpretrain.config import chat, data, groups, tasks
 from tencentpretrain.config.groups import Kinds
 from tencentpretrain.config.settings import Settings
 
@@ -66,6 +66,10 @@ _add_task("cmrc", "a reader that points at answers", (tasks.WindowsConfig,), (ta
 _add_task("c3", "a reader that picks answers", (tasks.ChoicesConfig,), (tasks.ChoicesConfig,))
 _add_task("chid", "a reader that picks idioms", (tasks.IdiomAnswersConfig,), (tasks.IdiomsConfig,))
 _add_task("text2text", "an encoder-decoder", _WRITING, _WRITING)
+_add_task(
+    "chat", "a language model on conversations", (chat.ChatConfig, chat.TeacherConfig, chat.ChatOptimConfig), None
+)
+_add_task("dpo", "a chat model on preferences", (chat.DpoConfig, chat.DpoOptimConfig), None)
 _add_task("retriever", "a retriever", (tasks.RetrieverConfig,), None)
 _add_task("image_classifier", "a classifier of images", (), (_SCORES,))
 _add_task("zero_shot", "a clip model, which classifies images by name", None, (tasks.ZeroShotConfig,))

@@ -1,6 +1,6 @@
 """The groups of settings that several commands share."""
 
-from tencentpretrain.config import budget, data, inactive, model, parallel, run, tasks, tools
+from tencentpretrain.config import budget, chat, data, inactive, model, parallel, run, tasks, tools
 from tencentpretrain.config.options import Config
 from tencentpretrain.config.retrieval import TowerConfig
 
@@ -12,7 +12,8 @@ CORPUS = (data.CorpusConfig, data.ReadingConfig)
 EXAMPLES = (data.DataConfig, *TOKENIZER, data.TargetTokenizerConfig)
 
 PREPROCESS = (data.PreprocessConfig, *CORPUS, data.FolderConfig, *EXAMPLES)
-PRETRAIN = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, data.FolderConfig, *EXAMPLES, *MODEL)
+_UNTAUGHT = (run.PretrainConfig, run.OptimConfig, parallel.ParallelConfig, data.FolderConfig, *EXAMPLES, *MODEL)
+PRETRAIN = (*_UNTAUGHT, chat.TeacherConfig)
 TUNING = (run.OptimConfig, tasks.AdversaryConfig, parallel.ParallelConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 FINETUNE = (run.FinetuneConfig, *TUNING)
 PREDICT = (run.PredictConfig, data.ReadingConfig, data.EmptyRowsConfig, *TOKENIZER, *MODEL)
@@ -20,4 +21,4 @@ RUN_MODEL = (tools.LoadConfig, data.EncodingConfig, *TOKENIZER, *MODEL)
 RETRIEVER = (TowerConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 BUILD_VOCAB = (data.VocabularyConfig, *CORPUS)
 EXPORT = (tools.ExportConfig, run.ModelRunConfig, *TOKENIZER, *MODEL)
-TRAIN = (budget.BudgetConfig, *CORPUS, *PRETRAIN, data.PreprocessConfig)
+TRAIN = (budget.BudgetConfig, *CORPUS, *_UNTAUGHT, data.PreprocessConfig)

@@ -133,7 +133,11 @@ class ModelConfig(Config):
     feed_forward: str = _attention("dense", "feed-forward block: dense or gated")
     layernorm: str = _attention("normal", "norm: normal, standard, standard_no_bias, t5 or rms")
     layernorm_eps: float = _attention(1e-6, "epsilon of that norm", minimum=0)
-    layernorm_positioning: str = _attention("post", "where that norm stands", choices=("pre", "post"))
+    layernorm_positioning: str = _attention(
+        "post",
+        "pre: on a block's input; output: on its output; sandwich: on both; post: after the residual is added",
+        choices=("pre", "post", "sandwich", "output"),
+    )
     relative_position_embedding: bool = _attention(False, "T5's bucketed attention bias")
     relative_attention_buckets_num: int = option(
         32, "buckets of that bias", minimum=4, maximum=MAX_WIDTH, when={"relative_position_embedding": True}
@@ -143,12 +147,18 @@ class ModelConfig(Config):
     rotary_scaling: dict[str, Any] | None = _rotary(None, "transformers' rope_parameters: linear, llama3, yarn")
     local_attention_window: int | None = _transformer(None, "farthest key that a local layer sees", minimum=0)
     global_attention_every: int = option(3, "with that window, layers 0, N, 2N... stay global", minimum=1)
+    local_attention_layers: tuple[int, ...] | None = option(
+        None, "or the local layers by their numbers, from 0", minimum=0, maximum=MAX_LAYERS
+    )
     local_rotary_base: float | None = _rotary(None, "rotary_base of the local layers", minimum=1)
+    remove_local_rotary_scaling: bool = _rotary(False, "rotary_scaling leaves the local layers out")
     alibi_position_embedding: bool = _transformer(False, "ALiBi's linear attention bias")
     has_residual_attention: bool = _transformer(False, "attention scores accumulate over depth")
     remove_attention_scale: bool = _attention(False, "do not divide scores by sqrt(head size)")
+    attention_scale: float | None = _attention(None, "or multiply them by this instead", minimum=0)
     qk_norm: bool = _attention(False, "scale each query and key to a root mean square of 1")
     qk_norm_gain: bool = option(False, "and then by learned gains, as in Qwen3", when={"qk_norm": True})
+    qk_norm_across_heads: bool = option(False, "over all heads at once, as in OLMo 2", when={"qk_norm": True})
     remove_transformer_bias: bool = _attention(False, "no biases in attention and feed-forward")
     has_qkv_bias: bool = option(
         False, "keep the biases of queries, keys and values", when={"remove_transformer_bias": True}
@@ -247,6 +257,19 @@ class ModelConfig(Config):
             raise InputError(f"heads_num {self.heads_num} does not divide hidden_size {self.hidden_size}")
         if self.heads_num and self.local_kv_heads_num and self.heads_num % self.local_kv_heads_num:
             raise InputError(f"local_kv_heads_num {self.local_kv_heads_num} does not divide heads_num {self.heads_num}")
+        if self.local_attention_layers is not None and self.local_attention_window is None:
+            raise InputError("local_attention_layers needs a local_attention_window")
+        if self.layers_num and max(self.local_attention_layers or [0]) >= self.layers_num:
+            raise InputError(f"local_attention_layers must be below layers_num {self.layers_num}")
+
+    @property
+    def local_layers(self) -> list[int]:
+        """The numbers of the encoder's layers that see only nearby tokens."""
+        if self.local_attention_window is None:
+            return []
+        if self.local_attention_layers is not None:
+            return sorted(set(self.local_attention_layers))
+        return [number for number in range(self.require("layers_num")) if number % self.global_attention_every]
 
     @property
     def reads_only_patches(self) -> bool:

@@ -32,6 +32,7 @@ class SamplingConfig(Config):
     temperature: float = option(1.0, "divides the logits; 0 is greedy", minimum=0)
     top_k: int = option(70, "sample among this many tokens; 0 is all", minimum=0)
     top_p: float = option(0.0, "and among the fewest whose mass exceeds this; 0 is off", minimum=0, maximum=1)
+    repetition_penalty: float = option(1.0, "above 1, tokens that the text already has are less likely", minimum=0.01)
     seed: int = option(7, "seed of the sampling", minimum=0, maximum=MAX_SEED)
 
     @property
@@ -117,6 +118,12 @@ class ExportConfig(ToFolderConfig):
     """Conversion"""
 
     dtype: str = option("fp32", "type of the weights; only fp32 is exact", choices=("fp32", "bf16", "fp16"))
+
+
+class PeftConfig(ToFolderConfig):
+    """Conversion"""
+
+    input_model_path: str = option(REQUIRED, "LoRA adapter, or else its base")
 
 
 class GgufConfig(ConvertConfig):

@@ -62,6 +62,11 @@ class Example:
     """A list is several sequences, such as the choices of a question. Positions count on through them."""
     labels: dict[str, Answers]
 
+    @property
+    def tokens(self) -> int:
+        """Count the tokens of all streams."""
+        return sum(len(text.ids) for name in self.streams for text in self.texts(name))
+
     def texts(self, stream: str) -> list[Text]:
         """Return the sequences of a stream as a list, even if there is only one."""
         own = self.streams[stream]

@@ -52,8 +52,7 @@ class DataLoader(ABC):
 
     def tokens_of(self, one: Draw, seed: int) -> int:
         """Count the tokens in all streams of a drawn example."""
-        example = self._drawn(one, seed)
-        return sum(len(text.ids) for name in example.streams for text in example.texts(name))
+        return self._drawn(one, seed).tokens
 
     def _drawn(self, one: Draw, seed: int) -> Example:
         return self.example(one.example, np.random.default_rng((seed, *one)))

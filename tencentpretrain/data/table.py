@@ -34,6 +34,18 @@ from tencentpretrain.files.workbook import Workbook
 logger = logging.getLogger(__name__)
 
 _DETECTED = ReadingConfig()
+# These hold conversations, whose lists and objects stay as they are.
+_NESTED = {
+    "messages",
+    "conversations",
+    "conversation",
+    "history",
+    "tools",
+    "prompt",
+    "completion",
+    "chosen",
+    "rejected",
+}
 _OPENS_A_LONG_OBJECT = re.compile(r'\s*\{ *[\r\n]\s*"[^"\n]*"\s*:')
 
 
@@ -167,8 +179,12 @@ def record_rows(records: PlacedRecords, columns: Columns, tally: Tally, lists: C
             filled = (
                 column for column, key in chosen.items() if column in columns.required or not is_null(record[key])
             )
-            cells = {column: _cell(chosen[column], record[chosen[column]], column in lists) for column in filled}
-            tally.changed += any("\ufffd" in cell for cell in cells.values())  # As half a surrogate pair is read.
+            cells = {}
+            for column in filled:
+                value = record[chosen[column]]
+                is_nested = column in _NESTED and isinstance(value, list | tuple | Mapping)
+                cells[column] = value if is_nested else _cell(chosen[column], value, column in lists)
+            tally.changed += any("\ufffd" in str(cell) for cell in cells.values())  # As half a surrogate pair is read.
             yield TableRow(place, cells)
 
 

@@ -24,7 +24,7 @@ class TransformerDecoder(Tunable):
             raise InputError(f"a decoder needs emb_size {emb_size} to equal hidden_size {hidden_size}")
         self.transformer_decoder = nn.ModuleList(TransformerLayer(config, is_decoder=True) for _ in range(depth))
         self.layer_norm = self.self_pos_emb = None
-        if config.layernorm_positioning == "pre":
+        if config.layernorm_positioning != "post":
             # Even `rms` models end in a `normal` norm, in the original and so in its checkpoints.
             is_t5 = config.layernorm == "t5"
             self.layer_norm = RMSNorm(hidden_size) if is_t5 else build_outer_norm(config, hidden_size)

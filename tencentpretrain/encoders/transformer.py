@@ -50,13 +50,14 @@ class TransformerEncoder(Encoder, Tunable):
             # Among the names of one tensor the last in a file wins, so the outer name is registered first.
             for layer in self.layers:
                 layer.relative_pos_emb = self.relative_pos_emb
-        self.layer_norm = build_norm(config) if config.layernorm_positioning == "pre" else None
-        has_window = config.local_attention_window is not None
-        self.is_local = [has_window and number % config.global_attention_every > 0 for number in range(depth)]
+        self.layer_norm = None if config.layernorm_positioning == "post" else build_norm(config)
+        self.is_local = [number in config.local_layers for number in range(depth)]
         self.rotaries: dict[bool, Rotary] = {}  # By whether the layer is local.
         if config.rotary_position_embedding:
-            for is_local, base in ((False, config.rotary_base), (True, config.local_rotary_base or config.rotary_base)):
-                self.rotaries[is_local] = Rotary(head_size_of(config), base, config.rotary_scaling)
+            size, scaling = head_size_of(config), config.rotary_scaling
+            local_scaling = None if config.remove_local_rotary_scaling else scaling
+            self.rotaries[False] = Rotary(size, config.rotary_base, scaling)
+            self.rotaries[True] = Rotary(size, config.local_rotary_base or config.rotary_base, local_scaling)
 
     @property
     def layers(self) -> Sequence[TransformerLayer]:
@@ -84,7 +85,12 @@ class TransformerEncoder(Encoder, Tunable):
         biases: list[PositionBias] = [] if self.relative_pos_emb is None else [self.relative_pos_emb]
         if config.alibi_position_embedding:
             biases.append(lambda distances: alibi_bias(config.require("heads_num"), distances)[:, self.own_heads])
-        if is_local:
+        if is_local and not self._fits_the_window(stream, sizing):
             biases.append(functools.partial(window_bias, config.require("local_attention_window")))
         turns = self.rotaries[is_local].turns(stream.layout.positions) if self.rotaries else None
         return plan_attention(stream, stream, config.mask, biases, turns, sizing)
+
+    def _fits_the_window(self, stream: Stream, sizing: Sizing) -> bool:
+        """Then no mask is needed, and the faster kernels serve. A cache reaches farther, and a graph should not vary."""
+        is_short = stream.layout.longest <= self.config.require("local_attention_window") + 1
+        return is_short and stream.cache is None and not sizing.is_compiled

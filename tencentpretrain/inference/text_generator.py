@@ -7,6 +7,7 @@ from tencentpretrain.config.tools import SamplingConfig, TargetSideConfig
 from tencentpretrain.data.example import in_groups
 from tencentpretrain.errors import InputError
 from tencentpretrain.generation import Request, generate
+from tencentpretrain.inference.sampling import warn_of_unused
 from tencentpretrain.inference.stored_model import StoredModel
 from tencentpretrain.loading.tokenizer import choose_target_tokenizer
 
@@ -24,6 +25,8 @@ class TextGenerator:
         if self.has_decoder:
             self.tokenizer = choose_target_tokenizer(stored.settings, [stored.source.stored], stored.tokenizer)
         self._model = stored.load(["lm"], None if self.tokenizer is stored.tokenizer else self.tokenizer)
+        self.stated_sampling = stored.source.about.get("generation", {})
+        warn_of_unused(self.stated_sampling, stored.name)
         self._target_side = stored.settings.build(TargetSideConfig)
         if self.has_decoder:
             self._model.config.check_length(stored.config.seq_length)

@@ -36,6 +36,8 @@ def head_size_of(config: ModelConfig) -> int:
 
 def scale_of(config: ModelConfig) -> float:
     """Return the factor on the products of queries and keys."""
+    if config.attention_scale is not None:
+        return config.attention_scale
     return 1.0 if config.remove_attention_scale else head_size_of(config) ** -0.5
 
 
@@ -68,7 +70,7 @@ class Attention(nn.Module):
         super().__init__()
         hidden, bias = config.require("hidden_size"), not config.remove_transformer_bias
         self.head_size, self.scale, self.is_residual = head_size_of(config), scale_of(config), is_residual
-        self.normalizes = config.qk_norm
+        self.normalizes, self.normalizes_across_heads = config.qk_norm, config.qk_norm_across_heads
         self.heads_num: int = config.require("heads_num")
         self.kv_heads_num = config.local_kv_heads_num or self.heads_num
 
@@ -79,9 +81,11 @@ class Attention(nn.Module):
         )
         self.final_linear = projection("output", self.heads_num * self.head_size, hidden, bias, config)
         self.dropout = Dropout(config.dropout)
-        has_gains = config.qk_norm and config.qk_norm_gain
-        self.query_layer_norm = RMSNorm(self.head_size, config.layernorm_eps) if has_gains else None
-        self.key_layer_norm = RMSNorm(self.head_size, config.layernorm_eps) if has_gains else None
+        self.query_layer_norm = self.key_layer_norm = None
+        if config.qk_norm and config.qk_norm_gain:
+            counts = (self.heads_num, self.kv_heads_num) if config.qk_norm_across_heads else (1, 1)
+            self.query_layer_norm = RMSNorm(counts[0] * self.head_size, config.layernorm_eps)
+            self.key_layer_norm = RMSNorm(counts[1] * self.head_size, config.layernorm_eps)
 
     def forward(
         self,
@@ -115,7 +119,8 @@ class Attention(nn.Module):
         heads = self.linear_layers[role](x).unflatten(1, (-1, self.head_size))
         if self.normalizes and role != _VALUE:
             norm = self.query_layer_norm if role == _QUERY else self.key_layer_norm
-            heads = rms_norm(heads, None, DEFAULT_EPS) if norm is None else norm(heads)
+            rows = heads.flatten(1) if self.normalizes_across_heads else heads
+            heads = (rms_norm(rows, None, DEFAULT_EPS) if norm is None else norm(rows)).view(heads.shape)
         return heads if turns is None else rotate(heads, turns)
 
     def _own_pairs(self, x: Tensor, plan: AttentionPlan) -> Iterable[tuple[Tensor, ...]]:

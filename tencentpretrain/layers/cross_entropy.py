@@ -4,6 +4,7 @@ The logits of a language model, [N, V], are by far the largest tensor of a step.
 whole: it takes a chunk of rows from product to gradient while the chunk is still in the cache.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from tencentpretrain.batch import LossTerm
 from tencentpretrain.layers.logit_chunk import NO_TARGET, Scoring, score_by_formula, score_in_place
 from tencentpretrain.layers.sizing import Sizing, builds_kernels, pad_rows
+from tencentpretrain.layers.soft_labels import SoftLabels
 from tencentpretrain.layers.split_vocabulary import VocabularyShare
 from tencentpretrain.layers.tuning import Tuning, compiled, let_vary, product_dtype
 from tencentpretrain.runtime.shards import local, mesh_of
@@ -40,8 +42,13 @@ def linear_cross_entropy(
     free_id: int | None = None,
     cap: float | None = None,
     tuning: Tuning = _UNTUNED,
+    soft: SoftLabels | None = None,
+    gradient_scales: Tensor | None = None,
 ) -> LossTerm:
-    """Return the loss of `hidden @ weight.T + bias`. Targets equal to `free_id` cost nothing, yet are counted."""
+    """Return the loss of `hidden @ weight.T + bias`. Targets equal to `free_id` cost nothing, yet are counted.
+
+    With `soft` it is a student's loss. `gradient_scales` [N] weigh the rows in the gradient, and not in the loss.
+    """
     dtype, count = product_dtype(weight), len(targets)
     rows = Sizing(tuning.compiles, builds_kernels(hidden.device, dtype)).size_for(count)
     hidden, targets = pad_rows(hidden.to(dtype), rows), pad_rows(targets, rows, NO_TARGET)
@@ -49,11 +56,24 @@ def linear_cross_entropy(
     if mesh_of(weight) is not None:
         share = VocabularyShare.of(weight)
         hidden, weight, bias = share.enter(hidden), local(weight), local(bias)
+    scales = None if gradient_scales is None else pad_rows(gradient_scales, rows)
+    job = _Job(count, scoring, share, soft, scales, tuning, torch.is_grad_enabled())
     with torch.autocast(hidden.device.type, enabled=False):
-        total, correct = _Fused.apply(
-            hidden, weight, bias, targets, count, scoring, share, tuning, torch.is_grad_enabled()
-        )
+        total, correct = _Fused.apply(hidden, weight, bias, targets, job)
     return LossTerm(total, count, correct)
+
+
+@dataclass(frozen=True)
+class _Job:
+    """What the fused loss needs besides the tensors that autograd sees."""
+
+    count: int  # Of the real rows.
+    scoring: Scoring
+    share: VocabularyShare | None
+    soft: SoftLabels | None
+    gradient_scales: Tensor | None
+    tuning: Tuning
+    with_grads: bool
 
 
 class _Fused(torch.autograd.Function):
@@ -61,17 +81,9 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        targets: Tensor,
-        count: int,
-        scoring: Scoring,
-        share: VocabularyShare | None,
-        tuning: Tuning,
-        with_grads: bool,
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, job: _Job
     ) -> tuple[Tensor, Tensor]:
+        scoring, share, tuning, with_grads = job.scoring, job.share, job.tuning, job.with_grads
         grad_hidden, grad_weight, grad_bias = (
             torch.zeros_like(tensor, dtype=torch.float32) if tensor is not None and needed and with_grads else None
             for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
@@ -86,10 +98,14 @@ class _Fused(torch.autograd.Function):
             rows = hidden[chunk]
             logits = rows @ weight.T
             logits[:, size:] = -torch.inf
-            if share is None:
-                loss, hits = _score(logits, bias, targets[chunk], start + len(rows) > count, scoring, tuning)
-            else:
+            if job.soft is not None:
+                loss, hits = job.soft.score(logits, bias, targets[chunk], scoring, chunk)
+            elif share is not None:
                 loss, hits = share.score(logits, bias, targets[chunk], scoring)
+            else:
+                loss, hits = _score(logits, bias, targets[chunk], start + len(rows) > job.count, scoring, tuning)
+            if job.gradient_scales is not None:
+                logits *= job.gradient_scales[chunk, None]
             total += loss
             correct += hits
             if grad_hidden is not None:  # The logits now hold their gradient.
@@ -108,7 +124,7 @@ class _Fused(torch.autograd.Function):
         # In place, since the weight's gradient is large. Autograd then refuses a second backward pass.
         scale = torch.mul if torch.compiler.is_compiling() else Tensor.mul_
         grads = [None if grad is None else scale(grad, grad_total) for grad in ctx.saved_tensors]
-        return *grads, None, None, None, None, None, None
+        return *grads, None, None
 
 
 def _for_products(weight: Tensor, dtype: torch.dtype) -> Tensor:

@@ -20,13 +20,22 @@ class TransformerLayer(Tunable):
 
     def __init__(self, config: ModelConfig, is_decoder: bool = False) -> None:
         super().__init__()
-        self.is_pre_norm = config.layernorm_positioning == "pre"
+        positioning = config.layernorm_positioning
+        self.is_pre_norm = positioning != "post"
         self.self_attn = Attention(config, is_residual=config.has_residual_attention and not is_decoder)
         self.context_attn = Attention(config) if is_decoder else None
         self.feed_forward = str2feed_forward[config.feed_forward](config)
-        self.layer_norm_1 = build_norm(config)
-        self.layer_norm_2 = build_norm(config)
-        self.layer_norm_3 = build_norm(config) if is_decoder else None
+
+        def norm(is_present: bool) -> nn.Module:
+            return build_norm(config) if is_present else nn.Identity()
+
+        self.layer_norm_1 = norm(positioning != "output")
+        self.layer_norm_2 = norm(positioning != "output")
+        self.layer_norm_3 = norm(positioning != "output") if is_decoder else None
+        has_output_norms = positioning in ("sandwich", "output")
+        self.attended_layer_norm = norm(has_output_norms)
+        self.context_layer_norm = norm(has_output_norms and is_decoder)
+        self.fed_layer_norm = norm(has_output_norms)
         self.dropout = Dropout(config.dropout)
 
     def forward(
@@ -52,13 +61,13 @@ class TransformerLayer(Tunable):
     ) -> tuple[Tensor, Scores | None]:
         norm, early_rows = self.layer_norm_1, rows if memory is None else None
         change, scores = self.self_attn(self._enter(x, norm), plan, rows=early_rows, previous=previous)
-        x = self._leave(select_rows(x, early_rows), change, norm)
+        x = self._leave(select_rows(x, early_rows), self.attended_layer_norm(change), norm)
         if self.context_attn is not None and memory is not None:
             norm, (encoded, cross_plan) = self.layer_norm_2, memory
             change, _ = self.context_attn(self._enter(x, norm), cross_plan, encoded, rows)
-            x = self._leave(select_rows(x, rows), change, norm)
+            x = self._leave(select_rows(x, rows), self.context_layer_norm(change), norm)
         norm = self.layer_norm_3 or self.layer_norm_2
-        x = self._leave(x, self.feed_forward(self._enter(x, norm)), norm)
+        x = self._leave(x, self.fed_layer_norm(self.feed_forward(self._enter(x, norm))), norm)
         return x, scores if self.self_attn.is_residual else None
 
     def _enter(self, x: Tensor, norm: nn.Module) -> Tensor:

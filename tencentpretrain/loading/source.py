@@ -1,5 +1,6 @@
 """Where a model's config, tokenizer and weights come from: nowhere, a checkpoint, or a saved run."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 
 from tencentpretrain.checkpoint import Checkpoint
 from tencentpretrain.checkpoint.about import CheckpointAbout
-from tencentpretrain.checkpoint.adapters import describe_base, read_with_adapter, with_adapter
+from tencentpretrain.checkpoint.adapters import describe_base, read_base, read_with_adapter, with_adapter
+from tencentpretrain.checkpoint.layer_choice import with_layers
 from tencentpretrain.checkpoint.state import State
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.options import options_of
@@ -17,7 +19,7 @@ from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.loading.tokenizer import Stored
 
 _DRAW_WEIGHTS = ("deep_init", "init_method_std", "init_method_xavier_uniform", "zero_init_outputs")
-_GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", *_DRAW_WEIGHTS)
+_GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", "teacher_layers", *_DRAW_WEIGHTS)
 # What a model was trained with if its file is older than the setting. Only a new run leaves these behind.
 _ONCE_IMPLIED: dict[str, Any] = {"image_background": "none"}
 
@@ -48,6 +50,8 @@ class ModelSource:
             config = {name: value for name, value in state.settings.items() if name in options_of(ModelConfig)}
             self.checkpoint = Checkpoint(state.path, state.weight_outlines(), {**state.about, "config": config})
             self._base = state.about.get("base")
+            if self.checkpoint.is_adapter:
+                self.checkpoint = self._with_frozen_weights(self.checkpoint, path)
         elif path is not None:
             self.checkpoint = self._read(path, trains_adapters, finds_base)
             settings.mark_needless(_DRAW_WEIGHTS, "the weights come from a checkpoint")
@@ -55,6 +59,8 @@ class ModelSource:
             raise InputError(f"{adapter_path}: is an adapter without its base; add --pretrained_model_path")
         if self.checkpoint is None:
             settings.mark_needless(["allow_partial_load"], "no checkpoint is loaded")
+        self.new_tokens: list[list[int]] = list(self.about.get("new_tokens", []))
+        """Those that the model has beyond its base's."""
         if not self.about:
             if choose_config and not settings.is_typed("config_path"):
                 choose_config(settings)
@@ -87,14 +93,27 @@ class ModelSource:
             settings.mark_used(["lora_alpha"])
         if adapter:
             checkpoint = with_adapter(checkpoint, adapter, None if settings["use_lora"] else settings["lora_alpha"])
+        if settings.get("teacher_layers"):
+            if settings["use_lora"]:
+                raise InputError("--teacher_layers makes a new model, which --use_lora would not save")
+            checkpoint = with_layers(checkpoint, settings["teacher_layers"])
         own = checkpoint.about.get("config", {}) | checkpoint.about.get("settings", {})
         settings.add(Source.STORED, own | adapting, path)
         return checkpoint
 
+    def _with_frozen_weights(self, saved: Checkpoint, base_path: str | None) -> Checkpoint:
+        """A LoRA run's state has only what it trains."""
+        self.settings.mark_used(["pretrained_model_path"])
+        base = read_base(saved, base_path)
+        self._base = describe_base(base)
+        return dataclasses.replace(saved, tensors=with_adapter(base, saved, alpha=None).tensors)
+
     @property
     def base(self) -> CheckpointAbout:
         """What a run's checkpoints record, if they are adapters."""
-        return {"base": self._base} if self._base else {}
+        if not self._base:
+            return {}
+        return {"base": self._base, "new_tokens": self.new_tokens} if self.new_tokens else {"base": self._base}
 
     def inherited(self, config: ModelConfig) -> CheckpointAbout:
         """Return what the stored model says of itself that still holds once it is trained further as `config`."""

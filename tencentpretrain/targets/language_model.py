@@ -2,18 +2,38 @@
 
 import dataclasses
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from tencentpretrain.batch import Batch, Terms
+from tencentpretrain.batch import Batch, LossTerm, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.cross_entropy import linear_cross_entropy
 from tencentpretrain.layers.feed_forward import str2act
 from tencentpretrain.layers.linear import Linear
 from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
-from tencentpretrain.layers.tuning import Tunable
+from tencentpretrain.layers.tuning import Tunable, Tuning
 from tencentpretrain.targets.base import Read, Target
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenLoss:
+    """The fused loss of one term, ready to be computed."""
+
+    name: str
+    features: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    targets: Tensor
+    smoothing: float
+    free_id: int | None
+    cap: float | None
+    tuning: Tuning
+
+    def __call__(self, **more: Any) -> LossTerm:
+        """Compute it, with any further arguments of `linear_cross_entropy`."""
+        scoring = self.smoothing, self.free_id, self.cap, self.tuning
+        return linear_cross_entropy(self.features, self.weight, self.bias, self.targets, *scoring, **more)
 
 
 class TokenTarget(Target, Tunable):
@@ -42,10 +62,11 @@ class TokenTarget(Target, Tunable):
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
         weight, bias = self.vocabulary_layer.weight, self.vocabulary_layer.bias
         tuning = dataclasses.replace(self.tuning, compiles=self.runs_compiled)
-        terms, cap = {}, self.config.logit_softcap
+        scoring = self.smoothing, self.free_id, self.config.logit_softcap, tuning
+        terms = {}
         for name, features in zip(self.terms, self.features(states), strict=True):
-            ids = batch.labels[name].values
-            terms[name] = linear_cross_entropy(features, weight, bias, ids, self.smoothing, self.free_id, cap, tuning)
+            loss = TokenLoss(name, features, weight, bias, batch.labels[name].values, *scoring)
+            terms |= {name: loss()} if batch.criterion is None else batch.criterion(loss)
         return terms
 
 

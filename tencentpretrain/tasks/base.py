@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
-from tencentpretrain.batch import Batch, Metrics, Terms
+from tencentpretrain.batch import Batch, Metrics, Terms, metrics_of
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.data import ReadingConfig
@@ -103,6 +103,10 @@ class Task(ABC):
     """The kind that the original's script always uses, and so its fine-tuned checkpoints need."""
     encodes_otherwise: ClassVar[bool] = False
     """Whether the original builds this task's inputs in another way."""
+    compares_with_start: ClassVar[bool] = False
+    """Whether `take_start` needs the starting model's outputs for every item."""
+    batch_tokens: int | None = None
+    """If set, a training batch is filled with up to this many tokens."""
 
     def __init__(self, source: ModelSource, training: bool) -> None:
         self.source, self.settings, self.training = source, source.settings, training
@@ -206,6 +210,12 @@ class Task(ABC):
             if not needed <= own.keys() <= self.columns.keys():
                 raise InputError(f"{table.name}: has the columns {[*own]}, but {train.name} has {[*self.columns]}")
 
+    def adapt_to(self, items: dict[str, list[Item]]) -> None:  # noqa: B027
+        """Settle what depends on the encoded rows of all splits."""
+
+    def take_start(self, item: Item, outputs: Sequence[Any]) -> None:  # noqa: B027
+        """Put into an item's labels what the starting model made of it."""
+
     def family(self, cells: Cells) -> Hashable:
         """Return what rows share if holding out only some of them would flatter the score. Copies do."""
         return tuple(str(cells.get(name)) for name in self.inputs + self.optional_inputs)
@@ -272,6 +282,10 @@ class Task(ABC):
     def forward(self, batch: Batch, model: nn.Module) -> Terms:
         """Return the loss terms of a labelled batch."""
         return model(batch)
+
+    def training_metrics(self, terms: Terms) -> Metrics:
+        """Turn the summed terms of some steps into the numbers that are reported."""
+        return metrics_of(terms)
 
     def run(self, model: nn.Module, batch: Batch, examples: Sequence[Example]) -> Sequence[Any]:
         """Return an output per example, on the host."""

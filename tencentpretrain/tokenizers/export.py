@@ -29,10 +29,7 @@ def tokenizer_files(
     """Return the content of each file by name. A prompt gets no closing SEP, so that generation continues it."""
     if tokenizer.spec.kind == "speech2text":
         return _speech2text_files(tokenizer)
-    content, about = tokenizer.spec.huggingface, tokenizer.spec.huggingface_config
-    if "eos_token" not in about and "sep_token" not in about:  # Then only our roles name the special tokens.
-        present = {name: role for name, role in _ROLES.items() if tokenizer.find_special(role) is not None}
-        about = {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in present.items()} | about
+    content, about = tokenizer.spec.huggingface, named_tokens(tokenizer)
     if content is None:
         content = rebuild(tokenizer, is_prompted).to_str()
     elif is_prompted and tokenizer.frame([[-1]], sys.maxsize).ids[-1] != -1:  # No token has the id -1.
@@ -51,6 +48,15 @@ def tokenizer_files(
         if _loads_unchanged(files, their_config):
             return dict(files)
     raise InputError(f"this version of transformers gives a {their_config['model_type']} model another tokenizer")
+
+
+def named_tokens(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return the settings for tokenizer_config.json, with the special tokens under transformers' names."""
+    about = tokenizer.spec.huggingface_config
+    if "eos_token" in about or "sep_token" in about:
+        return about
+    present = {name: role for name, role in _ROLES.items() if tokenizer.find_special(role) is not None}
+    return {f"{name}_token": tokenizer.spec.special_tokens[role] for name, role in present.items()} | about
 
 
 def _loads_unchanged(files: Mapping[str, str], their_config: Mapping[str, Any]) -> bool:

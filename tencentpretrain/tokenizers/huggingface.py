@@ -68,11 +68,16 @@ class HuggingFaceTokenizer(Tokenizer):
         return tokens
 
     def encode_prompt(self, text: str) -> list[int]:
+        return [token.id for token in self.encode_prompt_with_spans(text)]
+
+    def encode_prompt_with_spans(self, text: str) -> list[Token]:
+        """Encode a prompt, and return each id with the characters that it came from."""
         self._backend.encode_special_tokens = False
         try:
-            return self._backend.encode(text, add_special_tokens=False).ids
+            encoded = self._backend.encode(text, add_special_tokens=False)
         finally:
             self._backend.encode_special_tokens = True
+        return [Token(number, *span) for number, span in zip(encoded.ids, encoded.offsets, strict=True)]
 
     def _special_ids(self) -> set[int]:
         added = self._backend.get_added_tokens_decoder()

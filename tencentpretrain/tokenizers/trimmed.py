@@ -40,10 +40,10 @@ class TrimmedTokenizer(HuggingFaceTokenizer):
         self.check_ids(token.id for token in tokens)
         return tokens
 
-    def encode_prompt(self, text: str) -> list[int]:
-        ids = self._whole.encode_prompt(text)
-        self.check_ids(ids)
-        return ids
+    def encode_prompt_with_spans(self, text: str) -> list[Token]:
+        tokens = self._whole.encode_prompt_with_spans(text)
+        self.check_ids(token.id for token in tokens)
+        return tokens
 
     def frame(self, texts: Sequence[list[int]], limit: int) -> Framed:
         framed = self._whole.frame(texts, limit)

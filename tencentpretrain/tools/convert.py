@@ -12,6 +12,7 @@ from tencentpretrain.checkpoint.gguf_file import import_gguf, write_gguf
 from tencentpretrain.checkpoint.huggingface.sentence import DENSE
 from tencentpretrain.checkpoint.huggingface.writing import write_model
 from tencentpretrain.checkpoint.keys import list_names
+from tencentpretrain.checkpoint.peft import is_peft
 from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
 from tencentpretrain.config import ModelConfig, TokenizerConfig
 from tencentpretrain.config.options import options_of
@@ -45,14 +46,19 @@ def copy_checkpoint(settings: Settings) -> None:
     """Read a model and write it again, which converts one from Hugging Face or with UER-py's names."""
     config = settings.build(ConvertConfig)
     settings.log_needless()
-    checkpoint = read_checkpoint(config.input_model_path)
+    if is_peft(config.input_model_path):
+        checkpoint = read_with_adapter(config.input_model_path, None, finds_base=True)[1]
+        assert checkpoint is not None
+    else:
+        checkpoint = read_checkpoint(config.input_model_path)
     write_checkpoint(config.output_model_path, checkpoint.tensors, checkpoint.about)
     logger.info("Wrote %s", config.output_model_path)
 
 
 def convert_from_huggingface(settings: Settings) -> None:
     """Save a Hugging Face model as a checkpoint, and refuse any other input."""
-    if not is_huggingface(path := settings.build(ConvertConfig).input_model_path):
+    path = settings.build(ConvertConfig).input_model_path
+    if not is_huggingface(path) and not is_peft(path):
         raise InputError(f"{path}: is neither hf:NAME nor a folder with the config.json of a Hugging Face model")
     copy_checkpoint(settings)
 
@@ -64,7 +70,7 @@ def convert_to_huggingface(settings: Settings) -> None:
     check_output(folder / "config.json", create=False)
     source = ModelSource.trained(settings, "input_model_path")
     is_retriever = source.described.encoder == "dual" and "clr" not in source.described.target
-    model, tokenizer, checkpoint = _shared_tower(source) if is_retriever else _whole_model(source)
+    model, tokenizer, checkpoint = _shared_tower(source) if is_retriever else whole_model(source)
     settings.mark_needless(["precision"], "--dtype sets the type of the weights")
     settings.log_needless()
     try:
@@ -84,7 +90,7 @@ def convert_to_gguf(settings: Settings) -> None:
     if source.described.input_kind != "text":
         raise InputError(f"{source.stored[0]}: GGUF cannot hold the embedding {source.described.input_kind}")
     tokenizer = choose_tokenizer(settings, [source.stored])
-    model, _, checkpoint = _whole_model(source)
+    model, _, checkpoint = whole_model(source)
     settings.mark_needless(["precision"], "--dtype sets the type of the weights")
     settings.log_needless()
     try:
@@ -94,7 +100,8 @@ def convert_to_gguf(settings: Settings) -> None:
     logger.info("Wrote %s, a %s in %s", path, layout, config.dtype)
 
 
-def _whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
+def whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
+    """Build the stored model with all its heads, and return it with its tokenizer and its file."""
     assert source.checkpoint is not None
     settings, checkpoint, tensors, described = source.settings, source.checkpoint, source.tensors, source.described
     decided: dict[str, Any] = {}

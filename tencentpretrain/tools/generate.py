@@ -6,15 +6,14 @@ import re
 from tqdm import tqdm
 
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.config.tools import LinesConfig, SamplingConfig
+from tencentpretrain.config.tools import LinesConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
+from tencentpretrain.inference.sampling import add_stated_sampling, sampling_config
 from tencentpretrain.inference.stored_model import StoredModel, read_lines
 from tencentpretrain.inference.text_generator import TextGenerator
 
 logger = logging.getLogger(__name__)
-
-_OF_SAMPLING = ("temperature", "top_k", "top_p", "seed")
 
 
 def generate_lm(settings: Settings) -> None:
@@ -30,7 +29,11 @@ def generate_seq2seq(settings: Settings) -> None:
 def _generate(settings: Settings, needs_decoder: bool) -> None:
     """Write each prompt, then its text. With several prompts each takes one line, so line ends are escaped."""
     stored, files = StoredModel(settings), settings.build(LinesConfig)
-    config = sampling_config(settings, "tgt_seq_length" if needs_decoder else "seq_length")
+    length_flag = "tgt_seq_length" if needs_decoder else "seq_length"
+    add_stated_sampling(
+        settings, stored.source.about.get("generation", {}), stored.name, settings.is_given(length_flag)
+    )
+    config = sampling_config(settings, length_flag)
     if (stored.source.described.decoder is not None) != needs_decoder:
         advice = "has no decoder; use generate_lm.py" if needs_decoder else "has a decoder; use generate_seq2seq.py"
         raise InputError(f"{stored.name}: {advice}")
@@ -60,17 +63,3 @@ def unescape(line: str) -> str:
         return "\\" * pairs + ("\n" if is_line_end else "n") if run[2] else run[0]
 
     return re.sub(r"(\\+)(n?)", halve, line)
-
-
-def sampling_config(settings: Settings, length_flag: str) -> SamplingConfig:
-    """Build the settings of generation, and mark those that its method, or --max_new_tokens, makes needless."""
-    config = settings.build(SamplingConfig)
-    if config.beam_width > 1:
-        settings.mark_needless([*_OF_SAMPLING, "greedy"], "beam search does not sample")
-    else:
-        settings.mark_needless(["length_penalty"], "used only with --beam_width")
-        if config.greedy:
-            settings.mark_needless(_OF_SAMPLING, "--greedy does not sample")
-    if config.max_new_tokens:
-        settings.mark_needless([length_flag], "--max_new_tokens wins")
-    return config

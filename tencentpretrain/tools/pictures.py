@@ -14,9 +14,9 @@ from tencentpretrain.data.media.images import read_image
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files.atomic import check_output, write_atomically
 from tencentpretrain.generation import Ids, Request, generate
+from tencentpretrain.inference.sampling import sampling_config
 from tencentpretrain.inference.stored_model import StoredModel, read_lines
 from tencentpretrain.loading.tokenizer import choose_image_tokenizer
-from tencentpretrain.tools.generate import sampling_config
 
 logger = logging.getLogger(__name__)
 

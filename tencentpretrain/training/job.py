@@ -10,6 +10,7 @@ from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.order import Order
 from tencentpretrain.engines.base import Engine
 from tencentpretrain.training.run_files import RunFiles
+from tencentpretrain.training.teacher import Teacher
 
 
 @dataclass(frozen=True)
@@ -28,3 +29,4 @@ class Job:
     identity: Mapping[str, Any]
     keep_checkpoints: int = 0
     batch_tokens: int | None = None
+    teacher: Teacher | None = None

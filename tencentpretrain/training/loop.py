@@ -141,6 +141,9 @@ class Trainer:
 
     # What fine-tuning does differently.
 
+    def prepare(self) -> None:
+        """Do what must precede any step or validation in this process."""
+
     def is_validation_due(self) -> bool:
         """Whether to validate after the latest update."""
         return self.config.eval_steps is not None and self._has_crossed(self.config.eval_steps)
@@ -196,6 +199,10 @@ class Trainer:
             metrics["perplexity"] = math.exp(min(token_loss, 700))
         return metrics
 
+    def training_metrics(self, terms: Terms) -> Metrics:
+        """Return the same for the steps since the last report."""
+        return self.metrics(terms, self.engine.model.config)
+
     def score(self, metrics: Metrics) -> float:
         """Rank a validation: higher is better."""
         return -metrics["loss"]
@@ -236,6 +243,7 @@ class Trainer:
     def _begin(self) -> None:
         saves = Saves(self.planned_paths(), are_numbered=self.numbered_path(self.step) is not None)
         self.files.begin(self.progress, self.config.tensorboard_dir, saves)
+        self.prepare()
         best = self.best_path()
         if best and self.progress.best_score is not None and not _exists(best):
             logger.warning(
@@ -271,13 +279,17 @@ class Trainer:
     def _forward(self, batch: Batch, model: nn.Module) -> Terms:
         return self.forward_propagation(self.job.loaders["train"].finish(batch), model)
 
+    def _taught_forward(self, batch: Batch, model: nn.Module) -> Terms:
+        """Only training has the teacher, so that a validation loss compares with that of any other run."""
+        return self._forward(self.job.teacher.teach(batch) if self.job.teacher else batch, model)
+
     def _update(self, feed: Iterator[tuple[Deal, list[Batch]]]) -> None:
         started, progress, update = time.perf_counter(), self.progress, self.progress.updates
         steps, (deal, batches) = self._step_after(update + 1) - self.step, next(feed)
         rank, ranks = distributed.data_rank(), distributed.data_size()
         seeds = np.random.SeedSequence(self.config.seed, spawn_key=(_DROPOUT_STREAM, update))
         own_seeds = seeds.generate_state(steps * ranks)[rank::ranks][: len(batches)].tolist()
-        outcome = self.engine.update(batches, own_seeds, self._forward, self.schedule(update), update + 1)
+        outcome = self.engine.update(batches, own_seeds, self._taught_forward, self.schedule(update), update + 1)
         work = distributed.add_up([sum(batch.tokens for batch in batches), sum(map(self._flops, batches))])
         compiling_seconds = self._compile_clock.lap()
         progress.seconds += time.perf_counter() - started - compiling_seconds
@@ -299,7 +311,7 @@ class Trainer:
     def _report(self) -> None:
         self._settle()
         progress, seconds = self.progress, self.progress.seconds - self.progress.reported_seconds
-        metrics = self.metrics(self.window, self.engine.model.config)
+        metrics = self.training_metrics(self.window)
         metrics["lr"] = self.schedule(progress.updates - 1)
         metrics["tokens_per_second"] = (progress.tokens - progress.reported_tokens) / seconds
         if peak := self.config.peak_tflops or self.engine.hardware.peak_tflops:

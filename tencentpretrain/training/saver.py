@@ -35,6 +35,9 @@ class Saver:
 
     def __init__(self, job: Job, numbered_path: Callable[[int], Path | None]) -> None:
         self._job, self._numbered_path, self._outline = job, numbered_path, Outline.of(job.engine.model, job.about)
+        self._names = self._outline.names
+        if "base" in job.about:  # The frozen weights are in that file.
+            self._names = {name: self._names[name] for name in self._outline.saved}
         self._engine_values: dict[str, Any] = {}
         self._shares: dict[str, Shares] = {}  # Of the state that is being saved. Only the background touches them.
 
@@ -81,7 +84,7 @@ class Saver:
         old_steps, progress.checkpoints = set(progress.checkpoints) - set(kept), kept
         numbers = {name: term.numbers() for name, term in window.items()}
         run = job.files.folder, copy.deepcopy(progress), job.settings, job.identity, job.about
-        rest = self._outline.names, self._engine_values, numbers, job.order.state()
+        rest = self._names, self._engine_values, numbers, job.order.state()
 
         def write() -> None:
             for step in old_steps:  # First, so that no saved list forgets a file that still exists.
@@ -92,7 +95,7 @@ class Saver:
         self._background.submit(lambda: self._on_leader(write))
 
     def _submit(self, checkpoints: Sequence[Path], optimizer: Tensors | None) -> None:
-        weights = self._job.engine.weights()
+        weights = {name: tensor for name, tensor in self._job.engine.weights().items() if name in self._names}
         if spoilt := next(filter(None, distributed.collect(first_not_finite(weights))), None):
             raise Diverged(f"{spoilt} is no longer finite")
         parts = {"weights": weights} if optimizer is None else {"weights": weights, "optimizer": optimizer}

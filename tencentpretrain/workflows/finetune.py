@@ -1,6 +1,7 @@
 """Fine-tuning: a Task on the one Trainer."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 import logging
@@ -19,10 +20,11 @@ from tencentpretrain.config import groups
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.run import FinetuneConfig
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.data.example import Example, draw
+from tencentpretrain.data.example import Drawn, Example, draw
 from tencentpretrain.data.loader import ListLoader
 from tencentpretrain.data.matches import KEY_LABELS
 from tencentpretrain.data.order import Order
+from tencentpretrain.data.packing import as_one, pack
 from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import check_output
@@ -33,6 +35,7 @@ from tencentpretrain.tasks import Task, str2task
 from tencentpretrain.tasks.base import Cells, Item, Result
 from tencentpretrain.training import Job, Trainer
 from tencentpretrain.training.run_files import metrics_path
+from tencentpretrain.workflows.distillation import Distillation
 from tencentpretrain.workflows.holdout import hold_out
 from tencentpretrain.workflows.resume import inheritable
 from tencentpretrain.workflows.run_setup import launch, open_run
@@ -56,6 +59,20 @@ class TaskTrainer(Trainer):
 
     def forward_propagation(self, batch: Batch, model: nn.Module) -> Terms:
         return self.task.forward(batch, model)
+
+    def prepare(self) -> None:
+        if not self.task.compares_with_start:
+            return
+        known = self.progress.start_outputs  # The state keeps them, since a resumed run has other weights.
+        for split, items in self.items.items():
+            if split not in known:
+                logger.info("Scoring the %d %s rows with the starting model", len(items), split)
+                known[split] = [result.outputs for result in self.results(split, self.task.condense)]
+            for item, outputs in zip(items, known[split], strict=True):
+                self.task.take_start(item, outputs)
+
+    def training_metrics(self, terms: Terms) -> Metrics:
+        return self.task.training_metrics(terms)
 
     def is_save_due(self) -> bool:
         return self.progress.updates % self.job.order.updates_per_epoch == 0
@@ -82,7 +99,7 @@ class TaskTrainer(Trainer):
         """Run the model on a split, with the ranks sharing the work. `keep` picks what is kept of each output."""
         examples = [(item.cells, example) for item in self.items[split] for example in item.examples]
         # Sharded weights need the same passes on every rank, and only the same texts take the same number to write.
-        ranks = 1 if self.task.target == "lm" and self.engine.shards_weights else distributed.data_size()
+        ranks = 1 if self.task.config.decoder and self.engine.shards_weights else distributed.data_size()
         share = ceil_div(len(examples), ranks)
         cells, own = zip(*[*examples[distributed.data_rank() % ranks :: ranks], examples[0]][:share], strict=True)
         with self.engine.evaluating() as model:
@@ -97,7 +114,8 @@ class TaskTrainer(Trainer):
     def report_line(self, metrics: Metrics) -> str:
         epoch, done = divmod(self.progress.updates - 1, self.job.order.updates_per_epoch)
         steps = (done + 1) * self.config.accumulation_steps
-        return f"Epoch id: {epoch + 1}, Training steps: {steps}, Avg loss: {metrics['loss']:.3f}"
+        line = f"Epoch id: {epoch + 1}, Training steps: {steps}, Avg loss: {metrics['loss']:.3f}"
+        return f"{line}, acc: {metrics['acc']:.3f}, margin: {metrics['margin']:.3f}" if "margin" in metrics else line
 
     def best_path(self) -> Path | None:
         return self.files.output if self._keeps_best else None
@@ -152,15 +170,23 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
             settings.mark_needless(["dev_fraction"], "there is a dev table")
         elif config.dev_fraction:
             items |= hold_out(task, items["train"], config.dev_fraction, config.seed)
+        task.adapt_to(items)
         examples = {split: [one for item in own for one in item.examples] for split, own in items.items()}
+        if task.batch_tokens:  # Each batch is then one example to the loop, so that an epoch has a known length.
+            examples["train"] = _packed(examples["train"], task.batch_tokens, config.seed)
+            config = dataclasses.replace(config, batch_size=1)
         model_config, about = task.config, source.inherited(task.config) | task.about() | source.base
         run.check_model(model_config)
+        distillation = Distillation(settings, engine_plan, model_config, task.tokenizer, task.seq_length)
         global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
+        fixed_splits = ["train", "dev", "test"] if task.compares_with_start else ["train", "dev"]
         identity = {
-            **{f"{split} set": _fingerprint(task, items.get(split, ())) for split in ("train", "dev")},
+            **{f"{split} set": _fingerprint(task, items.get(split, ())) for split in fixed_splits},
             "task": task.name,
             "set of labels": about.get("labels"),
+            "batch_tokens": task.batch_tokens,
+            **distillation.identity,
             **resume_check.of(order, optim, model_config),
         }
         resume_check.check(identity)
@@ -183,6 +209,7 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
             about=about,
             settings=inheritable(model_config, *own_groups),
             identity=identity,
+            teacher=distillation.teacher(),
         )
         trainer = TaskTrainer(job, task, items)
         if config.epochs_num:
@@ -201,6 +228,13 @@ def _encode_tables(task: Task) -> dict[str, list[Item]]:
         if not any(item.examples for item in items[split]):
             raise InputError(f"{table.name}: has no usable row")
     return items
+
+
+def _packed(examples: list[Drawn], budget: int, seed: int) -> list[Drawn]:
+    """A batch is joined only when it is drawn, since its examples' labels may not be known yet."""
+    batches = pack([draw(example, None) for example in examples], budget, seed)
+    logger.info("The %d training examples fill %d batches of up to %d tokens", len(examples), len(batches), budget)
+    return [functools.partial(lambda batch, _: as_one(batch), batch) for batch in batches]
 
 
 def _fingerprint(task: Task, items: Iterable[Item]) -> str:

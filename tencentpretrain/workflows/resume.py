@@ -20,7 +20,7 @@ from tencentpretrain.targets import str2target
 logger = logging.getLogger(__name__)
 
 # A resumed run may change these, with a warning.
-_SHAPE_THE_RUN = (*(name for name in options_of(OptimConfig) if name != "optimizer"), "precision")
+_SHAPE_THE_RUN = (*(name for name in options_of(OptimConfig) if name != "optimizer"), "precision", "dpo_beta")
 _SET_THE_LENGTH = ("total_steps", "epochs_num", "total_tokens")
 _BEFORE_THE_FLAG = {"hold_out": "last"}  # What a state that lacks these settings was trained with.
 _COUNT_BATCHES = [name for name, option in options_of(PretrainConfig).items() if option.counts_steps]

@@ -87,7 +87,7 @@ def open_run(
         settings.mark_needless(["resume_from_checkpoint"], "this output path has its own state")
     if files.continues_itself:  # The start is not read again, and may be one of the run's own files.
         files.may_replace(settings["pretrained_model_path"], settings["lora_pretrained_model_path"])
-    start = settings["pretrained_model_path"]
+    start = _starting_path(settings)
     source = ModelSource(settings, start, files.state, trains_adapters, choose_config=choose_config)
     parallel = settings.build(ParallelConfig)
     deepspeed_file = _read_deepspeed_file(settings, parallel) if parallel.uses_deepspeed else None
@@ -105,6 +105,16 @@ def open_run(
         raise InputError(reason)
     _mark_idle_settings(settings, plan)
     return Run(files, source, resume_check, engine_class, plan)
+
+
+def _starting_path(settings: Settings) -> str | None:
+    if "teacher_layers" not in settings or not settings["teacher_layers"]:
+        return settings["pretrained_model_path"]
+    if settings["pretrained_model_path"] or not settings["teacher_model_path"]:
+        raise InputError(
+            "--teacher_layers takes the student from --teacher_model_path, with no --pretrained_model_path"
+        )
+    return settings["teacher_model_path"]
 
 
 def _on_rank(work: Work, settings: Settings, files: ledger.Ledger, device: torch.device) -> None:

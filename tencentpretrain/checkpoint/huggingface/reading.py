@@ -47,6 +47,8 @@ _NOT_WEIGHTS = re.compile(
 def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
     """Return a model's tensors under our names, and what one of our checkpoints would say about itself."""
     folder = fetch(name)
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        raise InputError(f"{name}: is a peft adapter, and this needs a whole model; merge_lora makes one of it")
     raw = read_object(folder / "config.json")
     try:
         family = str2family[str(raw.get("model_type"))]

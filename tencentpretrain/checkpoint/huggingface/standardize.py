@@ -76,14 +76,19 @@ def standardize(model: Model) -> tuple[ModelConfig, Tensors]:
     return dataclasses.replace(config, **changes), tensors
 
 
+def qk_scale(config: ModelConfig) -> float:
+    """Return the factor on exported queries and keys: a plain QK-norm's epsilon becomes layernorm_eps there."""
+    return math.sqrt(config.layernorm_eps / DEFAULT_EPS) if config.qk_norm and not config.qk_norm_gain else 1.0
+
+
 def _add_qk_gains(tensors: Tensors, config: ModelConfig) -> None:
-    """Give a plain QK-norm gains of one. Its epsilon becomes layernorm_eps, so its inputs are scaled to match."""
-    scale = math.sqrt(config.layernorm_eps / DEFAULT_EPS)
+    """Give a plain QK-norm gains of one."""
     for projection, norm in ((QUERY, QUERY_NORM), (KEY, KEY_NORM)):
         for name in [name for name in tensors if f".{projection}." in name]:
-            tensors[name] = tensors[name] * scale
+            tensors[name] = tensors[name] * qk_scale(config)
             layer = name.partition(projection)[0]
-            tensors[f"{layer}{norm}.weight"] = torch.ones(head_size_of(config))
+            size = len(tensors[name]) if config.qk_norm_across_heads else head_size_of(config)
+            tensors[f"{layer}{norm}.weight"] = torch.ones(size)
 
 
 def _trim_patch_tables(config: ModelConfig, tensors: Tensors) -> ModelConfig:

@@ -21,7 +21,6 @@ from tencentpretrain.checkpoint.huggingface.sentence import (
     sentence_files,
 )
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
-from tencentpretrain.checkpoint.huggingface.windows import global_period
 from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, list_names, word_table
 from tencentpretrain.checkpoint.torch_file import write_safetensors
 from tencentpretrain.checkpoint.weights import Checkpoint
@@ -30,8 +29,8 @@ from tencentpretrain.config.options import options_of
 from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import discard, write_atomically
-from tencentpretrain.files.json_text import read_object
-from tencentpretrain.layers.attention import head_size_of
+from tencentpretrain.files.json_text import read_object, read_optional_object
+from tencentpretrain.layers.attention import head_size_of, scale_of
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.export import TOKENIZER_FILES, tokenizer_files
@@ -39,9 +38,10 @@ from tencentpretrain.version import __version__
 
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _MARK = "tencentpretrain_version"
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _OUR_FILES = (
     *("config.json", "model.safetensors", GENERATION_FILE, PREPROCESSOR_FILE, DENSE_WEIGHTS),
-    *(*TOKENIZER_FILES, *SENTENCE_FILES),
+    *(PEFT_CONFIG, PEFT_WEIGHTS, *TOKENIZER_FILES, *SENTENCE_FILES),
 )
 _MODEL_FILES = (*_OUR_FILES, "*.index.json", "*_tokens*.json", "chat_template.jinja")
 
@@ -85,12 +85,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     if config.input_kind == "speech":
         ids["pad_token_id"] = 1  # Their positions are numbered from it.
     their_config.get("text_config", their_config).update(ids)
-    # An imported model's own tokenizer.json goes back as it came.
-    keeps_framing = "token_ids" in checkpoint.about and tokenizer is not None and tokenizer.spec.huggingface is not None
-    is_prompted = config.target == ("lm",) and not config.decoder and not keeps_framing
-    files = tokenizer_files(tokenizer, is_prompted, config, their_config) if tokenizer else {}
-    if "lm" in config.target:
-        files[GENERATION_FILE] = json.dumps(generation_config(ids, checkpoint.about), indent=2)
+    files = text_files(config, tokenizer, checkpoint.about, family, ids)
     if preprocessing := preprocessor_config(config):
         files[PREPROCESSOR_FILE] = json.dumps(preprocessing, indent=2)
     dense = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{DENSE}.")}
@@ -98,15 +93,34 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
         projected = len(dense.get(f"{DENSE}.bias", ()))
         files |= sentence_files(checkpoint.about["sentence"], config.require("hidden_size"), projected)
     theirs, dense = _rounded(theirs, dtype), _rounded(dense, dtype)
+    weights = {DENSE_WEIGHTS: dense, "model.safetensors": theirs} if dense else {"model.safetensors": theirs}
+    write_folder(folder, weights, files, "config.json", their_config)
+    return architecture
+
+
+def text_files(
+    config: ModelConfig, tokenizer: Tokenizer | None, about: CheckpointAbout, family: Family, ids: Values
+) -> dict[str, str | bytes]:
+    """Return the files of the tokenizer and, for a model that writes, its generation config with these token `ids`."""
+    # An imported model's own tokenizer.json goes back as it came.
+    keeps_framing = "token_ids" in about and tokenizer is not None and tokenizer.spec.huggingface is not None
+    is_prompted = config.target == ("lm",) and not config.decoder and not keeps_framing
+    files = tokenizer_files(tokenizer, is_prompted, config, {"model_type": family.model_type}) if tokenizer else {}
+    if "lm" in config.target:
+        files[GENERATION_FILE] = json.dumps(generation_config(ids, about), indent=2)
+    return files
+
+
+def write_folder(
+    folder: Path, weights: dict[str, dict[str, Tensor]], files: dict[str, str | bytes], config_name: str, config: Values
+) -> None:
+    """Replace an earlier export by these files. The config comes last, since it is what makes the folder a model."""
     _clear_earlier_export(folder)
-    if dense:
-        write_safetensors(folder / DENSE_WEIGHTS, dense)
-    write_safetensors(folder / "model.safetensors", theirs)
-    # The config comes last, since it is what makes the folder a model.
-    for name, text in (files | {"config.json": json.dumps(their_config, indent=2, ensure_ascii=False)}).items():
+    for name, tensors in weights.items():
+        write_safetensors(folder / name, tensors)
+    for name, text in (files | {config_name: json.dumps(config, indent=2, ensure_ascii=False)}).items():
         with write_atomically(folder / name) as file:
             file.write(text if isinstance(text, bytes) else f"{text}\n".encode())
-    return architecture
 
 
 def check_range(name: str, tensor: Tensor, dtype: str) -> None:
@@ -129,6 +143,8 @@ def _clear_earlier_export(folder: Path) -> None:
     config = folder / "config.json"
     with ledger.own_files():
         is_ours = present <= set(_OUR_FILES) and (not config.exists() or _MARK in read_object(config))
+        if "peft_version" in read_optional_object(folder / PEFT_CONFIG):
+            is_ours = False
     if not is_ours or any((folder / name).is_symlink() for name in present):
         raise InputError(f"{folder} holds files of another model ({list_names(sorted(present))}); name a new folder")
     for name in _OUR_FILES:
@@ -182,10 +198,15 @@ def _material(config: ModelConfig) -> Values:
         ignored.add("unweighted_pooling")
     if "sinusoidalpos" in config.embedding:
         ignored.add("scale_embedding")
-    values["global_attention_every"] = global_period(config)
-    if values["global_attention_every"] == 1:
+    if config.attention_scale is not None and not config.remove_attention_scale:
+        values["attention_scale"] = None if scale_of(config) == head_size_of(config) ** -0.5 else scale_of(config)
+    values["local_attention_layers"] = config.local_layers
+    ignored.add("global_attention_every")
+    if not config.local_layers:
         values["local_attention_window"] = None
-        ignored |= {"global_attention_every", "local_rotary_base"}
+        ignored.add("local_rotary_base")
+    if not (config.local_layers and config.rotary_scaling):
+        ignored.add("remove_local_rotary_scaling")
     options = options_of(ModelConfig)
     return {name: values[name] for name in values if name not in ignored and options[name].applies(vars(config))}
 

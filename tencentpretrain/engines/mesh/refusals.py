@@ -37,6 +37,8 @@ def _against_tensor(config: ModelConfig, ranks: int) -> str | None:
     if not transformers or "vq" in config.target:
         return "splits transformer layers, which this model does not have"
     for side in transformers:
+        if side.qk_norm and side.qk_norm_across_heads:
+            return "does not work with qk_norm_across_heads"
         for name in ("heads_num", "local_kv_heads_num", "feedforward_size"):
             if (size := getattr(side, name)) and size % ranks:
                 return f"must divide {name} {size}"

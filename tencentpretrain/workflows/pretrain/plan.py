@@ -23,6 +23,7 @@ from tencentpretrain.loading.weights import starting_model
 from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.training import Job
+from tencentpretrain.workflows.distillation import Distillation
 from tencentpretrain.workflows.preprocess import image_folder_dataset
 from tencentpretrain.workflows.pretrain import datasets, mixing
 from tencentpretrain.workflows.pretrain.default_config import choose_default_config
@@ -65,6 +66,10 @@ class PretrainPlan:
         global_batch = self.config.batch_size * self.config.accumulation_steps * self.ranks
         self.order = mixing.choose_order(self.loaders["train"], self.config, global_batch)
         self._check_lengths()
+        longest = max(loader.longest for loader in chain.from_iterable(self.corpus_loaders.values()))
+        self.distillation = Distillation(
+            settings, self.run.engine_plan, self.model_config, self.recipe.tokenizer, longest
+        )
         if self.config.batch_tokens and "valid" not in self.loaders:
             settings.mark_needless(["batch_size"], "--batch_tokens fills the batches")
         self.length = RunLength(settings, self.config, self.loaders["train"], self.order, self.run.files.state)
@@ -83,7 +88,7 @@ class PretrainPlan:
     @property
     def resolved(self) -> dict[str, object]:
         """The settings that a resumed run takes over."""
-        values = inheritable(self.model_config, self.recipe.config, self.optim, self.config)
+        values = inheritable(self.model_config, self.recipe.config, self.optim, self.config, self.distillation.config)
         for name in ("dataset_path", "valid_dataset_path"):  # As a user would write them.
             if len(values[name] or ()) == 1:
                 values[name] = values[name][0]
@@ -104,6 +109,7 @@ class PretrainPlan:
             "seq_length": self.recipe.config.seq_length,
             **data,
             "batch_tokens and batches per update": [budget, batches] if budget else None,
+            **self.distillation.identity,
             **self.run.resume_check.of(self.order, self.optim, self.model_config),
         }
 
@@ -152,6 +158,7 @@ class PretrainPlan:
             identity=self.identity,
             keep_checkpoints=config.keep_checkpoints,
             batch_tokens=config.batch_tokens,
+            teacher=self.distillation.teacher(),
         )
 
     @property

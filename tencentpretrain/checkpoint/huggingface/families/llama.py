@@ -1,4 +1,4 @@
-"""LLaMA, Qwen2 and Qwen3, the decoder-only families with rotary positions."""
+"""LLaMA and its close kin: Mistral, Qwen2, Qwen3 and OLMo 2."""
 
 import dataclasses
 from typing import Any
@@ -13,10 +13,12 @@ from tencentpretrain.checkpoint.huggingface.families.gpt2 import (
     write_mask,
 )
 from tencentpretrain.checkpoint.huggingface.family import Family, Rule, Values, require_equal, within
-from tencentpretrain.checkpoint.huggingface.windows import global_period, read_layer_types, write_layer_types
+from tencentpretrain.checkpoint.huggingface.windows import SLIDING, read_window, write_layer_types, write_window
 from tencentpretrain.checkpoint.keys import (
     ATTENDED,
+    ATTENDED_NORM,
     DOWN,
+    FED_NORM,
     GATE,
     KEY,
     KEY_NORM,
@@ -31,16 +33,39 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.attention import head_size_of
 
+PROJECTIONS = [
+    Rule("self_attn.q_proj", QUERY, half_split()),
+    Rule("self_attn.k_proj", KEY, half_split()),
+    Rule("self_attn.v_proj", VALUE),
+    Rule("self_attn.o_proj", ATTENDED),
+    Rule("mlp.gate_proj", GATE),
+    Rule("mlp.up_proj", UP),
+    Rule("mlp.down_proj", DOWN),
+]
+_INPUT_NORMS = [Rule("input_layernorm", "layer_norm_1"), Rule("post_attention_layernorm", "layer_norm_2")]
+_QK_NORMS = [Rule("self_attn.q_norm", QUERY_NORM, half_split()), Rule("self_attn.k_norm", KEY_NORM, half_split())]
 
-def _read_attention(theirs: Any) -> Values:
-    rope = {key: value for key, value in theirs.rope_parameters.items() if key != "type"}
+
+def read_rope(parameters: Values) -> Values:
+    """Return our settings for one set of their `rope_parameters`."""
+    rope = {key: value for key, value in parameters.items() if key != "type"}
     if rope.pop("partial_rotary_factor", 1) != 1:
         raise InputError("partial_rotary_factor cannot be imported")
-    ours = {"rotary_base": rope.pop("rope_theta"), "attention_head_size": getattr(theirs, "head_dim", None)}
-    return ours | {"rotary_scaling": None if rope["rope_type"] == "default" else rope} | read_mask(theirs)
+    base = rope.pop("rope_theta")
+    return {"rotary_base": base, "rotary_scaling": None if rope["rope_type"] == "default" else rope}
 
 
-def _write_attention(ours: ModelConfig) -> Values:
+def _body(*norms: Rule) -> list[Rule]:
+    layer = within("^layers.#.", LAYER, *PROJECTIONS, *norms)
+    return [Rule("^embed_tokens", WORDS), *layer, Rule("^norm", "encoder.layer_norm")]
+
+
+def _read_attention(theirs: Any) -> Values:
+    head_size = {"attention_head_size": getattr(theirs, "head_dim", None)}
+    return read_rope(theirs.rope_parameters) | head_size | read_mask(theirs)
+
+
+def write_attention(ours: ModelConfig) -> Values:
     """Write the settings of attention in the spelling that every version of transformers reads."""
     scaling = None if ours.rotary_scaling is None else dict(ours.rotary_scaling)
     heads = {"head_dim": head_size_of(ours), "num_key_value_heads": ours.local_kv_heads_num or ours.heads_num}
@@ -65,81 +90,76 @@ LLAMA = Family(
     dropouts=("attention_dropout",),
     harmless=("pretraining_tp",),
     check_tokenizer=check_last_token,
-    body=[
-        Rule("^embed_tokens", WORDS),
-        *within(
-            "^layers.#.",
-            LAYER,
-            Rule("input_layernorm", "layer_norm_1"),
-            Rule("self_attn.q_proj", QUERY, half_split()),
-            Rule("self_attn.k_proj", KEY, half_split()),
-            Rule("self_attn.v_proj", VALUE),
-            Rule("self_attn.o_proj", ATTENDED),
-            Rule("post_attention_layernorm", "layer_norm_2"),
-            Rule("mlp.gate_proj", GATE),
-            Rule("mlp.up_proj", UP),
-            Rule("mlp.down_proj", DOWN),
-        ),
-        Rule("^norm", "encoder.layer_norm"),
-    ],
+    body=_body(*_INPUT_NORMS),
     heads=CAUSAL_HEADS,
     read_more=_read_llama,
     write_more=lambda ours: (
-        _write_attention(ours) | dict.fromkeys(("attention_bias", "mlp_bias"), not ours.remove_transformer_bias)
+        write_attention(ours) | dict.fromkeys(("attention_bias", "mlp_bias"), not ours.remove_transformer_bias)
     ),
 )
+
+_UNBIASED = LLAMA.structure | {"remove_transformer_bias": True}
+
+
+def _read_mistral(theirs: Any) -> Values:
+    if hasattr(theirs, "layer_types"):
+        raise InputError("layer_types cannot be imported: transformers then takes the model for a Ministral")
+    ours = _read_attention(theirs)
+    if theirs.sliding_window is None:
+        return ours
+    return ours | read_window([SLIDING] * theirs.num_hidden_layers, theirs.sliding_window, ours["mask"])
+
+
+MISTRAL = dataclasses.replace(
+    LLAMA,
+    model_type="mistral",
+    name="Mistral",
+    structure=_UNBIASED,
+    read_more=_read_mistral,
+    write_more=lambda ours: write_attention(ours) | {"sliding_window": write_window(ours)},
+)
+
+
+def _read_qwen(theirs: Any) -> Values:
+    ours = _read_attention(theirs)
+    return ours | read_window(theirs.layer_types, theirs.sliding_window, ours["mask"])
+
+
+def _write_qwen(ours: ModelConfig) -> Values:
+    theirs = write_attention(ours) | {"use_sliding_window": bool(ours.local_layers)}
+    if ours.local_layers:
+        theirs |= {"sliding_window": write_window(ours), "layer_types": write_layer_types(ours)}
+    return theirs
+
 
 QWEN2 = dataclasses.replace(
     LLAMA,
     model_type="qwen2",
     name="Qwen2",
-    structure=LLAMA.structure | {"remove_transformer_bias": True, "has_qkv_bias": True},
-    required={"use_sliding_window": False},
-    harmless=("sliding_window", "max_window_layers"),  # They act only with use_sliding_window.
-    read_more=_read_attention,
-    write_more=_write_attention,
+    structure=_UNBIASED | {"has_qkv_bias": True},
+    harmless=("use_sliding_window", "max_window_layers"),  # Their class turns them into the keys that are read.
+    read_more=_read_qwen,
+    write_more=_write_qwen,
 )
 
-
-def _window_offset(mask: str) -> int:
-    """Return their sliding_window less our window: reading left to right, theirs counts the token itself."""
-    return 1 if mask == "causal" else 0
-
-
-def _read_qwen3(theirs: Any) -> Values:
-    ours, every = _read_attention(theirs), read_layer_types(theirs.layer_types)
-    window = theirs.sliding_window
-    if every == 1:
-        return ours
-    if window is None or window < 1:
-        raise InputError("layer_types that slide need use_sliding_window and a positive sliding_window")
-    return ours | {"local_attention_window": window - _window_offset(ours["mask"]), "global_attention_every": every}
-
-
-def _write_qwen3(ours: ModelConfig) -> Values:
-    theirs = _write_attention(ours)
-    if global_period(ours) > 1:
-        window = ours.require("local_attention_window") + _window_offset(ours.mask)
-        theirs |= {"use_sliding_window": True, "sliding_window": window, "layer_types": write_layer_types(ours)}
-    return theirs
-
-
 QWEN3 = dataclasses.replace(
-    LLAMA,
+    QWEN2,
     model_type="qwen3",
     name="Qwen3",
-    structure=LLAMA.structure | {"remove_transformer_bias": True, "qk_norm": True, "qk_norm_gain": True},
+    structure=_UNBIASED | {"qk_norm": True, "qk_norm_gain": True},
     required={"attention_bias": False},
-    harmless=("use_sliding_window", "max_window_layers"),  # Their class turns them into the keys that are read.
-    body=[
-        *LLAMA.body,
-        *within(
-            "^layers.#.self_attn.",
-            LAYER,
-            Rule("q_norm", QUERY_NORM, half_split()),
-            Rule("k_norm", KEY_NORM, half_split()),
-        ),
-    ],
-    read_more=_read_qwen3,
-    write_more=_write_qwen3,
+    body=_body(*_INPUT_NORMS, *_QK_NORMS),
+)
+
+OLMO2 = dataclasses.replace(
+    LLAMA,
+    model_type="olmo2",
+    name="Olmo2",
+    structure=QWEN3.structure | {"qk_norm_across_heads": True, "layernorm_positioning": "output"},
+    required={"attention_bias": False},
+    body=_body(
+        *_QK_NORMS, Rule("post_attention_layernorm", ATTENDED_NORM), Rule("post_feedforward_layernorm", FED_NORM)
+    ),
+    read_more=_read_attention,
+    write_more=write_attention,
 )

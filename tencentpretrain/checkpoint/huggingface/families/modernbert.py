@@ -5,7 +5,7 @@ from typing import Any
 from tencentpretrain.checkpoint.huggingface.codecs import half_split, stacked
 from tencentpretrain.checkpoint.huggingface.families.bert import BIDIRECTIONAL, SIZES, classifier_head, mlm_head
 from tencentpretrain.checkpoint.huggingface.family import Family, Rule, Values, require_equal, within
-from tencentpretrain.checkpoint.huggingface.windows import global_period, read_layer_types
+from tencentpretrain.checkpoint.huggingface.windows import read_layer_types, write_layer_types
 from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, LAYER, QKV, UP, WORDS
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
@@ -21,7 +21,7 @@ def _read_modernbert(theirs: Any) -> Values:
         "layernorm": "standard" if theirs.norm_bias else "standard_no_bias",
         "remove_transformer_bias": not theirs.attention_bias,
         "local_attention_window": theirs.local_attention // 2,
-        "global_attention_every": read_layer_types(theirs.layer_types),
+        **read_layer_types(theirs.layer_types),
         "rotary_base": ropes["full_attention"]["rope_theta"],
         "local_rotary_base": ropes.get("sliding_attention", ropes["full_attention"])["rope_theta"],
         "pooling": "mean" if theirs.classifier_pooling == "mean" else "first",
@@ -29,12 +29,14 @@ def _read_modernbert(theirs: Any) -> Values:
 
 
 def _write_modernbert(ours: ModelConfig) -> Values:
+    types = write_layer_types(ours)
+    every = read_layer_types(types).get("global_attention_every")  # Older versions of transformers read only this.
     return {
         **dict.fromkeys(("norm_bias", "classifier_bias"), ours.layernorm == "standard"),
         **dict.fromkeys(("attention_bias", "mlp_bias"), not ours.remove_transformer_bias),
         **dict.fromkeys(("cls_token_id", "sep_token_id")),  # Unused, and their defaults belong to one vocabulary.
         "local_attention": 2 * (ours.local_attention_window or 0),
-        "global_attn_every_n_layers": global_period(ours),
+        **({"global_attn_every_n_layers": every} if every else {"layer_types": types}),
         "global_rope_theta": ours.rotary_base,
         "local_rope_theta": ours.local_rotary_base or ours.rotary_base,
         "classifier_pooling": "mean" if ours.pooling == "mean" else "cls",
