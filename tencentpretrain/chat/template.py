@@ -53,7 +53,9 @@ class ChatTemplate:
             self._sources = {one["name"]: one["template"] for one in self._sources}
         self._variables = {name: token for name, token in settings.items() if name.endswith("_token")}
         self._variables["strftime_now"] = (today or datetime.date.today()).strftime
-        spellings = sorted((tokenizer.tokens[number] for number in tokenizer.markers), key=len, reverse=True)
+        spellings = sorted(
+            (tokenizer.tokens[number] for number in tokenizer.markers if number < len(tokenizer)), key=len, reverse=True
+        )
         self._markers = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     @property
@@ -92,7 +94,7 @@ class ChatTemplate:
         prompt = self._render(conversation._replace(messages=before), asks=True) if before else _PROBE
         if not text.startswith(prompt):  # Then the turn begins where another answer would differ.
             other = self._render(conversation._replace(messages=[*before, {"role": "assistant", "content": _PROBE}]))
-            prompt = os.path.commonprefix([text, other])
+            prompt = os.path.commonprefix([text, other])  # noqa: RUF071 (these are no paths)
         marker = self._markers.search(self._closing)
         spare = self._closing[marker.end() :] if marker else ""
         return _Turn(number, text, len(prompt), len(text.removesuffix(spare)))

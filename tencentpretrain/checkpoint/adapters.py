@@ -1,6 +1,7 @@
 """A LoRA adapter and the model that it adapts."""
 
 from pathlib import Path
+from typing import cast
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers
@@ -11,6 +12,7 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.hub import absolute_name
 from tencentpretrain.layers.lora import is_adapter_key
 
+_OF_THE_TOKENS = ("tokenizer", "new_tokens", "generation")
 _ADVICE = "name the base here, and this file as --lora_pretrained_model_path"
 
 
@@ -90,8 +92,8 @@ def with_adapter(base: Checkpoint, adapter: Checkpoint, alpha: int | None) -> Ch
 def _about(base: CheckpointAbout, adapter: CheckpointAbout, is_merged: bool) -> CheckpointAbout:
     own = "task" in adapter or not base or adapter.get("config", {}).get("encoder") == "dual"
     about = (adapter if own else base).copy()
-    if "tokenizer" in adapter:  # One from peft may bring a chat template.
-        about["tokenizer"] = adapter["tokenizer"]
+    # One from peft may bring a chat template, with its tokens.
+    about |= cast(CheckpointAbout, {key: value for key, value in adapter.items() if key in _OF_THE_TOKENS})
     if is_merged:
         about.pop("new_tokens", None)
     if is_merged and "config" in about:

@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torch import Tensor
+
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
@@ -20,7 +22,7 @@ def with_layers(checkpoint: Checkpoint, numbers: Sequence[int]) -> Checkpoint:
         raise InputError(f"{checkpoint.path}: --teacher_layers has {max(numbers)}, but its layers are 0 to {depth - 1}")
     if config.remove_first_layernorm and (numbers[0] != 0 or 0 in numbers[1:]):
         raise InputError(f"{checkpoint.path}: its layer 0 has no first norm, so --teacher_layers must begin with it")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in checkpoint.tensors.items():
         if found := _LAYER.fullmatch(name):
             places = (place for place, number in enumerate(numbers) if number == int(found[1]))

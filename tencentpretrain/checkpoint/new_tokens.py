@@ -10,6 +10,7 @@ from tencentpretrain.checkpoint.keys import LM_OUTPUT, WORDS
 NewTokens = Sequence[Sequence[int]]
 """Each token's id, and the id whose rows it copies; -1 stands for the mean of all rows."""
 TABLES = (f"{WORDS}.weight", f"{LM_OUTPUT}.weight", f"{LM_OUTPUT}.bias")
+_MOST_NEW_TOKENS = 16
 
 
 def with_new_tokens(tensors: Mapping[str, Tensor], new_tokens: NewTokens) -> dict[str, Tensor]:
@@ -23,3 +24,21 @@ def with_new_tokens(tensors: Mapping[str, Tensor], new_tokens: NewTokens) -> dic
             for number, origin in new_tokens:
                 grown[name][number] = mean if origin < 0 else table[origin]
     return grown
+
+
+def new_tokens_of(tables: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> list[list[int]] | None:
+    """Return the `new_tokens` that make these tables from the base's, or None if none do."""
+    name = next(iter(tables))
+    grown, table, new_tokens = tables[name].float(), base[name].float(), list[list[int]]()
+    if grown.shape[1:] != table.shape[1:] or len(grown) < len(table):
+        return None
+    changed = (grown[: len(table)] != table).view(len(table), -1).any(1).nonzero()[:, 0].tolist()
+    for number in [*changed, *range(len(table), len(grown))][:_MOST_NEW_TOKENS]:
+        copied = (table == grown[number]).view(len(table), -1).all(1).nonzero()[:, 0].tolist()
+        new_tokens.append([number, min(copied, default=-1)])
+    rebuilt = with_new_tokens(base, new_tokens)
+    is_same = (
+        one.shape == rebuilt[name].shape and one.float().allclose(rebuilt[name].float(), atol=1e-6)
+        for name, one in tables.items()
+    )
+    return new_tokens if all(is_same) else None

@@ -12,11 +12,12 @@ from torch import Tensor
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import Family, Link
+from tencentpretrain.checkpoint.huggingface.generation import GENERATION_FILE, read_generation
 from tencentpretrain.checkpoint.huggingface.standardize import qk_scale
 from tencentpretrain.checkpoint.huggingface.unmet import spell, unmet_keys
 from tencentpretrain.checkpoint.huggingface.writing import PEFT_CONFIG, PEFT_WEIGHTS
 from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, KEY, QUERY, UP, VALUE, list_names
-from tencentpretrain.checkpoint.new_tokens import TABLES
+from tencentpretrain.checkpoint.new_tokens import TABLES, new_tokens_of
 from tencentpretrain.checkpoint.torch_file import read_tensors
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.config import ModelConfig
@@ -30,6 +31,7 @@ from tencentpretrain.tokenizers.huggingface import has_tokenizer, read_huggingfa
 PREFIX = "base_model.model."
 _ROLES = {QUERY: "query", KEY: "key", VALUE: "value", ATTENDED: "output", GATE: "gate", UP: "up", DOWN: "down"}
 _FACTOR = re.compile(rf"{re.escape(PREFIX)}(.*)\.lora_([AB])\.weight")
+_ADVICE = "fold the adapter in with peft's merge_and_unload"
 _REQUIRED = {"peft_type": "LORA", "bias": "none"}
 # These are read, or say only which layers have factors, which the weights show too.
 _KNOWN = (
@@ -65,13 +67,21 @@ def read_peft(path: str, base: Checkpoint) -> Checkpoint:
     theirs = read_object(folder / PEFT_CONFIG)
     try:
         rank, alpha, correction = _read_scale(theirs)
-        tensors = _our_factors(_read_weights(path), base, rank, correction)
+        if not (model_type := base.about.get("config", {}).get("huggingface_type")):
+            raise InputError(f"its base must be a Hugging Face model, which {base.path} is not")
+        weights, family = dict(_read_weights(path)), str2family[model_type]
+        new_tokens = _take_tables(weights, base, family)
+        tensors = _our_factors(weights, base, family, rank, correction)
         roles = [role for layer, role in _ROLES.items() if any(f".{layer}.lora_A" in name for name in tensors)]
-        values = (True, rank, alpha, theirs.get("lora_dropout") or 0.0, roles)
+        values: tuple[Any, ...] = (True, rank, alpha, theirs.get("lora_dropout") or 0.0, roles)
         config = ModelConfig(**base.about["config"] | dict(zip(ADAPTER_SETTINGS, values, strict=True)))
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     about: CheckpointAbout = {"config": config.to_dict()}
+    if new_tokens:
+        about["new_tokens"] = new_tokens
+    if (folder / GENERATION_FILE).is_file():
+        about["generation"] = read_generation(folder, None)["generation"]
     if has_tokenizer(folder):
         spec = read_huggingface(folder)
         about["tokenizer"] = str2tokenizer[spec.kind](spec, path).to_dict()
@@ -85,7 +95,7 @@ def _read_scale(theirs: Mapping[str, Any]) -> tuple[int, int, float]:
     if theirs.get("init_lora_weights") not in _KEEP_THE_BASE:
         unmet.append(spell("init_lora_weights", theirs["init_lora_weights"]))
     if unmet:
-        raise InputError(f"{', '.join(unmet)} cannot be imported; fold the adapter in with peft's merge_and_unload")
+        raise InputError(f"{', '.join(unmet)} cannot be imported; {_ADVICE}")
     rank, alpha = theirs.get("r", 8), theirs.get("lora_alpha", 8)
     if type(rank) is not int or type(alpha) not in (int, float) or rank < 1 or not 0 < alpha < math.inf:
         raise InputError(f"{PEFT_CONFIG} needs a positive r and lora_alpha")
@@ -100,15 +110,25 @@ def _read_weights(path: str) -> Mapping[str, Tensor]:
     raise InputError(f"lacks {PEFT_WEIGHTS}")
 
 
-def _our_factors(theirs: Mapping[str, Tensor], base: Checkpoint, rank: int, correction: float) -> dict[str, Tensor]:
-    if not (model_type := base.about.get("config", {}).get("huggingface_type")):
-        raise InputError(f"its base must be a Hugging Face model, which {base.path} is not")
-    config, family = ModelConfig(**base.about["config"]), str2family[model_type]
+def _take_tables(theirs: dict[str, Tensor], base: Checkpoint, family: Family) -> list[list[int]]:
+    """Remove the word tables that come with an adapter that adds tokens, and return those tokens."""
+    names = [name for name in TABLES if name in base.tensors]
+    links = family.links(ModelConfig(**base.about["config"]), names, f"{family.prefix}." if family.prefix else "")
+    tables = {link.ours[0]: theirs.pop(PREFIX + link.theirs) for link in links if PREFIX + link.theirs in theirs}
+    if (new_tokens := new_tokens_of(tables, base.tensors) if tables else []) is None:
+        raise InputError(f"it has word tables of its own, which cannot be imported; {_ADVICE}")
+    return new_tokens
+
+
+def _our_factors(
+    theirs: Mapping[str, Tensor], base: Checkpoint, family: Family, rank: int, correction: float
+) -> dict[str, Tensor]:
+    config = ModelConfig(**base.about["config"])
     links = {**_links(family, config, base.tensors, ""), **_links(family, config, base.tensors, f"{family.prefix}.")}
     modules = {name: found[1] if (found := _FACTOR.fullmatch(name)) else None for name in theirs}
     if strange := [name for name, module in modules.items() if module not in links]:
         raise InputError(f"only attention and feed-forward layers of the base can be adapted: {list_names(strange)}")
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for module in dict.fromkeys(filter(None, modules.values())):
         down, up = (theirs.get(f"{PREFIX}{module}.lora_{factor}.weight") for factor in "AB")
         link = links[module]
@@ -141,7 +161,7 @@ def peft_files(
     }
     adapted = {module: names for module, names in adapted.items() if names}
     widening = max(map(len, adapted.values()))
-    rank, tensors = own.lora_r * widening, {}
+    rank, tensors = own.lora_r * widening, dict[str, Tensor]()
     for module, names in adapted.items():
         link = links[module]
         down = torch.zeros(rank, whole[link.ours[0]].shape[1])

@@ -91,6 +91,6 @@ class TransformerEncoder(Encoder, Tunable):
         return plan_attention(stream, stream, config.mask, biases, turns, sizing)
 
     def _fits_the_window(self, stream: Stream, sizing: Sizing) -> bool:
-        """Then no mask is needed, and the faster kernels serve. A cache reaches farther, and a graph should not vary."""
+        """Then the faster kernels serve, with no mask. A cache reaches farther, and a graph must not vary."""
         is_short = stream.layout.longest <= self.config.require("local_attention_window") + 1
         return is_short and stream.cache is None and not sizing.is_compiled

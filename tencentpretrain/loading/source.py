@@ -12,6 +12,7 @@ from tencentpretrain.checkpoint.adapters import describe_base, read_base, read_w
 from tencentpretrain.checkpoint.layer_choice import with_layers
 from tencentpretrain.checkpoint.state import State
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.config.chat import TeacherConfig
 from tencentpretrain.config.options import options_of
 from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.errors import InputError
@@ -93,10 +94,10 @@ class ModelSource:
             settings.mark_used(["lora_alpha"])
         if adapter:
             checkpoint = with_adapter(checkpoint, adapter, None if settings["use_lora"] else settings["lora_alpha"])
-        if settings.get("teacher_layers"):
+        if layers := settings.build(TeacherConfig).teacher_layers:
             if settings["use_lora"]:
                 raise InputError("--teacher_layers makes a new model, which --use_lora would not save")
-            checkpoint = with_layers(checkpoint, settings["teacher_layers"])
+            checkpoint = with_layers(checkpoint, layers)
         own = checkpoint.about.get("config", {}) | checkpoint.about.get("settings", {})
         settings.add(Source.STORED, own | adapting, path)
         return checkpoint

@@ -63,7 +63,7 @@ class TokenTarget(Target, Tunable):
         weight, bias = self.vocabulary_layer.weight, self.vocabulary_layer.bias
         tuning = dataclasses.replace(self.tuning, compiles=self.runs_compiled)
         scoring = self.smoothing, self.free_id, self.config.logit_softcap, tuning
-        terms = {}
+        terms: Terms = {}
         for name, features in zip(self.terms, self.features(states), strict=True):
             loss = TokenLoss(name, features, weight, bias, batch.labels[name].values, *scoring)
             terms |= {name: loss()} if batch.criterion is None else batch.criterion(loss)

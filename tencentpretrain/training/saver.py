@@ -98,7 +98,7 @@ class Saver:
         weights = {name: tensor for name, tensor in self._job.engine.weights().items() if name in self._names}
         if spoilt := next(filter(None, distributed.collect(first_not_finite(weights))), None):
             raise Diverged(f"{spoilt} is no longer finite")
-        parts = {"weights": weights} if optimizer is None else {"weights": weights, "optimizer": optimizer}
+        parts: Parts = {"weights": weights} if optimizer is None else {"weights": weights, "optimizer": optimizer}
         returned, paths = self._job.engine.lend(), list(checkpoints)
 
         def write() -> None:

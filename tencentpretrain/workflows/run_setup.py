@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from tencentpretrain.config import ModelConfig, OptimConfig, RunConfig
+from tencentpretrain.config.chat import TeacherConfig
 from tencentpretrain.config.deepspeed import DeepSpeedFile
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.run import ProcessConfig
@@ -108,13 +109,14 @@ def open_run(
 
 
 def _starting_path(settings: Settings) -> str | None:
-    if "teacher_layers" not in settings or not settings["teacher_layers"]:
+    teacher = settings.build(TeacherConfig)
+    if not teacher.teacher_layers:
         return settings["pretrained_model_path"]
-    if settings["pretrained_model_path"] or not settings["teacher_model_path"]:
+    if settings["pretrained_model_path"] or not teacher.teacher_model_path:
         raise InputError(
             "--teacher_layers takes the student from --teacher_model_path, with no --pretrained_model_path"
         )
-    return settings["teacher_model_path"]
+    return teacher.teacher_model_path
 
 
 def _on_rank(work: Work, settings: Settings, files: ledger.Ledger, device: torch.device) -> None:
