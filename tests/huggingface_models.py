@@ -93,8 +93,13 @@ def random_model(name, vocab_size=50):
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
     for key, weight in model.state_dict().items():
         if not (name == "pegasus" and "embed_positions" in key):
-            weight.normal_(float(weight.dim() == 1 and key.endswith("weight")), 0.15)
+            weight.normal_(usual_mean(model, key, weight), 0.15)
     return model
+
+
+def usual_mean(model, name, weight):
+    """A norm's gain is about 1, which Gemma stores as 0."""
+    return float(weight.dim() == 1 and name.endswith("weight") and model.config.model_type != "gemma3_text")
 
 
 def our_model(path):

@@ -53,9 +53,7 @@ class ChatTemplate:
             self._sources = {one["name"]: one["template"] for one in self._sources}
         self._variables = {name: token for name, token in settings.items() if name.endswith("_token")}
         self._variables["strftime_now"] = (today or datetime.date.today()).strftime
-        spellings = sorted(
-            (tokenizer.tokens[number] for number in tokenizer.markers if number < len(tokenizer)), key=len, reverse=True
-        )
+        spellings = sorted((tokenizer.tokens[number] for number in tokenizer.markers), key=len, reverse=True)
         self._markers = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
     @property

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import cast
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
-from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers
+from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, WORDS, as_two_towers
 from tencentpretrain.checkpoint.new_tokens import with_new_tokens
 from tencentpretrain.checkpoint.peft import is_peft, peft_base_name, read_peft
 from tencentpretrain.checkpoint.weights import Checkpoint, fingerprint_of, read_checkpoint
@@ -86,7 +86,10 @@ def with_adapter(base: Checkpoint, adapter: Checkpoint, alpha: int | None) -> Ch
         if alpha is not None:
             tensors[f"{layer}.weight"] = weight.float() + alpha / len(down) * up.float() @ down.float()
             del tensors[f"{layer}.lora_A"], tensors[f"{layer}.lora_B"]
-    return Checkpoint(adapter.path, tensors, _about(base.about, adapter.about, is_merged=alpha is not None))
+    about = _about(base.about, adapter.about, is_merged=alpha is not None)
+    if "new_tokens" in adapter.about:
+        about["config"] = about["config"] | {"vocab_size": len(tensors[f"{WORDS}.weight"])}
+    return Checkpoint(adapter.path, tensors, about)
 
 
 def _about(base: CheckpointAbout, adapter: CheckpointAbout, is_merged: bool) -> CheckpointAbout:

@@ -50,6 +50,9 @@ class TrimmedTokenizer(HuggingFaceTokenizer):
         self.check_ids(framed.ids)
         return framed
 
+    def _special_ids(self) -> set[int]:
+        return {number for number in super()._special_ids() if number < len(self)}
+
     def special(self, role: str) -> int:
         number = self._whole.special(role)
         self.check_ids([number])

@@ -15,7 +15,15 @@ from tencentpretrain.batch import Batch, Layout, Stream
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.data.example import Example, Text, collate, join, seq2seq_example
 from tencentpretrain.errors import InputError
-from tests.huggingface_models import MODELS, our_model, our_outputs, their_outputs, transformers, uneven_inputs
+from tests.huggingface_models import (
+    MODELS,
+    our_model,
+    our_outputs,
+    their_outputs,
+    transformers,
+    uneven_inputs,
+    usual_mean,
+)
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 _IMAGES = _TOWER | {"image_size": 8, "patch_size": 4}
@@ -24,7 +32,8 @@ _SPEECH = {name: size for name, size in MODELS["bart"][1].items() if "coder_" in
 _SPEECH |= {"d_model": 16, "conv_channels": 12, "input_feat_per_channel": 6}
 CASES = {
     **{name: MODELS[name] for name in ("bert", "roberta", "albert", "modernbert", "gpt2", "llama", "qwen2", "t5")},
-    **{name: MODELS[name] for name in ("bart", "pegasus")},
+    **{name: MODELS[name] for name in ("bart", "pegasus", "mistral", "olmo2")},
+    "gemma3_text": MODELS["gemma3"],
     "qwen3": MODELS["qwen3_windows"],
     "xlm-roberta": MODELS["xlm_roberta"],
     "bloom": (MODELS["bloom"][0], MODELS["bloom"][1] | {"pretraining_tp": 2}),  # Or slow_but_exact would do nothing.
@@ -36,7 +45,8 @@ CASES = {
 # Their config classes take these and store them under other names.
 _OLD_ROPE = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 OLD_SPELLINGS = {
-    **dict.fromkeys(("llama", "qwen2", "qwen3"), _OLD_ROPE),
+    **dict.fromkeys(("llama", "qwen2", "qwen3", "mistral", "olmo2"), _OLD_ROPE),
+    "gemma3_text": (*_OLD_ROPE, "rope_local_base_freq", "sliding_window_pattern"),
     "modernbert": (*_OLD_ROPE, "global_attn_every_n_layers", "global_rope_theta", "local_rope_theta"),
     "bloom": ("n_embed",),
 }
@@ -46,7 +56,7 @@ _ACTIVATIONS = ("relu", "gelu_new", "mish")
 VALUES = {
     **dict.fromkeys(("hidden_act", "activation_function", "hidden_activation", "dense_act_fn"), _ACTIVATIONS),
     **dict.fromkeys(("classifier_activation", "pooler_act", "summary_activation"), ("relu",)),
-    **dict.fromkeys(("rope_theta", "global_rope_theta", "local_rope_theta"), (30.0,)),
+    **dict.fromkeys(("rope_theta", "global_rope_theta", "local_rope_theta", "rope_local_base_freq"), (30.0,)),
     **dict.fromkeys(("sliding_window", "attention_chunk_size", "head_dim", "global_attn_every_n_layers"), (2,)),
     "dtype": ["float64"],
     **dict.fromkeys(("layer_norm_eps", "layer_norm_epsilon", "norm_eps", "rms_norm_eps"), (0.1,)),
@@ -126,7 +136,7 @@ def build(kind, raw):
     torch.manual_seed(0)
     for name, weight in model.state_dict().items():
         if not (raw["model_type"] == "pegasus" and "embed_positions" in name):
-            weight.normal_(float(weight.dim() == 1 and name.endswith("weight")), 0.15)
+            weight.normal_(usual_mean(model, name, weight), 0.15)
     return model
 
 
