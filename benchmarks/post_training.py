@@ -42,7 +42,9 @@ def run_trl(job: Row) -> float:
     settings |= {"max_length": None, "activation_checkpointing": False, "bf16": job["precision"] == "bf16"}
     settings |= {"use_cpu": not torch.cuda.is_available()}
     model = transformers.AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32)
-    given = {"train_dataset": datasets.Dataset.from_list(list(map(json.loads, Path(job["rows"]).open())))}
+    given = {
+        "train_dataset": datasets.Dataset.from_list(list(map(json.loads, Path(job["rows"]).read_text().splitlines())))
+    }
     if job["task"] == "chat":
         trainer = trl.SFTTrainer(model, trl.SFTConfig(**settings, assistant_only_loss=True), **given)
         started = time.perf_counter()

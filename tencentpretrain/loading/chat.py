@@ -3,9 +3,12 @@
 import dataclasses
 import logging
 
+import torch.nn.functional as F
+
 from tencentpretrain.chat.chatml import CHATML, END, START, with_template
 from tencentpretrain.chat.template import has_template
 from tencentpretrain.checkpoint.about import CheckpointAbout
+from tencentpretrain.checkpoint.keys import LM_OUTPUT
 from tencentpretrain.checkpoint.new_tokens import with_new_tokens
 from tencentpretrain.files.text import TextFile
 from tencentpretrain.loading.source import ModelSource
@@ -25,6 +28,8 @@ def choose_template(source: ModelSource, tokenizer: Tokenizer, path: str | None)
         return with_template(tokenizer, TextFile(str(path)).text())
     changed = with_template(tokenizer, CHATML)
     added = [marker for marker in (START, END) if marker not in tokenizer.ids]
+    if not added and _never_learned_the_markers(source, tokenizer):
+        added = [START, END]
     logger.info("Conversations are written in ChatML%s", f", with the new tokens {' '.join(added)}" if added else "")
     if source.checkpoint and added:
         # The end marker starts as the end token, so that the model can stop even if its table is frozen.
@@ -35,6 +40,15 @@ def choose_template(source: ModelSource, tokenizer: Tokenizer, path: str | None)
         source.checkpoint = dataclasses.replace(source.checkpoint, tensors=tensors)
         source.new_tokens += new_tokens
     return changed
+
+
+def _never_learned_the_markers(source: ModelSource, tokenizer: Tokenizer) -> bool:
+    """Some base models reserve them. Tokens that never occur all drift to one row, which tuning could hardly split."""
+    rows = source.tensors.get(f"{LM_OUTPUT}.weight")
+    if rows is None:
+        return False
+    start, end = (rows[tokenizer.ids[marker]].float() for marker in (START, END))
+    return bool(F.cosine_similarity(start, end, dim=0) > 0.99)
 
 
 def stopping_about(inherited: CheckpointAbout, tokenizer: Tokenizer) -> CheckpointAbout:

@@ -59,6 +59,18 @@ def test_a_base_model_gets_chatml_and_learns_to_answer_and_stop(space, trained):
         model.chat(turns("red", "green blue"))
 
 
+def test_markers_that_a_base_model_only_reserves_start_anew(space):
+    save_model("reserving", markers=("<|im_start|>", "<|im_end|>"))
+    line = f"{CHAT} --pretrained_model_path reserving --epochs_num 0"
+    assert "new tokens" not in space.run(f"{line} --output_model_path kept").log
+    model = load_whole("reserving")
+    model.lm_head.weight.data[2] = model.lm_head.weight.data[3]
+    model.save_pretrained("reserving")
+    assert "new tokens" in space.run(f"{line} --output_model_path renewed").log
+    rows = space.weights("renewed")["target.lm.output_layer.weight"]
+    assert torch.equal(rows[3], rows[0]) and len(rows) == model.config.vocab_size
+
+
 def test_the_export_has_the_template_and_stops(space):
     space.run("convert_to_huggingface --input_model_path tuned --output_model_path exported")
     tokenizer = transformers.AutoTokenizer.from_pretrained("exported")
