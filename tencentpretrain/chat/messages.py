@@ -1,5 +1,6 @@
 """Turn a row, in any of the usual layouts, into the messages that templates take."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,10 +15,15 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+_NAMING = "--text_column names another column"
 _LISTS = ("messages", "conversations", "conversation")
-_ANSWERS = ("output", "completion", "response")
-PROMPT_COLUMNS = ("instruction", "input", "prompt", *_LISTS, "system", "history", "tools")
+_QUESTIONS = ("instruction", "prompt", "question")
+_PASSAGES = ("input", "context")
+_ANSWERS = ("output", "completion", "response", "answers")
+PROMPT_COLUMNS = (*_QUESTIONS, *_LISTS, *_PASSAGES, "system", "history", "tools")
 CONVERSATION_COLUMNS = (*PROMPT_COLUMNS, *_ANSWERS)
+NESTED_COLUMNS = (*_QUESTIONS, *_LISTS, *_ANSWERS, "history", "tools", "chosen", "rejected")
+_LISTED_MESSAGES = re.compile(rf"""\s*\[\s*\{{.*?["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.DOTALL)
 
 
 class Conversation(NamedTuple):
@@ -37,14 +43,13 @@ class Preference(NamedTuple):
 
 def conversation_of(row: Mapping[str, Any]) -> Conversation:
     """Read `messages`, ShareGPT's `conversations`, Alpaca's fields, or `prompt` and `completion`."""
-    messages = _prompt_of(row)
-    if not any(name in row for name in _LISTS):
-        answers = [name for name in _ANSWERS if name in row]
-        if not messages or not answers:
-            raise InputError("needs messages, conversations, instruction and output, or prompt and completion")
-        messages += _turns(row[answers[0]], "assistant", answers[0])
-    if not any(map(is_learned, messages)):
-        raise InputError("has no assistant turn to learn")
+    row = _filled(row)
+    messages, answer = _prompt_of(row), _first_of(row, _ANSWERS)
+    if not messages:
+        raise InputError(f"needs messages, conversations, instruction and output, or prompt and completion; {_NAMING}")
+    if answer and (messages[-1]["role"] != "assistant" or not _first_of(row, _LISTS)):
+        messages += _turns(row[answer], "assistant", answer)
+    _check_answers(messages)
     return Conversation(_with_system(row, messages), tools_of(row.get("tools")))
 
 
@@ -52,8 +57,8 @@ def preference_of(row: Mapping[str, Any]) -> Preference:
     """Read `prompt`, `chosen` and `rejected`. The answers may also be whole conversations."""
     sides = [_turns(row[name], "assistant", name) for name in ("chosen", "rejected")]
     if all(side and side[0]["role"] == "assistant" for side in sides):
-        if not (prompt := _prompt_of(row)):
-            raise InputError("has no prompt")
+        if not (prompt := _prompt_of(_filled(row))):
+            raise InputError(f"has no prompt; {_NAMING}")
         sides = [prompt + side for side in sides]
     chosen, rejected = (_with_system(row, side) for side in sides)
     if chosen == rejected:
@@ -62,6 +67,8 @@ def preference_of(row: Mapping[str, Any]) -> Preference:
     shared = next((number for number, (one, other) in pairs if one != other), min(len(chosen), len(rejected)))
     if not all(side[shared:] and side[shared]["role"] == "assistant" for side in (chosen, rejected)):
         raise InputError("chosen and rejected must each go on from the same prompt with an assistant turn")
+    for side in (chosen, rejected):
+        _check_answers(side[shared:])
     tools = tools_of(row.get("tools"))
     return Preference(Conversation(chosen, tools), Conversation(rejected, tools), shared)
 
@@ -79,14 +86,38 @@ def is_learned(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
+def _check_answers(messages: list[Message]) -> None:
+    answers = list(filter(is_learned, messages))
+    if not answers:
+        raise InputError("has no assistant turn to learn")
+    if not all(one["content"].strip() or "tool_calls" in one for one in answers):
+        raise InputError("has an empty assistant turn")
+
+
+def _filled(row: Mapping[str, Any]) -> dict[str, Any]:
+    """A table of mixed layouts has empty cells where JSON has no key."""
+    return {name: cell for name, cell in row.items() if not isinstance(cell, str) or cell.strip()}
+
+
+def _first_of(row: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in row), None)
+
+
 def _prompt_of(row: Mapping[str, Any]) -> list[Message]:
-    if lists := [name for name in _LISTS if name in row]:
-        return messages_of(row[lists[0]], lists[0])
-    if "instruction" not in row and "prompt" in row and not isinstance(row["prompt"], str):
-        return _turns(row["prompt"], "user", "prompt")
-    parts = (row.get("instruction", row.get("prompt", "")), row.get("input", ""))
-    text = "\n\n".join(part for part in parts if part.strip())
-    return [*_history_of(row), {"role": "user", "content": text}] if text else []
+    if name := _first_of(row, _LISTS):
+        return messages_of(row[name], name)
+    name, passages = _first_of(row, _QUESTIONS), [row[name] for name in _PASSAGES if name in row]
+    if name and not _is_text(row[name]):
+        if passages:
+            raise InputError(f"its {name} is a list of messages, which leaves no place for its input or context")
+        return _turns(row[name], "user", name)
+    parts = [row[name], *passages] if name else passages
+    return [*_history_of(row), {"role": "user", "content": "\n\n".join(parts)}] if parts else []
+
+
+def _is_text(cell: Any) -> bool:
+    """Tell a text from messages, which a table's cell holds as JSON."""
+    return isinstance(cell, str) and not _LISTED_MESSAGES.match(cell)
 
 
 def _history_of(row: Mapping[str, Any]) -> list[Message]:
@@ -99,15 +130,18 @@ def _history_of(row: Mapping[str, Any]) -> list[Message]:
 
 
 def _turns(value: Any, role: str, name: str) -> list[Message]:
-    if isinstance(value, list | tuple):
-        return messages_of(value, name)
-    return [_message(value if isinstance(value, Mapping) else {"role": role, "content": value}, name)]
+    if _is_text(value):
+        return [{"role": role, "content": value}]
+    return [_message(value, name)] if isinstance(value, Mapping) else messages_of(value, name)
 
 
 def _with_system(row: Mapping[str, Any], messages: list[Message]) -> list[Message]:
-    if not row.get("system", "").strip() or (messages and messages[0]["role"] == "system"):
+    system = {"role": "system", "content": row.get("system", "")}
+    if not system["content"].strip() or messages[:1] == [system]:
         return messages
-    return [{"role": "system", "content": row["system"]}, *messages]
+    if messages and messages[0]["role"] == "system":
+        raise InputError("its system differs from the system turn among its messages")
+    return [system, *messages]
 
 
 def tools_of(value: Any) -> list[Any] | None:
@@ -131,12 +165,14 @@ def _message(given: Any, name: str) -> Message:
     if spelled == "function_call":  # ShareGPT has the call as the turn's text.
         calls = _plain(_parsed(content, name))
         message |= {"content": "", "tool_calls": calls if isinstance(calls, list) else [calls]}
+    if "function_call" in message:  # OpenAI's older form.
+        message["tool_calls"] = [message.pop("function_call")]
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list):
             raise InputError(f"{name}.tool_calls must be a list, not {shown(calls)}")
         message["tool_calls"] = [_tool_call(call, name) for call in calls]
-    elif role == "assistant" and not message["content"].strip():
-        raise InputError(f"{name} is an empty assistant turn")
+    elif "content" not in given and "value" not in given:
+        raise InputError(f"{name} has no content")
     return message
 
 

@@ -2,6 +2,8 @@
 
 import datetime
 import functools
+import json
+import logging
 import os
 import re
 from collections.abc import Collection, Iterator
@@ -13,6 +15,9 @@ from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.base import Token
 from tencentpretrain.tokenizers.huggingface import HuggingFaceTokenizer
 
+logger = logging.getLogger(__name__)
+
+_DATE = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 # Unicode keeps these two for a program's own use.
 _TYPED = "\ufdd0"
 _PROBE = "\ufdd1"
@@ -52,7 +57,8 @@ class ChatTemplate:
         if isinstance(self._sources, list):
             self._sources = {one["name"]: one["template"] for one in self._sources}
         self._variables = {name: token for name, token in settings.items() if name.endswith("_token")}
-        self._variables["strftime_now"] = (today or datetime.date.today()).strftime
+        self._today = today or datetime.date.today()
+        self._has_warned = False
         spellings = sorted((tokenizer.tokens[number] for number in tokenizer.markers), key=len, reverse=True)
         self._markers = re.compile("|".join(map(re.escape, spellings)) or "(?!)")
 
@@ -93,9 +99,16 @@ class ChatTemplate:
         if not text.startswith(prompt):  # Then the turn begins where another answer would differ.
             other = self._render(conversation._replace(messages=[*before, {"role": "assistant", "content": _PROBE}]))
             prompt = os.path.commonprefix([text, other])  # noqa: RUF071 (these are no paths)
+        self._warn_of_lost_reasoning(conversation.messages[number], text)
         marker = self._markers.search(self._closing)
         spare = self._closing[marker.end() :] if marker else ""
         return _Turn(number, text, len(prompt), len(text.removesuffix(spare)))
+
+    def _warn_of_lost_reasoning(self, message: Message, text: str) -> None:
+        reasoning = next(filter(None, map(message.get, ("reasoning_content", "thinking", "reasoning"))), "")
+        if str(reasoning).strip() not in text and not self._has_warned:
+            logger.warning("The chat template leaves out the turns' reasoning; --chat_template_path chatml does not")
+            self._has_warned = True
 
     @functools.cached_property
     def _closing(self) -> str:
@@ -119,7 +132,7 @@ class ChatTemplate:
             texts, _ = self._library.render_jinja_template(
                 conversations=[conversation.messages],
                 tools=conversation.tools,
-                chat_template=source,
+                chat_template=_DATE.sub(lambda call: json.dumps(self._today.strftime(call[2])), source),
                 add_generation_prompt=asks,
                 **self._variables,
             )

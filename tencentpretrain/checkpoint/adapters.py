@@ -12,7 +12,7 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.hub import absolute_name
 from tencentpretrain.layers.lora import is_adapter_key
 
-_OF_THE_TOKENS = ("tokenizer", "new_tokens", "generation")
+_OF_THE_TOKENS = ("tokenizer", "new_tokens", "token_ids", "generation")
 _ADVICE = "name the base here, and this file as --lora_pretrained_model_path"
 
 

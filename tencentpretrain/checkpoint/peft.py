@@ -82,6 +82,8 @@ def read_peft(path: str, base: Checkpoint) -> Checkpoint:
         about["new_tokens"] = new_tokens
     if (folder / GENERATION_FILE).is_file():
         about["generation"] = read_generation(folder, None)["generation"]
+        if stops := about["generation"].get("eos_token_id"):
+            about["token_ids"] = base.about.get("token_ids", {}) | {"eos_token_id": stops}
     if has_tokenizer(folder):
         spec = read_huggingface(folder)
         about["tokenizer"] = str2tokenizer[spec.kind](spec, path).to_dict()
@@ -146,7 +148,7 @@ def _our_factors(
 
 
 def peft_files(
-    adapter: Checkpoint, whole: Mapping[str, Tensor], config: ModelConfig, family: Family
+    adapter: Checkpoint, whole: Mapping[str, Tensor], config: ModelConfig, family: Family, alpha: int
 ) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return peft's weights and config for an adapter of the exported model with the tensors `whole`.
 
@@ -178,7 +180,7 @@ def peft_files(
     settings = _REQUIRED | {
         "task_type": _task_type(config),
         "r": rank,
-        "lora_alpha": own.lora_alpha * widening,
+        "lora_alpha": alpha * widening,
         "lora_dropout": own.lora_dropout,
         "target_modules": list(adapted),
         "fan_in_fan_out": _stores_transposed(family),

@@ -72,7 +72,8 @@ class Columns:
                 found[column] = own
         rest = [column for column in self.wanted if column not in found]
         ours = {column: _spelled(_free(names, found), column) for column in rest}
-        if self._is_settled or all(ours.get(column, True) for column in self.required or self.wanted[:1]):
+        sought = self.required or [column for column in self.wanted[:1] if column in _OBVIOUS]
+        if self._is_settled or all(ours.get(column, True) for column in sought):
             found |= ours
         else:
             for column in sorted(rest, key=lambda column: bool(ours[column])):

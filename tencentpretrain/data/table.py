@@ -34,18 +34,6 @@ from tencentpretrain.files.workbook import Workbook
 logger = logging.getLogger(__name__)
 
 _DETECTED = ReadingConfig()
-# These hold conversations, whose lists and objects stay as they are.
-_NESTED = {
-    "messages",
-    "conversations",
-    "conversation",
-    "history",
-    "tools",
-    "prompt",
-    "completion",
-    "chosen",
-    "rejected",
-}
 _OPENS_A_LONG_OBJECT = re.compile(r'\s*\{ *[\r\n]\s*"[^"\n]*"\s*:')
 
 
@@ -98,27 +86,29 @@ def read_table(
     headless: bool = False,
     implied: Sequence[str] = (),
     leading: Sequence[str] = (),
+    nested: Collection[str] = (),
 ) -> Iterator[TableRow]:
     """Stream the data rows. The caller counts those that it gets; `tally` hears of the unreadable ones.
 
-    In records the columns in `lists` may hold lists. A `headless` table may leave out its header; its columns are
-    then the required ones, and perhaps the `implied` ones. A lone required column may also follow the `leading` ones.
+    In records the columns in `lists` may hold lists, and those in `nested` keep their lists and objects.
+    A `headless` table may leave out its header; its columns are then the required ones, and perhaps the `implied`
+    ones. A lone required column may also follow the `leading` ones.
     """
 
     def rows_of(file: Opened) -> Iterator[TableRow]:
         columns = Columns(file, required, optional, reading, tally)
         if isinstance(file, Records):
-            return record_rows(selected_records(file, columns), columns, tally, lists)
+            return record_rows(selected_records(file, columns), columns, tally, lists, nested)
         if isinstance(file, Workbook):
             return _sheet_rows(file, columns, tally)
         if is_json_list(file):
-            return record_rows(_list_records(file, tally), columns, tally, lists)
+            return record_rows(_list_records(file, tally), columns, tally, lists, nested)
         refuse_long_object(file)
         if not (head := first_lines(file)):
             raise _empty(columns)
         if head[0][1].lstrip().startswith("{"):
             lines = (line for line in file.lines(tally.bad_row) if line[1].strip())
-            return record_rows(json_records(file.path, lines, tally), columns, tally, lists)
+            return record_rows(json_records(file.path, lines, tally), columns, tally, lists, nested)
         if headless and not _has_header(head, columns, tally):
             is_led = len(required) == 1 and all(line.rstrip("\t").count("\t") == len(leading) for _, line in head)
             names = [*leading, *required] if is_led else [*required]
@@ -161,8 +151,11 @@ def json_records(path: Path, lines: Iterable[tuple[int, str]], tally: Tally) -> 
             yield f"{path}:{number}", parse_object(line, path, number, parse_float=SpelledNumber)
 
 
-def record_rows(records: PlacedRecords, columns: Columns, tally: Tally, lists: Collection[str]) -> Iterator[TableRow]:
+def record_rows(
+    records: PlacedRecords, columns: Columns, tally: Tally, lists: Collection[str], nested: Collection[str] = ()
+) -> Iterator[TableRow]:
     """Take the wanted keys of each record as cells. Only those in `lists` may hold lists."""
+    has_schema = isinstance(columns.source, Records) and columns.source.columns is not None
     for place, record in records:
         if isinstance(record, str):
             record = {columns.named.get(columns.wanted[0], columns.wanted[0]): record}
@@ -182,10 +175,19 @@ def record_rows(records: PlacedRecords, columns: Columns, tally: Tally, lists: C
             cells = {}
             for column in filled:
                 value = record[chosen[column]]
-                is_nested = column in _NESTED and isinstance(value, list | tuple | Mapping)
-                cells[column] = value if is_nested else _cell(chosen[column], value, column in lists)
+                if column in nested and isinstance(value, list | tuple | Mapping):
+                    cells[column] = _without_nulls(value) if has_schema else value
+                else:
+                    cells[column] = _cell(chosen[column], value, column in lists)
             tally.changed += any("\ufffd" in str(cell) for cell in cells.values())  # As half a surrogate pair is read.
             yield TableRow(place, cells)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A schema gives each object every key that any row has."""
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(part) for key, part in value.items() if part is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value
 
 
 def _cell(key: str, value: Any, may_be_list: bool) -> str:

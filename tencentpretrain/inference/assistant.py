@@ -37,7 +37,7 @@ class Assistant:
     def reply(
         self, conversation: Conversation, config: SamplingConfig, show: Callable[[str], object] = lambda piece: None
     ) -> str:
-        """Return the reply alone. `show` gets it piece by piece, as it is written."""
+        """Return the reply alone. `show` gets it piece by piece, as it is written, and then a line end."""
         wanted, context = config.max_new_tokens or _LONGEST_REPLY, self._stored.config.seq_length
         prompt = self._prompt(conversation, room=context - min(wanted, context // 4))
         if len(prompt) >= context:
@@ -54,7 +54,7 @@ class Assistant:
 
         with self._stored.hardware.autocast(training=False):
             (written,) = generate(self._model, [request], config, stops, watch=show_more)
-        show(self._text(written)[len(shown) :])
+        show(self._text(written)[len(shown) :] + "\n")
         if written[-1] not in stops:
             logger.warning("The reply was cut at %d tokens, by --max_new_tokens or --seq_length", len(written))
         return self._text(written)

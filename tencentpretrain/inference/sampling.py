@@ -7,6 +7,7 @@ from typing import Any
 from tencentpretrain.checkpoint.huggingface.unmet import unmet_keys
 from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.config.tools import SamplingConfig
+from tencentpretrain.errors import InputError
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +26,8 @@ def sampling_config(settings: Settings, length_flag: str) -> SamplingConfig:
     else:
         settings.mark_needless(["length_penalty"], "used only with --beam_width")
         if config.greedy:
-            settings.mark_needless([*_OF_SAMPLING, "seed"], "--greedy does not sample")
+            cause = "--greedy" if settings.is_given("greedy") else "by default this model"
+            settings.mark_needless([*_OF_SAMPLING, "seed"], f"{cause} does not sample")
     if config.max_new_tokens:
         settings.mark_needless([length_flag], "--max_new_tokens wins")
     return config
@@ -44,7 +46,11 @@ def add_stated_sampling(settings: Settings, stated: Mapping[str, Any], name: str
         values["beam_width"] = 1 if stated.get("do_sample") else stated.get("num_beams") or 1
     if is_limited:
         values.pop("max_new_tokens", None)
-    settings.add(Source.STORED, values, f"the generation config of {name}")
+    for key, value in values.items():
+        try:
+            settings.add(Source.STORED, {key: value}, f"the generation config of {name}")
+        except InputError as error:  # The model can write without it.
+            logger.warning("%s, so it is not applied", error)
 
 
 def warn_of_unused(stated: Mapping[str, Any], name: str) -> None:

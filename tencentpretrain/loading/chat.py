@@ -22,24 +22,29 @@ def choose_template(source: ModelSource, tokenizer: Tokenizer, path: str | None)
     if source.is_resumed:
         source.settings.mark_needless(["chat_template_path"], "the saved run has its template")
         return tokenizer
-    if path is None and has_template(tokenizer):
-        return tokenizer
+    changed = tokenizer
     if path not in (None, "chatml"):
-        return with_template(tokenizer, TextFile(str(path)).text())
-    changed = with_template(tokenizer, CHATML)
-    added = [marker for marker in (START, END) if marker not in tokenizer.ids]
-    if not added and _never_learned_the_markers(source, tokenizer):
-        added = [START, END]
-    logger.info("Conversations are written in ChatML%s", f", with the new tokens {' '.join(added)}" if added else "")
-    if source.checkpoint and added:
-        # The end marker starts as the end token, so that the model can stop even if its table is frozen.
-        end_token = tokenizer.find_special("sep")
-        origins = {START: -1, END: -1 if end_token is None else end_token}
-        new_tokens = [[changed.ids[marker], origins[marker]] for marker in added]
-        tensors = with_new_tokens(source.tensors, new_tokens)
-        source.checkpoint = dataclasses.replace(source.checkpoint, tensors=tensors)
-        source.new_tokens += new_tokens
+        changed = with_template(tokenizer, TextFile(str(path)).text())
+    elif path or not has_template(tokenizer):
+        changed = with_template(tokenizer, CHATML)
+        logger.info("Conversations are written in ChatML")
+    if END in str(changed.spec.huggingface_config["chat_template"]) and {START, END} <= changed.ids.keys():
+        _start_markers(source, tokenizer, changed)
     return changed
+
+
+def _start_markers(source: ModelSource, old: Tokenizer, new: Tokenizer) -> None:
+    """The end marker starts as the end token, so that the model can stop even if its table is frozen."""
+    added = [marker for marker in (START, END) if marker not in old.ids]
+    if not added and _never_learned_the_markers(source, old):
+        added = [START, END]
+    if source.checkpoint and added:
+        logger.info("The model starts with the new tokens %s", " ".join(added))
+        ends = [one for one in (old.find_special("sep"), *old.spec.stop_ids) if one is not None and one != new.ids[END]]
+        origins = {START: -1, END: ends[0] if ends else -1}
+        new_tokens = [[new.ids[marker], origins[marker]] for marker in added]
+        source.checkpoint = dataclasses.replace(source.checkpoint, tensors=with_new_tokens(source.tensors, new_tokens))
+        source.new_tokens += new_tokens
 
 
 def _never_learned_the_markers(source: ModelSource, tokenizer: Tokenizer) -> bool:

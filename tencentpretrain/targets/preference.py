@@ -16,7 +16,8 @@ MARGIN_UNIT = 1e-6
 
 def answer_losses(loss: TokenLoss, lengths: Sequence[int]) -> Tensor:
     """Return the summed loss of each run of `lengths` labels. No gradient reaches the output layer."""
-    frozen = replace(loss, weight=loss.weight.detach(), bias=None if loss.bias is None else loss.bias.detach())
+    bias = None if loss.bias is None else loss.bias.detach()
+    frozen = replace(loss, weight=loss.weight.detach(), bias=bias, smoothing=0.0)
     answers = zip(loss.features.split(list(lengths)), loss.targets.split(list(lengths)), strict=True)
     return torch.stack([replace(frozen, features=features, targets=ids)().total for features, ids in answers])
 

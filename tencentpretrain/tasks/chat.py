@@ -13,7 +13,7 @@ from torch import nn
 
 from tencentpretrain.batch import Batch, Metrics
 from tencentpretrain.chat.chatml import stopping_at_turns
-from tencentpretrain.chat.messages import CONVERSATION_COLUMNS, Conversation, conversation_of
+from tencentpretrain.chat.messages import CONVERSATION_COLUMNS, NESTED_COLUMNS, Conversation, conversation_of
 from tencentpretrain.chat.template import ChatTemplate, Transcript
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
@@ -68,8 +68,7 @@ class ChatTask(Task):
             logger.warning("The chat template ends an assistant's turn with no special token, so replies may not stop")
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
-        tally.column_names.setdefault("input", "context")  # As Dolly calls it.
-        return read_table(path, [], CONVERSATION_COLUMNS, tally, self.reading)
+        return read_table(path, [], CONVERSATION_COLUMNS, tally, self.reading, nested=NESTED_COLUMNS)
 
     def learn(self, tables: dict[str, Table]) -> None:
         """Learn nothing: rows may differ in their layout."""

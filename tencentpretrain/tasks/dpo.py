@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tencentpretrain.batch import Batch, Metrics, Terms, metrics_of
-from tencentpretrain.chat.messages import PROMPT_COLUMNS, preference_of
+from tencentpretrain.chat.messages import NESTED_COLUMNS, PROMPT_COLUMNS, preference_of
 from tencentpretrain.config.chat import DpoConfig
 from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example, draw
@@ -37,13 +37,15 @@ class DpoTask(ChatTask):
     def __init__(self, source: ModelSource, training: bool) -> None:
         if source.checkpoint is None:
             raise InputError("dpo needs a --pretrained_model_path, which is also its reference")
+        if source.settings.is_given("label_smoothing"):
+            raise InputError("dpo compares log-probabilities, which label_smoothing would distort")
         if not source.is_resumed:  # The reference's scores have no noise, so the model's should have none.
             source.settings.add(Source.DERIVED, {"dropout": 0.0, "lora_dropout": 0.0, "label_smoothing": None}, "")
         super().__init__(source, training)
         self.beta = self.group(DpoConfig).dpo_beta
 
     def labelled_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
-        return read_table(path, ["chosen", "rejected"], PROMPT_COLUMNS, tally, self.reading)
+        return read_table(path, ["chosen", "rejected"], PROMPT_COLUMNS, tally, self.reading, nested=NESTED_COLUMNS)
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         chosen, rejected, shared = preference_of(cells)

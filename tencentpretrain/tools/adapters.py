@@ -43,7 +43,7 @@ def convert_to_peft(settings: Settings) -> None:
     try:
         config, whole = standardize(model)
         family = choose_family(config)
-        tensors, their_config = peft_files(adapter, whole, config, family)
+        tensors, their_config = peft_files(adapter, whole, config, family, settings["lora_alpha"])
         files = text_files(config, tokenizer, merged.about, family, token_ids(config, tokenizer, merged.about))
     except InputError as error:
         raise InputError(f"{adapter.path}: {error}") from error

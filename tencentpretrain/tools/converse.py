@@ -42,7 +42,6 @@ def converse(settings: Settings) -> None:
                 raise
             logger.warning("%s", error)  # The conversation so far is worth keeping.
             continue
-        print(flush=True)
         messages = [*asked, {"role": "assistant", "content": reply}]
 
 

@@ -44,6 +44,7 @@ logger = logging.getLogger(__name__)
 
 # A resumed run takes over every other group. Its model and tokenizer ride apart, and its devices may change.
 _APART = (*groups.MODEL, *groups.TOKENIZER, ParallelConfig)
+_FEW_UPDATES = 10
 
 
 class TaskTrainer(Trainer):
@@ -154,6 +155,8 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
         uses_lora = source.described.use_lora
         if uses_lora and source.checkpoint is None:
             raise InputError("--use_lora needs a --pretrained_model_path to adapt")
+        if settings["lora_pretrained_model_path"] and not uses_lora and not files.state:
+            logger.info("The adapter is folded in, and all weights are trained; --use_lora would train it further")
         task = new_task(source, True)
         config, optim = settings.build(FinetuneConfig), engine_plan.optim
         if source.checkpoint and not files.state and optim.optimizer == "muon" and not settings.is_typed("optimizer"):
@@ -180,6 +183,8 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
         distillation = Distillation(settings, engine_plan, model_config, task.tokenizer, task.seq_length)
         global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
+        if task.batch_tokens and 0 < (updates := config.epochs_num * order.updates_per_epoch) < _FEW_UPDATES:
+            logger.warning("The run has only %d updates, some to warm up; lower --batch_tokens, or add epochs", updates)
         fixed_splits = ["train", "dev", "test"] if task.compares_with_start else ["train", "dev"]
         identity = {
             **{f"{split} set": _fingerprint(task, items.get(split, ())) for split in fixed_splits},

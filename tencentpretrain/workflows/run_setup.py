@@ -89,7 +89,8 @@ def open_run(
     if files.continues_itself:  # The start is not read again, and may be one of the run's own files.
         files.may_replace(settings["pretrained_model_path"], settings["lora_pretrained_model_path"])
     start = _starting_path(settings)
-    source = ModelSource(settings, start, files.state, trains_adapters, choose_config=choose_config)
+    finds_base = start != settings["pretrained_model_path"]  # A teacher may be an adapter.
+    source = ModelSource(settings, start, files.state, trains_adapters and not finds_base, finds_base, choose_config)
     parallel = settings.build(ParallelConfig)
     deepspeed_file = _read_deepspeed_file(settings, parallel) if parallel.uses_deepspeed else None
     resume_check = ResumeCheck(settings, files.state)  # It rescales step counts by the accumulation, now settled.

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import tencentpretrain
+from tencentpretrain.chat.chatml import CHATML
 from tencentpretrain.chat.messages import Conversation
 from tencentpretrain.checkpoint import read_checkpoint
 from tencentpretrain.config.tools import SamplingConfig
@@ -59,8 +60,9 @@ def test_a_base_model_gets_chatml_and_learns_to_answer_and_stop(space, trained):
         model.chat(turns("red", "green blue"))
 
 
-def test_markers_that_a_base_model_only_reserves_start_anew(space):
-    save_model("reserving", markers=("<|im_start|>", "<|im_end|>"))
+@pytest.mark.parametrize("template", [None, CHATML], ids=["no template", "its own"])
+def test_markers_that_a_base_model_only_reserves_start_anew(space, template):
+    save_model("reserving", markers=("<|im_start|>", "<|im_end|>"), template=template)
     line = f"{CHAT} --pretrained_model_path reserving --epochs_num 0"
     assert "new tokens" not in space.run(f"{line} --output_model_path kept").log
     model = load_whole("reserving")
@@ -92,7 +94,7 @@ def test_a_reply_arrives_in_pieces(space):
     reply = tencentpretrain.load("tuned")._assistant.reply(
         Conversation(turns("red")), SamplingConfig(greedy=True), pieces.append
     )
-    assert "".join(pieces) == reply and len(list(filter(None, pieces))) > 1
+    assert "".join(pieces) == f"{reply}\n" and len(list(filter(None, pieces))) > 2
 
 
 @pytest.mark.parametrize("beams", [1, 3])
@@ -123,9 +125,39 @@ def test_the_same_rows_in_other_files_train_the_same_model(space):
     pandas.DataFrame(dolly).to_csv("c.csv", index=False)
     pandas.read_json("a.jsonl", lines=True).to_parquet("d.parquet")
     space.write("e.jsonl", jsonl({"q": f"say\n\n{word}", "a": answer(word)} for word in words))
-    for name in ("a.jsonl", "b.json", "c.csv", "d.parquet", "e.jsonl --text_column q --label_column a"):
+    asked = [json.dumps(turns(f"say\n\n{word}")) for word in words]
+    mixed = [
+        {"instruction": "say", "input": words[0], "output": answer(words[0]), "text": "unused"},
+        dolly[1],
+        {"prompt": asked[2], "completion": answer(words[2])},
+        {"messages": asked[3], "response": answer(words[3])},
+    ]
+    space.write("f.jsonl", jsonl(mixed))
+    pandas.DataFrame(mixed).to_csv("g.csv", index=False)
+    pandas.DataFrame(mixed).to_parquet("h.parquet")
+    space.write("i.jsonl", (space.folder / "a.jsonl").read_text().replace('"messages"', '"dialog"'))
+    named = ("e.jsonl --text_column q --label_column a", "i.jsonl --text_column dialog")
+    for name in ("a.jsonl", "b.json", "c.csv", "d.parquet", "f.jsonl", "g.csv", "h.parquet", *named):
         space.run(f"{FROM_BASE} --train_path {name} --output_model_path from_{name[0]} --dev_fraction 0")
         space.assert_same_weights("from_a", f"from_{name[0]}")
+
+
+def test_parquet_invents_no_arguments_for_a_tool_call(space):
+    calls = ({"name": "weather", "arguments": {"city": "red"}}, {"name": "add", "arguments": {"a": 1}})
+    rows = [{"messages": [*turns("red"), {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    space.write("calls.jsonl", jsonl(rows))
+    pytest.importorskip("pandas").DataFrame(rows).to_parquet("calls.parquet")
+    for suffix in ("jsonl", "parquet"):
+        log = space.run(f"{FROM_BASE} --train_path calls.{suffix} --output_model_path {suffix} --dev_fraction 0").log
+        assert "The run has only 2 updates" in log
+    space.assert_same_weights("jsonl", "parquet")
+
+
+def test_label_smoothing_stays_out_of_the_scores(space):
+    line = f"{CHAT} --pretrained_model_path tuned --epochs_num 0"
+    space.run(f"{line} --output_model_path plain")
+    space.run(f"{line} --output_model_path smooth --label_smoothing 0.5")
+    assert space.metrics("smooth")[0]["loss"] == space.metrics("plain")[0]["loss"]
 
 
 @pytest.mark.parametrize(
@@ -133,10 +165,12 @@ def test_the_same_rows_in_other_files_train_the_same_model(space):
     [
         (CHAT, {"messages": turns("red")}, "has no assistant turn"),
         (CHAT, {"messages": [{"role": "robot", "content": "red"}]}, "messages[0] has the unknown role 'robot'"),
-        (CHAT, {"messages": turns("red", " ")}, "messages[1] is an empty assistant turn"),
+        (CHAT, {"messages": turns("red", " ")}, "has an empty assistant turn"),
         (CHAT, {"messages": turns([{"type": "image"}], "red")}, "messages[0] must hold text"),
         (CHAT, {"messages": "red"}, "messages must be a list"),
-        (CHAT, {"prompt": "red"}, "needs messages, conversations"),
+        (CHAT, {"prompt": "red"}, "has no assistant turn"),
+        (CHAT, {"completion": "red"}, "needs messages, conversations"),
+        (CHAT, {"messages": [{"role": "user", "text": "red"}]}, "messages[0] has no content"),
         (CHAT, {"messages": turns("stop", "red")}, "the chat template fails: no stopping"),
         (DPO, {"prompt": "red", "chosen": "green", "rejected": "green"}, "chosen and rejected are the same"),
         (DPO, {"chosen": "green", "rejected": "blue"}, "has no prompt"),

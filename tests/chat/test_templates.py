@@ -1,5 +1,6 @@
 """Our ids are `apply_chat_template`'s, and the labels lie on the assistant's turns. The templates ship with TRL."""
 
+import datetime
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from tencentpretrain.chat.chatml import CHATML
 from tencentpretrain.chat.messages import Conversation, conversation_of
+from tencentpretrain.chat.template import ChatTemplate
 from tencentpretrain.errors import InputError
 from tests.chat.cases import import_trl, learned_spans, save_tokenizer, template_of, turns
 from tests.support import DATA, needs_shared
@@ -19,6 +21,7 @@ TEMPLATES = {
     "smollm2": CHATML_MARKERS,
     "qwen2_5": CHATML_MARKERS,
     "llama3_1": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
+    "llama3_2": ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),  # It prints the date.
     "gemma3": ("<start_of_turn>", "<end_of_turn>"),
     "phi3": ("<|system|>", "<|user|>", "<|assistant|>", "<|end|>"),
     "mistral": ("[INST]", "[/INST]", "<eos>"),
@@ -109,6 +112,12 @@ def test_a_typed_marker_stays_text(chatml, texts):
     )
     spans = [span.lstrip() for span in learned_spans(chatml, transcript)]  # A token may begin in the header's line end.
     assert spans == [f"{text.lstrip()}<|im_end|>" for text in texts[1::2]]
+
+
+def test_the_date_that_a_template_prints_can_be_fixed(tmp_path):
+    tokenizer = open_template(tmp_path, "llama3_2")[0].tokenizer
+    prompt = ChatTemplate(tokenizer, datetime.date(2001, 2, 3)).prompt(Conversation(turns("red")))
+    assert "03 Feb 2001" in tokenizer.decode(prompt)
 
 
 def test_a_template_cannot_reach_python(tmp_path):
