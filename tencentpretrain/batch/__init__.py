@@ -107,6 +107,8 @@ class Stream:
     unpooled: Ints | None = None
     """For each sequence, how many tokens at its start pooling leaves out: those of a prompt."""
     section: Section | None = None
+    repeated: Ints | None = None
+    """For each sequence, how many tokens at its start are those of the sequence before it."""
 
     def with_padding(self, pad_id: int) -> "Stream":
         """Return the same sequences with their padding spelled out as tokens of segment 0."""
@@ -131,7 +133,9 @@ class Stream:
         """Return a copy on `device` that shares the cache."""
         media, frames = (None if tensor is None else send(tensor, device) for tensor in (self.media, self.frames))
         ids, segments = send(self.ids, device), send(self.segments, device)
-        return Stream(ids, segments, self.layout.to(device), self.cache, media, frames, self.unpooled)
+        return dataclasses.replace(
+            self, ids=ids, segments=segments, layout=self.layout.to(device), media=media, frames=frames
+        )
 
 
 @dataclass(frozen=True)

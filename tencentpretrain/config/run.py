@@ -86,8 +86,8 @@ class RunConfig(ModelRunConfig):
     compile: bool = option(False, "torch.compile each transformer layer, the token loss and Muon's iteration")
     fast_paths: tuple[str, ...] = option(
         ("auto",),
-        "auto is bf16_residuals on a CPU and none on a GPU",
-        choices=("auto", "none", "bf16_residuals", "cudnn_attention", "fp32_accumulation"),
+        "auto is bf16_residuals and shared_prefixes on a CPU and none on a GPU",
+        choices=("auto", "none", "bf16_residuals", "shared_prefixes", "cudnn_attention", "fp32_accumulation"),
     )
 
     def __post_init__(self) -> None:

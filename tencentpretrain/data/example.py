@@ -23,6 +23,7 @@ class Text(NamedTuple):
     positions: Ints | None = None  # If they do not count up from 0.
     segment: int | None = None  # The one that all of it is in, if not the first.
     unpooled: int = 0  # How many ids at its start pooling leaves out.
+    repeated: int = 0  # How many ids at its start are those of the example's text before it.
 
     @property
     def segments(self) -> Ints:
@@ -125,7 +126,9 @@ def _stream(texts: list[Text], seq_length: int | None) -> Stream:
     media = [torch.from_numpy(text.media) for text in texts if text.media is not None]
     if not media or media[0].dim() == 3:
         unpooled = np.array([text.unpooled for text in texts]) if any(text.unpooled for text in texts) else None
-        return Stream(ids, segments, layout, media=torch.stack(media) if media else None, unpooled=unpooled)
+        repeated = np.array([text.repeated for text in texts]) if any(text.repeated for text in texts) else None
+        images = torch.stack(media) if media else None
+        return Stream(ids, segments, layout, media=images, unpooled=unpooled, repeated=repeated)
     frames = torch.tensor(list(map(len, media)))
     return Stream(ids, segments, layout, media=torch.nn.utils.rnn.pad_sequence(media, batch_first=True), frames=frames)
 

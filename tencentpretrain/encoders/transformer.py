@@ -1,5 +1,6 @@
 """The transformer encoder. With a causal mask it is also the decoder-only language model."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -68,7 +69,7 @@ class TransformerEncoder(Encoder, Tunable):
 
     def forward(self, x: Tensor, stream: Stream, rows: Tensor | None = None) -> Tensor:
         passage = Passage(self, self.config, x, stream, rows)
-        plans = {is_local: self._plan(stream, is_local, passage.sizing) for is_local in sorted(set(self.is_local))}
+        plans = {is_local: self._plan(stream, is_local, passage) for is_local in sorted(set(self.is_local))}
         layers = self.layers
         numbers = range(len(layers)) if stream.section is None else stream.section.layers
         if self.linear is not None and numbers.start == 0:
@@ -80,15 +81,17 @@ class TransformerEncoder(Encoder, Tunable):
         x = passage.leave(x)
         return x if self.layer_norm is None or numbers.stop < len(layers) else self.layer_norm(x)
 
-    def _plan(self, stream: Stream, is_local: bool, sizing: Sizing) -> Plan:
-        config = self.config
+    def _plan(self, stream: Stream, is_local: bool, passage: Passage) -> Plan:
+        config, sizing = self.config, passage.sizing
         biases: list[PositionBias] = [] if self.relative_pos_emb is None else [self.relative_pos_emb]
         if config.alibi_position_embedding:
             biases.append(lambda distances: alibi_bias(config.require("heads_num"), distances)[:, self.own_heads])
         if is_local and not self._fits_the_window(stream, sizing):
             biases.append(functools.partial(window_bias, config.require("local_attention_window")))
         turns = self.rotaries[is_local].turns(stream.layout.positions) if self.rotaries else None
-        return plan_attention(stream, stream, config.mask, biases, turns, sizing)
+        return dataclasses.replace(
+            plan_attention(stream, stream, config.mask, biases, turns, sizing), shared=passage.shared
+        )
 
     def _fits_the_window(self, stream: Stream, sizing: Sizing) -> bool:
         """Then the faster kernels serve, with no mask. A cache reaches farther, and a graph must not vary."""

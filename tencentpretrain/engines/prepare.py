@@ -19,7 +19,7 @@ from tencentpretrain.runtime.versions import check_release
 logger = logging.getLogger(__name__)
 
 # None of them has been measured on a GPU, so there they are opt-in.
-_DEFAULT_PATHS = {"cpu": {"bf16_residuals"}}
+_DEFAULT_PATHS = {"cpu": {"bf16_residuals", "shared_prefixes"}}
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ def choose_tuning(run: RunConfig, parallel: ParallelConfig, hardware: Hardware) 
     return Tuning(
         recomputes=run.checkpoint_activations or parallel.deepspeed_checkpoint_activations,
         compiles=run.compile and _can_compile(hardware.device),
+        shared_prefixes="shared_prefixes" in paths,
         bf16_residuals="bf16_residuals" in paths,
         cudnn_attention="cudnn_attention" in paths,
         fp32_accumulation="fp32_accumulation" in paths,
@@ -96,7 +97,7 @@ def _fast_paths(run: RunConfig, hardware: Hardware) -> set[str]:
     asked, precision = set(run.fast_paths), hardware.precision_name
     if "none" in asked and len(asked) > 1:
         raise InputError(f"fast_paths {' '.join(run.fast_paths)}: none must stand alone")
-    idle = {}
+    idle = {"shared_prefixes": "compiled layers compute every row"} if run.compile else {}
     if precision != "bf16":
         idle["bf16_residuals"] = f"the precision is {precision}"
     if hardware.device.type != "cuda" or precision == "fp32":

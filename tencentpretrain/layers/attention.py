@@ -98,9 +98,11 @@ class Attention(nn.Module):
         """Attend from x to itself, or to `memory`. Only `rows` of the result are computed in full and returned."""
         x = x.to(product_dtype(x))  # Autocast would cast it anew for each product.
         memory = None if memory is None else memory.to(x.dtype)
+        if plan.shared is not None:
+            rows = select_rows(plan.shared.distinct, rows)
         if isinstance(plan, FlatPlan):
             return self.final_linear(select_rows(self._attend_flat(x, plan, memory), rows)), []
-        queries = plan.queries.split(self._heads(_QUERY, x, plan.turns))
+        queries = plan.queries.split(self._heads(_QUERY, x, plan))
         pairs = self._own_pairs(x, plan) if memory is None else self._memory_pairs(memory, plan)
         contexts, scores = [], []
         for number, (query, (key, value)) in enumerate(zip(queries, pairs, strict=True)):
@@ -114,18 +116,20 @@ class Attention(nn.Module):
             scores.append(score)
         return self.final_linear(select_rows(plan.queries.join(contexts), rows)), scores
 
-    def _heads(self, role: int, x: Tensor, turns: Tensor | None = None) -> Tensor:
+    def _heads(self, role: int, x: Tensor, plan: Plan) -> Tensor:
         """Project to [T, n or g, d]. Queries and keys come ready to be compared."""
         heads = self.linear_layers[role](x).unflatten(1, (-1, self.head_size))
         if self.normalizes and role != _VALUE:
             norm = self.query_layer_norm if role == _QUERY else self.key_layer_norm
             rows = heads.flatten(1) if self.normalizes_across_heads else heads
             heads = (rms_norm(rows, None, DEFAULT_EPS) if norm is None else norm(rows)).view(heads.shape)
-        return heads if turns is None else rotate(heads, turns)
+        if plan.shared is not None:
+            heads = select_rows(heads, plan.shared.origins)
+        return heads if plan.turns is None or role == _VALUE else rotate(heads, plan.turns)
 
     def _own_pairs(self, x: Tensor, plan: AttentionPlan) -> Iterable[tuple[Tensor, ...]]:
         """Return the keys and values for each rectangle, as [b, K, g, d]."""
-        key, value = self._heads(_KEY, x, plan.turns), self._heads(_VALUE, x)
+        key, value = self._heads(_KEY, x, plan), self._heads(_VALUE, x, plan)
         if plan.cache is not None:
             so_far = plan.cache.extend(torch.cat([key, value], dim=1))
             if plan.cache.is_continuing:
@@ -135,7 +139,7 @@ class Attention(nn.Module):
     def _memory_pairs(self, memory: Tensor, plan: AttentionPlan) -> Iterable[tuple[Tensor, ...]]:
         if plan.cache is not None and plan.cache.is_continuing:
             return [plan.cache.recall(plan.keys.widths[0]).chunk(2, dim=2)]
-        keys, values = (plan.keys.split(self._heads(role, memory)) for role in (_KEY, _VALUE))
+        keys, values = (plan.keys.split(self._heads(role, memory, plan)) for role in (_KEY, _VALUE))
         if plan.cache is not None:
             plan.cache.remember(torch.cat([keys[0], values[0]], dim=2))
         return list(zip(keys, values, strict=True))
@@ -144,7 +148,7 @@ class Attention(nn.Module):
         """FlashAttention takes the stream as it is. torch's public varlen_attn is this kernel without its dropout."""
         source = x if memory is None else memory
         context, *_ = torch.ops.aten._flash_attention_forward(
-            *(self._heads(_QUERY, x, plan.turns), self._heads(_KEY, source, plan.turns), self._heads(_VALUE, source)),
+            *(self._heads(_QUERY, x, plan), self._heads(_KEY, source, plan), self._heads(_VALUE, source, plan)),
             *(plan.query_offsets, plan.key_offsets, plan.longest_query, plan.longest_key),
             *(self.dropout.rate if self.training else 0.0, plan.is_causal, False),
             scale=self.scale,

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tencentpretrain.batch import Ints, Layout, Stream
 from tencentpretrain.batch.kv_cache import Cache
+from tencentpretrain.layers.prefixes import SharedRows
 from tencentpretrain.layers.rectangles import EMPTY, Grids, Rectangles, grid_of, group_by_length, pack
 from tencentpretrain.layers.sizing import Sizing, pad_rows
 from tencentpretrain.layers.tuning import let_vary
@@ -38,6 +39,7 @@ class AttentionPlan:
     turns: Tensor | None  # Of rotary positions.
     cache: Cache | None
     prefers_cudnn: bool = False
+    shared: SharedRows | None = None  # If the states are only the distinct rows.
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class FlatPlan:
     longest_key: int
     is_causal: bool
     turns: Tensor | None
+    shared: SharedRows | None = None
 
 
 Plan = AttentionPlan | FlatPlan

@@ -20,10 +20,11 @@ _CACHING = {"autograd_cache_allow_custom_autograd_functions": True}  # Ours hold
 
 @dataclass(frozen=True)
 class Tuning:
-    """None of these changes a result by more than its rounding. The last three are those of --fast_paths."""
+    """None of these changes a result by more than its rounding. The last four are those of --fast_paths."""
 
     recomputes: bool = False
     compiles: bool = False
+    shared_prefixes: bool = False
     bf16_residuals: bool = False
     cudnn_attention: bool = False
     fp32_accumulation: bool = False

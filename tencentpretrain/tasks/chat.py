@@ -4,8 +4,9 @@ import dataclasses
 import datetime
 import logging
 import math
+import operator
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, ClassVar
 
 import numpy as np
@@ -81,7 +82,7 @@ class ChatTask(Task):
             tally.truncated += any(map(self.is_cut, whole))
         else:
             tally.dropped += 1
-        return Item({"opening": opening_of(conversation)}, [example_of([one]) for one in kept])
+        return Item({"opening": opening_of(conversation)}, [example_of(kept)] if kept else [])
 
     def fitting(self, transcripts: Sequence[Transcript], tally: Tally) -> list[Transcript]:
         """Cut each transcript after its last label within seq_length, and leave out those that keep none."""
@@ -152,7 +153,10 @@ def opening_of(conversation: Conversation) -> str:
 
 def example_of(transcripts: Sequence[Transcript]) -> Example:
     """Make an example with a sequence for each transcript, in which each id predicts the next if that is learned."""
-    texts = [Text(join(ids[:-1])) for ids, _ in transcripts]
+    texts: list[Text] = []
+    for ids, _ in transcripts:
+        alike = takewhile(bool, map(operator.eq, ids[:-1], texts[-1].ids if texts else ()))
+        texts.append(Text(join(ids[:-1]), repeated=sum(1 for _ in alike)))
     following = join(*(ids[1:] for ids, _ in transcripts))
     positions = np.flatnonzero(join(*(learned[1:] for _, learned in transcripts)))
     return Example({"src": texts}, {"lm": Answers(positions, following[positions])})

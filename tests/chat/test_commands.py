@@ -212,6 +212,14 @@ def test_dpo_starts_at_its_reference_and_learns(space):
     assert tencentpretrain.load("aligned").chat("red") == "green blue"
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 2e-2)])
+def test_sharing_the_prompt_changes_nothing(space, precision, tolerance):
+    line = f"{FROM_TUNED} --precision {precision} --checkpoint_activations"
+    space.run(f"{line} --output_model_path shared")
+    space.run(f"{line} --output_model_path plain --fast_paths none")
+    assert space.metrics("shared")[-1]["margin"] == pytest.approx(space.metrics("plain")[-1]["margin"], abs=tolerance)
+
+
 @pytest.mark.parametrize(
     "line",
     [FROM_BASE, FROM_TUNED, f"{FROM_TUNED} --use_lora", f"{FROM_BASE} --use_lora", STUDENT],

@@ -12,8 +12,10 @@ from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import collate
 from tencentpretrain.data.tally import Tally
+from tencentpretrain.engines.prepare import tune
 from tencentpretrain.layers import cross_entropy
 from tencentpretrain.layers.soft_labels import SoftLabels
+from tencentpretrain.layers.tuning import Tuning
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.tasks import str2task
 from tests.chat.cases import conversations, import_trl, preferences, save_model
@@ -87,18 +89,24 @@ def transformers_only(model):
     return model
 
 
-@pytest.mark.parametrize("family", ["llama", "llama3"])
-def test_the_dpo_loss_is_trls(space, family):
+@pytest.mark.parametrize(
+    ("family", "shares"), [("llama", False), ("llama", True), ("llama3", True), ("mistral", True), ("olmo2", True)]
+)
+def test_the_dpo_loss_is_trls(space, family, shares):
     trl, datasets = import_trl(), pytest.importorskip("datasets")
     save_model("base", family, **TOKENIZER)
     save_model("reference", family, seed=1, **TOKENIZER)
     task, items = task_and_items("dpo", preferences()[:5])
     examples, ours = [item.examples[0] for item in items], our_model("base")
+    tune(ours, Tuning(shared_prefixes=shares))
+    seen = []
+    ours.encoder.layers[0].feed_forward.register_forward_hook(lambda _, inputs, result: seen.append(len(result)))
     with torch.no_grad():
         for item, output in zip(items, task.run(our_model("reference"), collate(examples), examples), strict=True):
             task.take_start(item, [output])
     terms = task.forward(collate(examples), ours)
     (terms["dpo"].total / len(examples)).backward()
+    assert (seen[0] < 0.8 * collate(examples).tokens) == shares
 
     rows = []
     for (chosen, learned), (rejected, _) in map(rows_of, examples):
