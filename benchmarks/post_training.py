@@ -91,7 +91,8 @@ def main() -> None:
     parser.add_argument("--chat_path", type=Path, default=DATA / "chat/train.jsonl")
     parser.add_argument("--dpo_path", type=Path, default=DATA / "preferences/train.jsonl")
     parser.add_argument("--tasks", nargs="+", choices=TRL_SETTINGS, default=list(TRL_SETTINGS))
-    parser.add_argument("--rows", type=int, default=12, help="from the start of each file")
+    parser.add_argument("--rows", type=int, default=8, help="from the start of each file")
+    parser.add_argument("--longest_line", type=int, default=4000, help="in characters; padding more may not fit")
     parser.add_argument("--batch_size", type=int, default=4, help="rows per update")
     parser.add_argument("--precision", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--job", type=json.loads, help="run one contender")
@@ -103,6 +104,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for task in arguments.tasks:
             lines = getattr(arguments, f"{task}_path").read_text().splitlines(keepends=True)
+            lines = [line for line in lines if len(line) <= arguments.longest_line]
             Path(folder, "rows.jsonl").write_text("".join(lines[: arguments.rows]))
             job = {name: getattr(arguments, name) for name in ("model", "batch_size", "precision")}
             job |= {"task": task, "rows": f"{folder}/rows.jsonl"}
