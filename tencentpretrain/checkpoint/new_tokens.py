@@ -37,8 +37,7 @@ def new_tokens_of(tables: Mapping[str, Tensor], base: Mapping[str, Tensor]) -> l
         copied = (table == grown[number]).view(len(table), -1).all(1).nonzero()[:, 0].tolist()
         new_tokens.append([number, min(copied, default=-1)])
     rebuilt = with_new_tokens(base, new_tokens)
-    is_same = (
-        one.shape == rebuilt[name].shape and one.float().allclose(rebuilt[name].float(), atol=1e-6)
-        for name, one in tables.items()
-    )
-    return new_tokens if all(is_same) else None
+    for name, table in tables.items():
+        if table.shape != rebuilt[name].shape or not table.float().allclose(rebuilt[name].float(), atol=1e-6):
+            return None
+    return new_tokens

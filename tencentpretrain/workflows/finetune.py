@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from tqdm import tqdm
 
 from tencentpretrain.arithmetic import ceil_div
 from tencentpretrain.batch import Batch, Metrics, Terms, metrics_of
@@ -105,7 +106,8 @@ class TaskTrainer(Trainer):
         cells, own = zip(*[*examples[distributed.data_rank() % ranks :: ranks], examples[0]][:share], strict=True)
         with self.engine.evaluating() as model:
             outputs = run_examples(self.task, model, own, self.engine.hardware.device, contextlib.nullcontext)
-            kept = list(map(keep, cells, outputs))
+            is_hidden = None if distributed.is_leader() else True  # None shows it on a terminal only.
+            kept = list(map(keep, cells, tqdm(outputs, split, len(own), leave=False, disable=is_hidden, delay=2)))
         turns = zip(*distributed.collect_results(kept)[:ranks], strict=True)
         return list(with_outputs(self.items[split], (output for turn in turns for output in turn)))
 
