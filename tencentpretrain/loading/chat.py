@@ -48,9 +48,12 @@ def _start_markers(source: ModelSource, old: Tokenizer, new: Tokenizer) -> None:
 
 
 def _never_learned_the_markers(source: ModelSource, tokenizer: Tokenizer) -> bool:
-    """Some base models reserve them. Tokens that never occur all drift to one row, which tuning could hardly split."""
+    """Some base models reserve them. Tokens that never occur all drift to one row, which tuning could hardly split.
+
+    The rows may still be alike in a chat model, but that one stops at the end marker.
+    """
     rows = source.tensors.get(f"{LM_OUTPUT}.weight")
-    if rows is None:
+    if rows is None or tokenizer.ids[END] in (tokenizer.find_special("sep"), *tokenizer.spec.stop_ids):
         return False
     start, end = (rows[tokenizer.ids[marker]].float() for marker in (START, END))
     return bool(F.cosine_similarity(start, end, dim=0) > 0.99)

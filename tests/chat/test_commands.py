@@ -71,6 +71,8 @@ def test_markers_that_a_base_model_only_reserves_start_anew(space, template):
     assert "new tokens" in space.run(f"{line} --output_model_path renewed").log
     rows = space.weights("renewed")["target.lm.output_layer.weight"]
     assert torch.equal(rows[3], rows[0]) and len(rows) == model.config.vocab_size
+    space.write("reserving/generation_config.json", json.dumps({"eos_token_id": 3}))  # Now it is a chat model.
+    assert "new tokens" not in space.run(f"{line} --output_model_path trusted").log
 
 
 def test_the_export_has_the_template_and_stops(space):
