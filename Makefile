@@ -2,7 +2,7 @@ PYTHON ?= python3
 OUT ?= build
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu bench-gpu check
+.PHONY: install demo test test-long test-gpu bench-gpu check
 
 install: .venv/installed
 
@@ -20,6 +20,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
+
+test-long: install
+	LONG_TESTS=1 $(MAKE) test
 
 test-gpu: install
 	TEST_GPU=1 $(BIN)/python -m pytest --numprocesses 4 tests/engines/test_gpu.py

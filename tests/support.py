@@ -32,6 +32,8 @@ ROOT = Path(__file__).resolve().parent.parent
 SHARED = Path(os.environ.get("SHARED_DIR", ROOT.parent / "shared"))
 COMPAT, DATA = SHARED / "compat", SHARED / "data"
 needs_shared = pytest.mark.skipif(not COMPAT.is_dir(), reason="the reference files and real data are absent")
+RUNS_LONG_TESTS = bool(os.environ.get("LONG_TESTS"))
+takes_long = pytest.mark.skipif(not RUNS_LONG_TESTS, reason="it takes long; `make test-long` runs it")
 
 TOPICS = (
     ["red", "green", "blue", "pink", "grey", "black", "white", "brown"],

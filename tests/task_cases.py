@@ -215,7 +215,7 @@ CASES = {
     ),
 }
 # These have no inference script of this kind; the tests of retrieval and of media cover them.
-ELSEWHERE = {"retriever", "zero_shot", "image_tokenizer"}
+ELSEWHERE = {"retriever", "zero_shot", "image_tokenizer", "chat", "dpo"}
 
 
 def prepare(space, name):

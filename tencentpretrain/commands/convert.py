@@ -45,7 +45,7 @@ def merge_lora(settings: Settings) -> None:
     convert.merge_lora(settings)
 
 
-@command(tools.AverageConfig)
+@command(tools.AverageConfig, is_minor=True)
 def average_models(settings: Settings) -> None:
     """Average checkpoints."""
     from tencentpretrain.tools import convert

@@ -34,12 +34,14 @@ class Muon(AdamW):
             grads, momenta = [one.grad for one in parameters], [self.state[one]["momentum"] for one in parameters]
             own_grads, own_momenta = list(map(local, grads)), list(map(local, momenta))
             torch._foreach_lerp_(own_momenta, own_grads, 1 - group["momentum"])
-            torch._foreach_lerp_(own_grads, own_momenta, group["momentum"])  # Nesterov's, in the gradients' place.
             weights, rate = list(map(local, parameters)), group["lr"] * max(1, rows / columns) ** 0.5
             torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
             if mesh is None:
-                torch._foreach_add_(weights, self._directions(torch.stack(grads)).unbind(), alpha=-rate)
+                ahead = torch.stack(torch._foreach_lerp(grads, momenta, group["momentum"]))  # Nesterov's.
+                torch._foreach_add_(weights, self._directions(ahead).unbind(), alpha=-rate)
                 continue
+            # Here the gradients make room for that, since whoever splits a model is short of memory.
+            torch._foreach_lerp_(own_grads, own_momenta, group["momentum"])
             directions = map_whole(lambda matrix: self._directions(matrix[None])[0], grads)
             for weight, direction in zip(weights, directions, strict=True):
                 weight.add_(direction, alpha=-rate)

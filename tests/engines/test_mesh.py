@@ -9,7 +9,7 @@ import torch
 from tencentpretrain.objectives import str2objective
 from tests.engines.cases import MODELS, OTHER_MODELS, TUNE, assert_same_run, gradients, prepare_models, pretrain
 from tests.rank_objectives import OBJECTIVES
-from tests.support import VOCABULARY, Workspace, table
+from tests.support import RUNS_LONG_TESTS, VOCABULARY, Workspace, table, takes_long
 
 pytestmark = pytest.mark.xdist_group("mesh")
 
@@ -42,7 +42,8 @@ CASES = {
     **{name: (name, "", ["fsdp"]) for name in ("clip", "llm_pretrain", "llm_sft", "vilt")},
     "lora": ("lm", "--layers_num 5 --use_lora --pretrained_model_path lm-10", ["fsdp", "pipeline"]),
 }
-EXACT = [(case, layout) for case, (*_, layouts) in CASES.items() for layout in layouts]
+MARKS = {layout: [takes_long] if ranks > 2 else [] for layout, (_, ranks, _) in LAYOUTS.items()}
+EXACT = [pytest.param(case, layout, marks=MARKS[layout]) for case, (*_, layouts) in CASES.items() for layout in layouts]
 NARROW = "--precision bf16 --dropout 0.1"
 
 
@@ -73,7 +74,7 @@ def lines_of(layout):
         lines["tuned"] = f"{TUNE} --batch_size {8 // data_ranks} --pretrained_model_path bert-10 {own}"
     if layout in (None, "fsdp_tensor"):
         lines["half"] = line("bert", f"{CASES['bert'][1]} --stop_at_step 4", layout)
-    if layout in ("pipeline", "tensor"):
+    if layout in ("pipeline", "tensor") and RUNS_LONG_TESTS:
         lines["moved"] = line("bert", "--resume_from_checkpoint half_fsdp_tensor.state", layout)
     if layout == "fsdp":
         lines["grown"] = line("bert", "--resume_from_checkpoint half.state", layout)
@@ -82,6 +83,7 @@ def lines_of(layout):
         lines["bf16_half"] = line("bert", f"{NARROW} --stop_at_step 4", layout)
         lines["bf16_rest"] = line("bert", f"{NARROW} --resume_from_checkpoint bf16_half_{layout}.state", layout)
         lines["diverged"] = line("bert", "--learning_rate 1e12", layout)
+    if layout in SINGLES and RUNS_LONG_TESTS:
         lines["compiled"] = line("lm", "--layers_num 5 --compile", layout)
     if layout == "pipeline":
         lines["unfilled"] = pretrain("lm", 8, f"--layers_num 5 {PIPELINE}")
@@ -105,7 +107,7 @@ def runs(tmp_path_factory):
         for own in lines_of(None).values():
             space.run(own)
     space.results = {}
-    for ranks in (4, 2):
+    for ranks in (4, 2) if RUNS_LONG_TESTS else (2,):
         layouts = [layout for layout, (_, own, _) in LAYOUTS.items() if own == ranks]
         lines = {name: own for layout in layouts for name, own in lines_of(layout).items()}
         space.results |= space.run_on_ranks(lines, ranks)
@@ -121,13 +123,14 @@ def test_a_split_model_equals_one_process(runs, case, layout):
         torch.testing.assert_close(gradients(runs, f"{case}_gradient_{layout}"), expected, atol=1e-6, rtol=1e-4)
 
 
-@pytest.mark.parametrize("layout", [*SINGLES, *PAIRS])
+@pytest.mark.parametrize("layout", [pytest.param(layout, marks=MARKS[layout]) for layout in (*SINGLES, *PAIRS)])
 def test_muon(runs, layout):
     losses = [[row["loss"] for row in runs.metrics(name)] for name in (f"muon_{layout}", "muon")]
     assert losses[0] == pytest.approx(losses[1], abs=1e-4)
     runs.assert_same_weights(f"muon_{layout}-10", "muon-10", atol=1e-4)
 
 
+@takes_long
 @pytest.mark.parametrize("layout", SINGLES)
 def test_compiling_changes_nothing(runs, layout):
     assert_same_run(runs, f"compiled_{layout}", "lm", "-10")
@@ -139,6 +142,7 @@ def test_fine_tuning(runs, layout):
     assert_same_run(runs, f"tuned_{layout}", "tuned", suffix="")
 
 
+@takes_long
 def test_a_run_moves_between_layouts_and_engines(runs, monkeypatch):
     for name in ("moved_pipeline", "moved_tensor", "grown_fsdp"):
         assert_same_run(runs, name, "bert", "-10")
@@ -147,6 +151,7 @@ def test_a_run_moves_between_layouts_and_engines(runs, monkeypatch):
     runs.assert_same_weights("alone-10", "bert-10", atol=1e-5)
 
 
+@takes_long
 def test_each_rank_writes_its_share_and_none_twice(runs):
     sizes = [
         [sum(piece.numel() for piece in torch.load(path).values()) for path in runs.folder.glob(f"{name}.state/opt*")]

@@ -5,11 +5,11 @@ import math
 
 import pytest
 
-from tests.support import Workspace, untimed
+from tests.support import Workspace, takes_long, untimed
 from tests.task_cases import CASES, prepare
 
 pytest.importorskip("deepspeed")
-pytestmark = pytest.mark.xdist_group("task engines")
+pytestmark = [pytest.mark.xdist_group("task engines"), takes_long]
 
 ENGINES = {"ddp": "", "zero3": "--deepspeed --deepspeed_config ../zero3.json", "fsdp": "--fsdp"}
 VARIANTS = {name: (name, "") for name in CASES} | {"crf": ("ner", "--crf_target")}

@@ -17,7 +17,7 @@ from tencentpretrain.layers.cross_entropy import cross_entropy, linear_cross_ent
 from tencentpretrain.layers.tuning import Tuning
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.optim.muon import orthogonalize
-from tests.support import Result, torchrun, untimed
+from tests.support import Result, takes_long, torchrun, untimed
 
 SMALL = {"emb_size": 16, "hidden_size": 16, "feedforward_size": 24, "vocab_size": 30, "heads_num": 2}
 SMALL |= {"layers_num": 2, "dropout": 0, "zero_init_outputs": False, "init_method_std": 0.3}
@@ -118,7 +118,7 @@ def test_full_rows_draw_the_eager_dropout_masks_also_when_recomputed(traced, nam
     assert 2 <= counters["stats"]["unique_graphs"] <= 3
 
 
-@pytest.mark.parametrize(("name", "dropout"), [("fast_gpt", 0), ("bert", 0.2)])
+@pytest.mark.parametrize(("name", "dropout"), [("fast_gpt", 0), pytest.param("bert", 0.2, marks=takes_long)])
 def test_the_built_kernels_equal_eager_ones(name, dropout):
     model = model_of(name, layers_num=1, dropout=dropout)
     for seed in range(4):

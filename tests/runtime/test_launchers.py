@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import ROOT, free_port, table, torchrun, wait_until
+from tests.support import ROOT, free_port, table, takes_long, torchrun, wait_until
 
 TRAIN = "--config_path config.json --learning_rate 3e-4 --total_steps 6 --output_model_path out --precision fp32"
 ENDLESS = f"{TRAIN} --batch_size 4 --total_steps 100000 --report_steps 1"
@@ -87,6 +87,7 @@ def test_nodes_with_different_commands_are_refused(space):
         assert process.communicate(timeout=100)[0].endswith("error: ranks 0 and 1 differ in their seed: 7 against 8\n")
 
 
+@takes_long
 def test_three_ranks_resume_bit_for_bit(space):
     train = f"pretrain {TRAIN} --dropout 0.1 --batch_size 3 --world_size 3"
     space.run(f"{train} --output_model_path whole --save_checkpoint_steps 3 --stop_at_step 3")
@@ -132,6 +133,7 @@ def test_a_killed_rank_ends_the_job(space):
     assert process.returncode == 1
 
 
+@takes_long
 def test_a_machine_that_falls_silent_ends_the_job_within_a_minute(space):
     first, second = nodes(space, [ENDLESS] * 2)
     training_ranks(space, first)[0].send_signal(signal.SIGSTOP)  # Its sockets stay open, and it hosts the store.
@@ -141,6 +143,7 @@ def test_a_machine_that_falls_silent_ends_the_job_within_a_minute(space):
     assert time.monotonic() - started < 60
 
 
+@takes_long
 def test_a_short_soak(space):
     finish(space.start("--kills 3 --json soak.json", [ROOT / "benchmarks/kill_soak.py"]))
     results = json.loads(Path("soak.json").read_text())["results"]
