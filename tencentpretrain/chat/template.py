@@ -120,8 +120,10 @@ class ChatTemplate:
 
     def _check_shown(self, conversation: Conversation) -> None:
         """Many templates pass over what they do not know."""
-        for what, changed in _variations(conversation):
-            if self._render(changed) == self._render(conversation):
+        variations = list(_variations(conversation))
+        text = self._render(conversation) if variations else None
+        for what, changed in variations:
+            if self._render(changed) == text:
                 raise InputError(f"the chat template leaves out {what}; --chat_template_path chatml does not")
 
     def _render(self, conversation: Conversation, asks: bool = False) -> str:

@@ -15,14 +15,13 @@ from tencentpretrain.checkpoint.huggingface.family import Family, Link
 from tencentpretrain.checkpoint.huggingface.generation import GENERATION_FILE, read_generation
 from tencentpretrain.checkpoint.huggingface.standardize import qk_scale
 from tencentpretrain.checkpoint.huggingface.unmet import spell, unmet_keys
-from tencentpretrain.checkpoint.huggingface.writing import PEFT_CONFIG, PEFT_WEIGHTS
 from tencentpretrain.checkpoint.keys import ATTENDED, DOWN, GATE, KEY, QUERY, UP, VALUE, list_names
 from tencentpretrain.checkpoint.new_tokens import TABLES, new_tokens_of
 from tencentpretrain.checkpoint.torch_file import read_tensors
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
-from tencentpretrain.files.hub import fetch
+from tencentpretrain.files.hub import PEFT_CONFIG, PEFT_WEIGHTS, fetch, holds_only_an_adapter
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.tokenizers import str2tokenizer
@@ -46,8 +45,7 @@ def is_peft(path: str) -> bool:
     """Tell a folder or hf:NAME that holds an adapter, and no model."""
     if not (path.startswith("hf:") or Path(path, PEFT_CONFIG).is_file()):
         return False
-    folder = fetch(path)
-    return (folder / PEFT_CONFIG).is_file() and not (folder / "config.json").is_file()
+    return holds_only_an_adapter(fetch(path))
 
 
 def peft_base_name(path: str) -> str | None:

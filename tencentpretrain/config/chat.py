@@ -1,10 +1,8 @@
 """Settings for conversations: tuning on them and on preferences, learning from a teacher, and having one."""
 
 from tencentpretrain.config.options import MAX_LAYERS, REQUIRED, Config, option
-from tencentpretrain.config.run import FinetuneConfig, OptimConfig
+from tencentpretrain.config.run import WITH_ADAM, FinetuneConfig, OptimConfig
 from tencentpretrain.config.tools import LoadConfig
-
-_ADAM = {"optimizer": ("adamw", "muon")}
 
 
 class ChatConfig(FinetuneConfig):
@@ -39,8 +37,8 @@ class ChatOptimConfig(OptimConfig):
     optimizer: str = option("adamw", "adamw, adafactor or muon")
     weight_decay: float = option(0.0, "decay of all weights but biases and norms", minimum=0)
     max_grad_norm: float = option(1.0, "clip gradients to this norm; 0 is off", minimum=0)
-    adam_bias_correction: bool = option(True, "make adamw torch's; under muon it always is", when=_ADAM)
-    adam_eps: float = option(1e-8, "its epsilon", minimum=1e-30, when=_ADAM)
+    adam_bias_correction: bool = option(True, "make adamw torch's; under muon it always is", when=WITH_ADAM)
+    adam_eps: float = option(1e-8, "its epsilon", minimum=1e-30, when=WITH_ADAM)
 
 
 class DpoOptimConfig(ChatOptimConfig):

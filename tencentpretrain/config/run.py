@@ -8,7 +8,7 @@ from tencentpretrain.config.options import MAX_NUMBER, MAX_PROCESSES, REQUIRED, 
 from tencentpretrain.errors import InputError
 
 DEFAULT_CONFIG = "models/bert/base_config.json"
-_ADAM, _MUON = {"optimizer": ("adamw", "muon")}, {"optimizer": "muon"}
+WITH_ADAM, _MUON = {"optimizer": ("adamw", "muon")}, {"optimizer": "muon"}
 _LOG_LEVELS = ("ERROR", "INFO", "DEBUG", "NOTSET")
 _momentary = partial(option, on_resume="forget")  # It says what to do now, so a resumed run does not inherit it.
 
@@ -25,10 +25,10 @@ class OptimConfig(Config):
     )
     weight_decay: float = option(0.01, "decay of all weights but biases and norms", minimum=0)
     max_grad_norm: float = option(0.0, "clip gradients to this norm; 0 is off", minimum=0)
-    adam_bias_correction: bool = option(False, "make adamw torch's; under muon it always is", when=_ADAM)
-    adam_beta1: float = option(0.9, "decay of adamw's mean", minimum=0, maximum=0.999999, when=_ADAM)
-    adam_beta2: float = option(0.999, "and of its variance", minimum=0, maximum=0.999999, when=_ADAM)
-    adam_eps: float = option(1e-6, "its epsilon", minimum=1e-30, when=_ADAM)
+    adam_bias_correction: bool = option(False, "make adamw torch's; under muon it always is", when=WITH_ADAM)
+    adam_beta1: float = option(0.9, "decay of adamw's mean", minimum=0, maximum=0.999999, when=WITH_ADAM)
+    adam_beta2: float = option(0.999, "and of its variance", minimum=0, maximum=0.999999, when=WITH_ADAM)
+    adam_eps: float = option(1e-6, "its epsilon", minimum=1e-30, when=WITH_ADAM)
     muon_lr_mult: float = option(1.0, "muon's matrices learn this many times as fast", minimum=0, when=_MUON)
     muon_momentum: float = option(0.95, "its momentum", minimum=0, maximum=0.999999, when=_MUON)
     head_lr_mult: float = option(1.0, "the heads' own weights learn this many times as fast", minimum=0)

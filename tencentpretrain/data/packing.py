@@ -15,11 +15,12 @@ def pack(examples: Sequence[Example], budget: int, seed: int) -> list[list[Examp
     room: dict[int, int] = {}  # Of the batches that are still open, by their numbers.
     for index in np.random.default_rng(seed).permutation(len(examples)):
         example = examples[index]
-        number = next((number for number, left in room.items() if example.tokens <= left), len(batches))
+        tokens = example.tokens
+        number = next((number for number, left in room.items() if tokens <= left), len(batches))
         if number == len(batches):
             batches.append([])
         batches[number].append(example)
-        room[number] = room.get(number, budget) - example.tokens
+        room[number] = room.get(number, budget) - tokens
         if len(room) > _OPEN_BATCHES:
             del room[min(room, key=room.__getitem__)]
     return batches

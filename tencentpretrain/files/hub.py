@@ -9,6 +9,7 @@ from tencentpretrain.files import ledger
 from tencentpretrain.files.json_text import read_optional_object
 
 SMALL_FILES = ("*.json", "*.model", "vocab.txt", "merges.txt", "chat_template.jinja")
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _NOT_TORCH = ("onnx/*", "openvino/*", "coreml/*")
 _LOG_IN = "run `hf auth login` or set HF_TOKEN, with a token"
 
@@ -20,6 +21,11 @@ def is_huggingface(path: str | Path) -> bool:
     marks = ("modules.json", "tokenizer.json", "tokenizer_config.json")
     has_mark = any(Path(path, name).is_file() for name in marks)
     return has_mark or "model_type" in read_optional_object(Path(path, "config.json"))
+
+
+def holds_only_an_adapter(folder: Path) -> bool:
+    """Say whether the folder has a peft adapter, and no model."""
+    return (folder / PEFT_CONFIG).is_file() and not (folder / "config.json").is_file()
 
 
 def absolute_name(name: str | Path) -> str:

@@ -39,6 +39,11 @@ class Scoring(NamedTuple):
         return is_real if self.free_id is None else is_real & (targets != self.free_id)
 
 
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    """Squash the logits to within `cap`, if there is one."""
+    return cap * (logits / cap).tanh() if cap else logits
+
+
 def score_by_formula(
     chunk: Tensor, bias: Tensor | None, targets: Tensor, tokens: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tencentpretrain.layers.logit_chunk import Scoring
+from tencentpretrain.layers.logit_chunk import Scoring, capped
 
 
 class SoftLabels(NamedTuple):
@@ -29,7 +29,7 @@ class SoftLabels(NamedTuple):
         features, size = self.features[rows], scoring.vocab_size
         chunk[len(features) :] = 0  # These rows only pad the chunk.
         chunk, targets = chunk[: len(features), :size], targets[: len(features)]
-        logits = _capped(chunk.float() if bias is None else chunk.float() + bias[:size], scoring.cap)
+        logits = capped(chunk.float() if bias is None else chunk.float() + bias[:size], scoring.cap)
         hits = (logits.argmax(1) == targets).sum()
         log_chances = logits.log_softmax(1)
         hard = -scoring.on_target * log_chances.gather(1, targets[:, None])[:, 0]
@@ -38,10 +38,11 @@ class SoftLabels(NamedTuple):
         softened = log_chances if self.temperature == 1 else (logits / self.temperature).log_softmax(1)
         taught = self._log_chances(features, size)
         known = taught.shape[1]  # Either table may have spare rows.
-        divergence = (taught.exp() * (taught - softened[:, :known])).sum(1)
+        taught_chances = taught.exp()
+        divergence = (taught_chances * (taught - softened[:, :known])).sum(1)
         hard_share, soft_share = 1 - self.share, self.share * self.temperature
         gradient = hard_share * (log_chances.exp() - scoring.on_each) + soft_share * softened.exp()
-        gradient[:, :known] -= soft_share * taught.exp()
+        gradient[:, :known] -= soft_share * taught_chances
         gradient[torch.arange(len(targets), device=targets.device), targets] -= hard_share * scoring.on_target
         if scoring.cap:
             gradient *= 1 - (logits / scoring.cap).square()
@@ -51,8 +52,4 @@ class SoftLabels(NamedTuple):
 
     def _log_chances(self, features: Tensor, size: int) -> Tensor:
         logits = F.linear(features, self.weight[:size], None if self.bias is None else self.bias[:size])
-        return (_capped(logits.float(), self.cap) / self.temperature).log_softmax(1)
-
-
-def _capped(logits: Tensor, cap: float | None) -> Tensor:
-    return cap * (logits / cap).tanh() if cap else logits
+        return (capped(logits.float(), self.cap) / self.temperature).log_softmax(1)

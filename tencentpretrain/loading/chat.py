@@ -62,8 +62,11 @@ def _never_learned_the_markers(source: ModelSource, tokenizer: Tokenizer) -> boo
 def stopping_about(inherited: CheckpointAbout, tokenizer: Tokenizer) -> CheckpointAbout:
     """Return what an imported model said of its tokens, with the tokenizer's stop tokens, so that exports stop too."""
     about, stops = CheckpointAbout(), tokenizer.spec.stop_ids
-    if stops and "token_ids" in inherited:
-        about["token_ids"] = inherited["token_ids"] | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
-    if stops and "generation" in inherited:
-        about["generation"] = inherited["generation"] | {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    if not stops:
+        return about
+    end = {"eos_token_id": stops if len(stops) > 1 else stops[0]}
+    if "token_ids" in inherited:
+        about["token_ids"] = inherited["token_ids"] | end
+    if "generation" in inherited:
+        about["generation"] = inherited["generation"] | end
     return about

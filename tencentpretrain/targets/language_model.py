@@ -11,6 +11,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.cross_entropy import linear_cross_entropy
 from tencentpretrain.layers.feed_forward import str2act
 from tencentpretrain.layers.linear import Linear
+from tencentpretrain.layers.logit_chunk import capped
 from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
 from tencentpretrain.layers.tuning import Tunable, Tuning
 from tencentpretrain.targets.base import Read, Target
@@ -57,7 +58,7 @@ class TokenTarget(Target, Tunable):
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
         logits = map(self.vocabulary_layer, self.features(states))
         cap = self.config.logit_softcap
-        return {term: cap * (own / cap).tanh() if cap else own for term, own in zip(self.terms, logits, strict=True)}
+        return {term: capped(own, cap) for term, own in zip(self.terms, logits, strict=True)}
 
     def loss(self, batch: Batch, states: list[Tensor]) -> Terms:
         weight, bias = self.vocabulary_layer.weight, self.vocabulary_layer.bias

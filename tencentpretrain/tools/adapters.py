@@ -7,8 +7,6 @@ from tencentpretrain.checkpoint.adapters import read_with_adapter
 from tencentpretrain.checkpoint.huggingface.generation import token_ids
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
 from tencentpretrain.checkpoint.huggingface.writing import (
-    PEFT_CONFIG,
-    PEFT_WEIGHTS,
     choose_family,
     text_files,
     write_folder,
@@ -19,7 +17,7 @@ from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import PeftConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import check_output
-from tencentpretrain.files.hub import absolute_name, is_huggingface
+from tencentpretrain.files.hub import PEFT_CONFIG, PEFT_WEIGHTS, absolute_name, is_huggingface
 from tencentpretrain.layers.lora import is_adapter_key
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.tools.convert import whole_model

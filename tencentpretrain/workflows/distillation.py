@@ -69,7 +69,9 @@ def _token_head(student: ModelConfig) -> str:
 
 
 def _sight(config: ModelConfig) -> str:
-    return config.mask if config.encoder == "transformer" else "fully_visible" if "mlm" in config.target else "causal"
+    if config.encoder == "transformer":
+        return config.mask
+    return "fully_visible" if "mlm" in config.target else "causal"
 
 
 def _check_vocabularies(path: str, teacher: Tokenizer, student: Tokenizer) -> None:

@@ -37,10 +37,10 @@ WITH_TOOLS = [
 ]
 
 
-def open_template(folder, name, markers=None):
+def open_template(folder, name):
     source = CHATML if name == "chatml" else Path(import_trl().__file__).with_name("chat_templates") / f"{name}.jinja"
     text = source if isinstance(source, str) else source.read_text()
-    theirs = save_tokenizer(folder, markers or TEMPLATES.get(name, CHATML_MARKERS), text)
+    theirs = save_tokenizer(folder, TEMPLATES.get(name, CHATML_MARKERS), text)
     return template_of(folder), theirs
 
 

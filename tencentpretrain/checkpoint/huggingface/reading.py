@@ -20,7 +20,7 @@ from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, WORDS, list_na
 from tencentpretrain.checkpoint.torch_file import read_tensors, shard_paths
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError, import_extra
-from tencentpretrain.files.hub import fetch
+from tencentpretrain.files.hub import fetch, holds_only_an_adapter
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.tokenizers import str2tokenizer
@@ -47,7 +47,7 @@ _NOT_WEIGHTS = re.compile(
 def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
     """Return a model's tensors under our names, and what one of our checkpoints would say about itself."""
     folder = fetch(name)
-    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+    if holds_only_an_adapter(folder):
         raise InputError(f"{name}: is a peft adapter, and this needs a whole model; merge_lora makes one of it")
     raw = read_object(folder / "config.json")
     try:

@@ -29,8 +29,9 @@ from tencentpretrain.config.options import options_of
 from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import discard, write_atomically
+from tencentpretrain.files.hub import PEFT_CONFIG, PEFT_WEIGHTS
 from tencentpretrain.files.json_text import read_object, read_optional_object
-from tencentpretrain.layers.attention import head_size_of, scale_of
+from tencentpretrain.layers.attention import head_size_of
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.export import TOKENIZER_FILES, tokenizer_files
@@ -38,7 +39,6 @@ from tencentpretrain.version import __version__
 
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _MARK = "tencentpretrain_version"
-PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _OUR_FILES = (
     *("config.json", "model.safetensors", GENERATION_FILE, PREPROCESSOR_FILE, DENSE_WEIGHTS),
     *(PEFT_CONFIG, PEFT_WEIGHTS, *TOKENIZER_FILES, *SENTENCE_FILES),
@@ -198,8 +198,8 @@ def _material(config: ModelConfig) -> Values:
         ignored.add("unweighted_pooling")
     if "sinusoidalpos" in config.embedding:
         ignored.add("scale_embedding")
-    if config.attention_scale is not None and not config.remove_attention_scale:
-        values["attention_scale"] = None if scale_of(config) == head_size_of(config) ** -0.5 else scale_of(config)
+    if config.attention_scale == head_size_of(config) ** -0.5 and not config.remove_attention_scale:
+        values["attention_scale"] = None
     values["local_attention_layers"] = config.local_layers
     ignored.add("global_attention_every")
     if not config.local_layers:
