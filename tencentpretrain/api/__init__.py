@@ -11,6 +11,7 @@ from tencentpretrain.commands import COMMANDS, execute
 from tencentpretrain.errors import InputError, shown, suggest
 
 if TYPE_CHECKING:
+    from tencentpretrain.api.loaded_index import LoadedIndex
     from tencentpretrain.api.loaded_model import LoadedModel
 
 
@@ -50,6 +51,20 @@ def finetune(task: str = "classifier", **flags: Any) -> list[dict[str, Any]]:
         nearest = suggest(task, tasks) if isinstance(task, str) else ""
         raise InputError(f"no task {shown(task)}{nearest} (there are: {', '.join(tasks)})")
     return _metrics(execute(COMMANDS[f"finetune {task}"], *split_off_rows(flags)))
+
+
+@plain_failures()
+def build_index(**flags: Any) -> None:
+    """Index documents. `corpus_path` may be the rows themselves: a list, a frame or a data set."""
+    execute(COMMANDS["build_index"], *split_off_rows(flags))
+
+
+@plain_failures()
+def load_index(path: str | os.PathLike[str], **flags: Any) -> "LoadedIndex":
+    """Open an index for searching. Keywords are search.py's flags; the index remembers its model."""
+    from tencentpretrain.api.loaded_index import LoadedIndex
+
+    return LoadedIndex(path, flags)
 
 
 def _metrics(path: Path | None) -> list[dict[str, Any]]:

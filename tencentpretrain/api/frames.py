@@ -11,7 +11,7 @@ from tencentpretrain.data.arrow import batch_rows, class_names_in
 from tencentpretrain.data.source import Records, name_in_memory
 from tencentpretrain.errors import InputError
 
-_ROW_KEYWORDS = ("corpus_path", "train_path", "dev_path", "test_path", "train_data", "valid_data")
+_ROW_KEYWORDS = ("corpus_path", "evidence_path", "train_path", "dev_path", "test_path", "train_data", "valid_data")
 _KINDS = "a list of texts or of dicts, a pandas or polars DataFrame, or a datasets.Dataset or IterableDataset"
 _FILE_NAME = re.compile(r"[!-~]{2,255}|.{1,255}\.[A-Za-z][A-Za-z\d]{0,7}")
 _SLICE_ROWS = 1024

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -87,7 +86,7 @@ class LoadedModel:
         both = [text if isinstance(text, tuple | list) and len(text) == 2 else ("", text) for text in texts]
         pairs = [(checked_text(title, at), checked_text(text, at)) for at, (title, text) in enumerate(both)]
         if self._is_dual or passages:
-            vectors = torch.cat(list(self._towers.encode(pairs, PASSAGE if passages else QUERY, tally)))
+            vectors = self._towers.vectors(pairs, PASSAGE if passages else QUERY, tally)
         else:
             vectors = encoding.embed(self._embedder, (" ".join(filter(None, pair)) for pair in pairs), tally)
             if self._embedder.settings.build(FeaturesConfig).normalize:

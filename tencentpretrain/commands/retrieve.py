@@ -5,9 +5,9 @@ from tencentpretrain.config import groups, retrieval
 from tencentpretrain.config.settings import Settings
 
 
-@command(retrieval.IndexConfig, *groups.RETRIEVER, leader_only=True)
+@command(retrieval.IndexConfig, retrieval.PassageConfig, *groups.RETRIEVER, leader_only=True)
 def build_index(settings: Settings) -> None:
-    """Encode passages into an index."""
+    """Index documents, for search by meaning and by words."""
     from tencentpretrain.retrieval import indexing
 
     indexing.build_index(settings)
@@ -23,7 +23,7 @@ def search(settings: Settings) -> None:
 
 @command(retrieval.QuestionsConfig, *groups.RETRIEVER)
 def evaluate_retriever(settings: Settings) -> None:
-    """Score a retriever on questions, beside BM25."""
+    """Score a retriever on judged queries or on questions, beside BM25."""
     from tencentpretrain.retrieval import evaluate
 
     evaluate.evaluate_retriever(settings)

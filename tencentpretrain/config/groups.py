@@ -2,7 +2,7 @@
 
 from tencentpretrain.config import budget, chat, data, inactive, model, parallel, run, tasks, tools
 from tencentpretrain.config.options import Config
-from tencentpretrain.config.retrieval import TowerConfig
+from tencentpretrain.config.retrieval import PrefixConfig, TowerConfig
 
 Kinds = tuple[type[Config], ...]
 
@@ -18,7 +18,7 @@ TUNING = (run.OptimConfig, tasks.AdversaryConfig, parallel.ParallelConfig, data.
 FINETUNE = (run.FinetuneConfig, *TUNING)
 PREDICT = (run.PredictConfig, data.ReadingConfig, data.EmptyRowsConfig, *TOKENIZER, *MODEL)
 RUN_MODEL = (tools.LoadConfig, data.EncodingConfig, *TOKENIZER, *MODEL)
-RETRIEVER = (TowerConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
+RETRIEVER = (TowerConfig, PrefixConfig, data.ReadingConfig, *TOKENIZER, *MODEL)
 BUILD_VOCAB = (data.VocabularyConfig, *CORPUS)
 EXPORT = (tools.ExportConfig, run.ModelRunConfig, *TOKENIZER, *MODEL)
 TRAIN = (budget.BudgetConfig, *CORPUS, *_UNTAUGHT, data.PreprocessConfig)

@@ -17,7 +17,9 @@ class ScoresConfig(Config):
 class RetrieverConfig(FinetuneConfig):
     """Fine-tuning a retriever"""
 
-    train_path: str = option(REQUIRED, "DPR or SQuAD JSON to train on", also=("train_data",))
+    train_path: str = option(
+        REQUIRED, "table of query and passage, BEIR's folder or its qrels, or DPR or SQuAD JSON", also=("train_data",)
+    )
     dev_path: str | None = option(
         None, "the same, to pick the best model; else the last is saved", also=("valid_data",)
     )
@@ -25,7 +27,8 @@ class RetrieverConfig(FinetuneConfig):
     seq_length: int = option(
         256, "most tokens in a text; checkpoints carry theirs", minimum=5, also=("retriever_seq_length",)
     )
-    train_with_neg: bool = option(False, "each question brings hard negatives")
+    hard_negatives: int = option(0, "mine this many per question with the starting model", minimum=0, maximum=1000)
+    train_with_neg: bool = option(False, "each question brings hard negatives of the file's own")
     train_hard_neg: int = option(
         0, "how many; ordinary negatives fill a shortfall", minimum=0, maximum=100_000, when=_NEGATIVES
     )

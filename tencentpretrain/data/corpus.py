@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
+from tencentpretrain.data.document_files import document_files, is_markdown, whole_text
 from tencentpretrain.data.header import even_header, is_named_a_table, is_table, names_all
 from tencentpretrain.data.naming import Columns, normalize_name
 from tencentpretrain.data.opening import Opened, folder_files, listed, matching, mixed_splits, open_source
+from tencentpretrain.data.prose import has_a_sentence_per_line, titled_paragraphs
 from tencentpretrain.data.source import Records, RowSource, source_at
 from tencentpretrain.data.table import (
     FilledColumns,
@@ -95,6 +97,8 @@ class Corpus:
         self.format, self.tally, self._config, self._reading = format, tally, config, reading
         if config.file_as_document:
             self._check_whole_files()
+        self._prose: set[Path] = set()
+        """The files that are one document each, or one per heading."""
         self._parts = [part for one in self._sources for part in self._open(one)]
         self.size = sum(map(_size_of, self._parts))
         self.has_separators = False
@@ -164,6 +168,8 @@ class Corpus:
 
     def _open_files(self, root: Path) -> Sequence[Opened]:
         reading, is_whole = self._reading, self._config.file_as_document
+        if self.format.has_titles and not (is_whole or self._config.titles or self._config.json_format_corpus):
+            return self._open_documents(root)
         if not root.is_dir():
             return [reading.open(root) if is_whole else open_source(root, reading)]
         paths = folder_files(root, skips_cards=not is_whole)
@@ -181,6 +187,17 @@ class Corpus:
             logger.warning("%s: skipped as they are not text: %s", root, listed(binary, root))
         return files
 
+    def _open_documents(self, root: Path) -> Sequence[Opened]:
+        """Open what an index would. A text that is named by itself keeps its blank lines between documents."""
+        files = document_files(root, self._reading)
+        for file in (one.opened for one in files if isinstance(one.opened, TextFile) and not one.has_rows):
+            if is_markdown(file.path) or (root.is_dir() and not has_a_sentence_per_line(file.head)):
+                self._prose.add(file.path)
+        tables = [Path(str(one.opened)) for one in files if one.has_rows]
+        if root.is_dir() and (mixed := mixed_splits(root, tables)):
+            logger.warning("%s, or all are read as one corpus", mixed)
+        return [one.opened for one in files]
+
     def _columns(self, source: object) -> Columns:
         return Columns(source, self.format.required, self.format.optional, self._reading, self.tally)
 
@@ -188,6 +205,10 @@ class Corpus:
         if self._config.file_as_document:
             if not _is_blank(text := file.verbatim()):
                 yield from self._rows_of([TableRow(str(file), {"text": text})])
+            return
+        if file.path in self._prose:
+            for title, parts in titled_paragraphs(whole_text(file), is_markdown(file.path)):
+                yield from self._rows_of([TableRow(str(file), {"title": title, "text": "\n".join(parts)})])
             return
         if self._only_begins_as_json(file):
             logger.warning("%s: begins with JSON, but is read as plain text, since it is named .txt", file)

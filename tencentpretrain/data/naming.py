@@ -28,6 +28,8 @@ _OBVIOUS = {
     "source": ("src",),
     "target": ("tgt",),
 }
+_OTHERWISE = {"question": ("anchor",), "context": ("passage", "positive", "document")}
+"""These are obvious only where nothing else is."""
 _NAMED_BY = {
     "text_column": ("text", "text_a", "source", "question", "instruction", "content"),
     "text_b_column": ("text_b", "target", "context", "input", "title", "candidates"),
@@ -79,6 +81,9 @@ class Columns:
             for column in sorted(rest, key=lambda column: bool(ours[column])):
                 obvious = {*_OBVIOUS.get(column, ())} - {*self.wanted} | {column}
                 found[column] = [name for name in _free(names, found) if normalize_name(name) in obvious]
+                if not found[column]:
+                    others = _OTHERWISE.get(column, ())
+                    found[column] = [name for name in _free(names, found) if normalize_name(name) in others]
         return {column: found[column] for column in self.wanted if found[column]}
 
     def choose(self, names: Sequence[str], place: object) -> dict[str, str]:

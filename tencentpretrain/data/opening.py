@@ -85,8 +85,8 @@ def folder_files(root: Path, skips_cards: bool) -> list[Path]:
         elif not path.is_dir():
             files.append(path)
     # Among nothing but Markdown, a README is one more text.
-    holds_data = any(not _is_card(path) and path.suffix.lower() not in _PROSE_SUFFIXES for path in files)
-    cards = set(filter(_is_card, files)) if skips_cards and holds_data else set()
+    holds_data = any(not is_card(path) and path.suffix.lower() not in _PROSE_SUFFIXES for path in files)
+    cards = set(filter(is_card, files)) if skips_cards and holds_data else set()
     if skipped := sorted([*cards, *hidden]):
         logger.info("%s: skipped as cards, licences or hidden files: %s", root, listed(skipped, root))
     if not files:
@@ -104,7 +104,8 @@ def _is_hidden(name: str) -> bool:
     return name.startswith((".", "~$")) or name in ("__MACOSX", "__pycache__")  # Excel's locks begin with ~$.
 
 
-def _is_card(path: Path) -> bool:
+def is_card(path: Path) -> bool:
+    """Tell by its name whether a file describes a data set, as a README does."""
     if path.name == "state.json":  # As the datasets library saves one.
         return path.with_name("dataset_info.json").exists()
     return bool(_CARD.fullmatch(path.name))

@@ -123,6 +123,11 @@ def guard(paths: Iterable[Path], aside: Aside) -> None:
     current().guarded.update((path.resolve(), aside) for path in paths if path.is_file())
 
 
+def unguard(path: Path) -> None:
+    """Let the command replace this file without keeping it."""
+    current().guarded.pop(path.resolve(), None)
+
+
 def make_room(path: Path, successor: Path | None = None) -> None:
     """Move a guarded file aside, unless its successor has the same bytes."""
     note(path, "output")

@@ -61,11 +61,13 @@ class StoredModel:
         self.settings.log_needless()
         return self.model
 
-    def batches(self, examples: Iterable[Example]) -> Iterator[Batch]:
+    def batches(self, examples: Iterable[Example], most_tokens: int | None = None) -> Iterator[Batch]:
         """Yield batches on the device, with prediction mode in force while the caller runs the model on each."""
         with self.hardware.predicting():
             for group in in_groups(examples, self.config.batch_size):
-                yield collate(group, self.config.seq_length).to(self.hardware.device)
+                size = max(1, most_tokens // max(one.tokens for one in group)) if most_tokens else len(group)
+                for part in in_groups(group, size):
+                    yield collate(part, self.config.seq_length).to(self.hardware.device)
 
 
 def open_lines(path: str, settings: Settings, has_columns: bool = False) -> TextFile:

@@ -14,27 +14,12 @@ from tencentpretrain.data.example import Example
 from tencentpretrain.data.matches import ids_key, wanted_keys
 from tencentpretrain.data.megatron import Arrangement, MegatronFiles, arrange_examples
 from tencentpretrain.data.passages import passage_text, retrieval_example, title_length
+from tencentpretrain.data.prose import split_sentences
 from tencentpretrain.data.store import Dataset
-from tencentpretrain.errors import import_extra
 from tencentpretrain.objectives.base import CorpusLoader, DatasetBuilder, Items, Line, PretrainTrainer, Recipe
 
 _LONGEST_SENTENCE = 512
-# The sentence splitter's time grows faster than the text, and a stray quotation mark can make it join all that follows.
-_WINDOW = 4000
 _GROUPS_PER_DATASET = 1 << 36  # Keeps the blocks of a mixture's datasets apart.
-
-
-def split_sentences(text: str) -> Iterator[str]:
-    """Yield the sentences that are not blank, in time that grows only with the length of the text."""
-    segment = import_extra("sentencex", "retrieval", "splitting sentences").segment
-    start = 0
-    while start < len(text):
-        window = text[start : start + _WINDOW]
-        sentences = [sentence for sentence in segment("en", window) if sentence.strip()]  # Its rules cover Chinese too.
-        if start + _WINDOW < len(text) and len(sentences) > 1:  # The last may go on in the next window.
-            window = window[: window.rindex(sentences.pop())]
-        start += len(window)
-        yield from sentences
 
 
 def cut_blocks(lengths: Sequence[int], title: int, config: DataConfig) -> Iterator[slice]:

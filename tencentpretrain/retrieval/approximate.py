@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from tencentpretrain.errors import InputError, import_extra
@@ -60,7 +59,7 @@ class FaissSearch:
         results = []
         for query, candidates in zip(queries, found.tolist(), strict=True):
             rows = sorted(row for row in candidates if row >= 0)  # The visited lists may hold too few.
-            scores = (torch.cat([self._index.vectors(row, row + 1) for row in rows]) @ query).tolist() if rows else []
+            scores = (self._index.vectors_at(rows) @ query).tolist()
             results.append(sorted(zip(rows, scores, strict=True), key=lambda hit: -hit[1])[:count])
         return results
 

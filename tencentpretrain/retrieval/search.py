@@ -1,66 +1,38 @@
-"""search.py, and the search that evaluation shares with it."""
+"""search.py."""
 
 import json
+import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 
-import torch
-from torch import Tensor
-
+from tencentpretrain.config import groups
 from tencentpretrain.config.data import ReadingConfig
-from tencentpretrain.config.retrieval import LookupConfig, QueryConfig
+from tencentpretrain.config.options import merged_options
+from tencentpretrain.config.retrieval import LookupConfig, PrefixConfig, QueryConfig, TowerConfig
 from tencentpretrain.config.settings import Settings
-from tencentpretrain.data.example import in_groups
+from tencentpretrain.data.beir import queries_file
 from tencentpretrain.data.table import read_table
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import write_atomically
 from tencentpretrain.files.json_text import as_cell
-from tencentpretrain.retrieval.approximate import FaissSearch
-from tencentpretrain.retrieval.index import Index
-from tencentpretrain.retrieval.towers import QUERY, Towers
+from tencentpretrain.retrieval.searcher import Searcher
 
-Hits = list[tuple[int, float]]
-"""Rows of the index with their scores, best first."""
-
-_QUERIES_PER_SCAN = 1024
-
-
-class Searcher:
-    """Finds the best passages of an index for queries, with the model that built it."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.config = settings.build(LookupConfig)
-        self.index, self.towers = Index(self.config.index_path), Towers(settings)
-        if not self.towers.fit_index(self.index.about.get("query_model")):
-            raise InputError(
-                f"{self.index.path}: was built for another model than {self.towers.stored.name}, or with other "
-                f"pooling; it came from {self.index.about.get('model_path')} as that was then. Build it again"
-            )
-        self._faiss = FaissSearch(self.index, self.config.faiss_probes) if self.config.faiss else None
-
-    def __call__(self, queries: Iterable[str], count: int, tally: Tally) -> Iterator[Hits]:
-        for group in in_groups(queries, _QUERIES_PER_SCAN):
-            vectors = torch.cat(list(self.towers.encode((("", query) for query in group), QUERY, tally)))
-            yield from self._faiss(vectors, count) if self._faiss else search_exactly(self.index, vectors, count)
-
-
-def search_exactly(index: Index, queries: Tensor, count: int) -> list[Hits]:
-    """Score every passage, a block at a time, and return the best `count` for each query."""
-    scores, rows = queries.new_zeros(len(queries), 0), torch.zeros(len(queries), 0, dtype=torch.long)
-    for start, block in index.blocks():
-        best, places = (queries @ block.T).topk(min(count, len(block)))
-        merged, order = torch.cat([scores, best], dim=1).sort(descending=True, stable=True)
-        scores, rows = merged[:, :count], torch.cat([rows, start + places], dim=1).gather(1, order[:, :count])
-    return [list(zip(*pair, strict=True)) for pair in zip(rows.tolist(), scores.tolist(), strict=True)]
+logger = logging.getLogger(__name__)
 
 
 def search(settings: Settings) -> None:
     """Write the best passages for each query as JSON Lines, in which any passage stays text."""
-    config, reading = settings.build(QueryConfig), settings.build(ReadingConfig)
+    config, reading, lookup = settings.build(QueryConfig), settings.build(ReadingConfig), settings.build(LookupConfig)
     tally = Tally(reading.skip_bad_rows)
     queries = _queries(config, reading, tally)
-    lines = _result_lines(Searcher(settings), queries, tally)
+    searcher = Searcher(settings)
+    if lookup.mode == "bm25":
+        of_the_model = merged_options((TowerConfig, PrefixConfig, *groups.TOKENIZER, *groups.MODEL))
+        settings.mark_needless([*of_the_model, "faiss", "faiss_probes"], "BM25 needs no vectors")
+        settings.log_needless()
+    lines = _result_lines(searcher, lookup, queries, tally)
     if config.output_path:
         with write_atomically(config.output_path) as file:
             file.writelines(line.encode() for line in lines)
@@ -69,22 +41,32 @@ def search(settings: Settings) -> None:
     tally.log(config.queries_path or "--query")
 
 
-def _result_lines(searcher: Searcher, queries: list[str], tally: Tally) -> Iterator[str]:
-    for query, hits in zip(queries, searcher(queries, searcher.config.top_k, tally), strict=True):
-        for rank, (row, score) in enumerate(hits, 1):
-            result = {"query": query, "rank": rank, "score": score, **searcher.index.passage(row)._asdict()}
-            yield json.dumps(result, ensure_ascii=False) + "\n"
+def _result_lines(
+    searcher: Searcher, config: LookupConfig, queries: list[dict[str, str]], tally: Tally
+) -> Iterator[str]:
+    for query, ranking in zip(queries, searcher((one["query"] for one in queries), config, tally), strict=True):
+        if not ranking:
+            logger.warning("No passage matches %r", query["query"][:80])
+        for hit in searcher.hits(ranking):
+            yield json.dumps(query | hit, ensure_ascii=False) + "\n"
 
 
-def _queries(config: QueryConfig, reading: ReadingConfig, tally: Tally) -> list[str]:
+def _queries(config: QueryConfig, reading: ReadingConfig, tally: Tally) -> list[dict[str, str]]:
+    """Return each query as the keys with which its hits begin."""
     if (config.query is None) == (config.queries_path is None):
         raise InputError("give either --query or --queries_path")
     if config.queries_path is None:
-        queries = [as_cell(config.query) or ""]
-    else:
-        rows = read_table(config.queries_path, ["question"], [], tally, reading, headless=True, implied=["answers"])
-        queries = [row.cells["question"] for row in rows]
-    if not any(query.strip() for query in queries):
-        raise InputError(f"{config.queries_path or '--query'}: is empty")
-    tally.read += len(queries)
-    return [query.strip() for query in queries]
+        if not (text := (as_cell(config.query) or "").strip()):
+            raise InputError("--query: is empty")
+        tally.read += 1
+        return [{"query": text}]
+    path, queries = str(queries_file(Path(config.queries_path)) or config.queries_path), []
+    for place, cells in read_table(path, ["question"], ["_id"], tally, reading, headless=True, implied=["answers"]):
+        if not (text := cells["question"].strip()):
+            tally.skip(f"{place}: the query is empty")
+            continue
+        tally.read += 1
+        queries.append({"query": text, "query_id": cells["_id"]} if "_id" in cells else {"query": text})
+    if not queries:
+        raise InputError(f"{path}: is empty")
+    return queries

@@ -4,8 +4,8 @@ import functools
 import hashlib
 import json
 import logging
-from collections.abc import Iterable, Iterator
-from typing import cast
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +17,7 @@ from tencentpretrain.data.sentences import SIDES, SentenceReader
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import Diverged, InputError
 from tencentpretrain.inference.stored_model import StoredModel
+from tencentpretrain.loading.prefixes import sentence_with_prefixes
 from tencentpretrain.loading.towers import untuned_sentence
 from tencentpretrain.targets.retrieval import IctTarget
 from tencentpretrain.tokenizers.base import PROBE
@@ -24,6 +25,7 @@ from tencentpretrain.tokenizers.base import PROBE
 logger = logging.getLogger(__name__)
 
 QUERY, PASSAGE = 0, 1
+_CPU_BATCH_TOKENS = 2048  # More would push the activations out of the caches.
 # What shapes a query's vector and leaves no trace in the weights.
 _UNSEEN_IN_WEIGHTS = ("pooling", "heads_num", "layers_num", "hidden_act", "mask", "layernorm_positioning")
 
@@ -42,9 +44,9 @@ class Towers:
         model = stored.load(["ict"], towers=True)
         model.config.check_length(stored.config.seq_length)
         self._head = cast(IctTarget, model.targets["ict"])
-        sentence = stored.source.about.get("sentence", {})
-        self._readers = [SentenceReader(stored.tokenizer, sentence, name) for name in SIDES]
-        if not self._readers[PASSAGE].prompt and any(map(sentence.get("prompts", {}).get, ("passage", "corpus"))):
+        stated = stored.source.about.get("sentence", {})
+        self._readers = self._readers_for(sentence_with_prefixes(stored.source) if for_search else stated)
+        if not self.prefixes[PASSAGE] and any(map(stated.get("prompts", {}).get, ("passage", "corpus"))):
             logger.warning("%s: passages get no prompt, since none of its prompts is named document", stored.name)
         self._normalizes = for_search and self._needs_normalizing()
 
@@ -60,26 +62,42 @@ class Towers:
             "--retriever_temperature 0 ranks by those, and 0.05 by the cosine"
         )
 
-    def encode(self, texts: Iterable[tuple[str, str]], side: int, tally: Tally) -> Iterator[Tensor]:
-        """Yield the vectors of (title, text) pairs, a batch at a time."""
+    @property
+    def prefixes(self) -> list[str]:
+        """These come before the texts of each side."""
+        return [reader.prompt for reader in self._readers]
+
+    def vectors(self, texts: Iterable[tuple[str, str]], side: int, tally: Tally) -> Tensor:
+        """Return the vectors of (title, text) pairs. Texts of like length share a batch."""
         stored, name = self.stored, f"src_{side}"
-        framed = (self._readers[side].passage(*pair, stored.config.seq_length, tally) for pair in texts)
-        for batch in stored.batches(Example({name: text}, {}) for text in framed):
+        framed = [self._readers[side].passage(*pair, stored.config.seq_length, tally) for pair in texts]
+        order = sorted(range(len(framed)), key=lambda at: -len(framed[at].ids))
+        parts = []
+        most_tokens = _CPU_BATCH_TOKENS if stored.hardware.device.type == "cpu" else None
+        for batch in stored.batches((Example({name: framed[at]}, {}) for at in order), most_tokens):
             pooled = stored.model.pooled(batch.streams[name], name, self._head.poolings[side])
-            vectors = self._head.vectors(pooled, side).cpu()
-            if self._normalizes:
-                vectors = F.normalize(vectors)
-            if not vectors.half().isfinite().all():
-                raise Diverged(f"{stored.name}: its vectors are not finite in 16 bits")
-            yield vectors
+            parts.append(self._head.vectors(pooled, side).cpu())
+        vectors = torch.cat(parts)[torch.tensor(order).argsort()]
+        if self._normalizes:
+            vectors = F.normalize(vectors)
+        if not vectors.half().isfinite().all():
+            raise Diverged(f"{stored.name}: its vectors are not finite in 16 bits")
+        return vectors
 
     def fit_index(self, identity: object) -> bool:
         """Say whether this model built an index. If it did so without its prompts or similarity, do without them."""
-        if identity == self._weights_identity != self.identity:
-            name = self.stored.name
-            logger.warning("The index was built without the prompts or similarity of %s; rebuild it to use them", name)
-            self._readers, self._normalizes = [SentenceReader(self.stored.tokenizer, None)] * 2, False
-        return identity == self.identity
+        if identity == self.identity:
+            return True
+        stated = self.stored.source.about.get("sentence", {})
+        for sentence, normalizes in ((stated, self._normalizes), (None, False)):
+            self._readers, self._normalizes = self._readers_for(sentence), normalizes
+            if identity == self.identity:
+                name = self.stored.name
+                logger.warning(
+                    "The index was built without the prompts or similarity of %s; rebuild it to use them", name
+                )
+                return True
+        return False
 
     @property
     def identity(self) -> str:
@@ -87,17 +105,34 @@ class Towers:
         facts = [fact for reader in self._readers for fact in (reader.prompt, reader.unpooled, reader.omits_sep)]
         facts.append(self._normalizes)
         if not any(facts):
-            return self._weights_identity
-        return hashlib.sha256(json.dumps([self._weights_identity, *facts]).encode()).hexdigest()
+            return self._query_weights
+        return hashlib.sha256(json.dumps([self._query_weights, *facts]).encode()).hexdigest()
 
     @functools.cached_property
-    def _weights_identity(self) -> str:
-        model, side = self.stored.model, self.stored.model.config.side(QUERY)
-        facts = [getattr(side, name) for name in _UNSEEN_IN_WEIGHTS]
-        facts += [bool(side.retriever_temperature), self.stored.tokenizer.encode(PROBE)]
+    def passage_identity(self) -> str:
+        """And this one the weights of the passage tower."""
+        is_shared = self.stored.model.config.tie_weights and len(set(self._head.poolings)) == 1
+        return self._query_weights if is_shared else self._weights_of(PASSAGE)
+
+    @functools.cached_property
+    def _query_weights(self) -> str:
+        return self._weights_of(QUERY)
+
+    def _weights_of(self, side: int) -> str:
+        model, config = self.stored.model, self.stored.model.config.side(side)
+        facts = [getattr(config, name) for name in _UNSEEN_IN_WEIGHTS]
+        facts += [bool(config.retriever_temperature), self.stored.tokenizer.encode(PROBE)]
         digest = hashlib.sha256(json.dumps(facts).encode())
-        tower = ("embedding.dual.embedding_0", "embedding.dual.stream_0_layer_norm", "encoder.encoder_0")
-        for part in (*map(model.get_submodule, tower), self._head.query_projection):
+        tower = (
+            f"embedding.dual.embedding_{side}",
+            f"embedding.dual.stream_{side}_layer_norm",
+            f"encoder.encoder_{side}",
+        )
+        projection = self._head.context_projection if side else self._head.query_projection
+        for part in (*map(model.get_submodule, tower), projection):
             for _, weight in sorted(part.named_parameters()):
                 digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
         return digest.hexdigest()
+
+    def _readers_for(self, sentence: Mapping[str, Any] | None) -> list[SentenceReader]:
+        return [SentenceReader(self.stored.tokenizer, sentence, name) for name in SIDES]

@@ -8,7 +8,7 @@ import functools
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, BinaryIO, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -41,6 +41,8 @@ from tencentpretrain.model import Model
 logger = logging.getLogger(__name__)
 
 Cells = dict[str, Any]
+RunExamples = Callable[[Sequence[Drawn]], list[Any]]
+"""Returns the model's output for each example."""
 
 _OF_DECODERS = ("decoder", "tgt_embedding", "decoder_layers_num", "share_embedding")
 _OF_LANGUAGE_MODELS = ("has_lmtarget_bias", "prefix_lm_loss", "label_smoothing", "ignore_index")
@@ -103,8 +105,6 @@ class Task(ABC):
     """The kind that the original's script always uses, and so its fine-tuned checkpoints need."""
     encodes_otherwise: ClassVar[bool] = False
     """Whether the original builds this task's inputs in another way."""
-    compares_with_start: ClassVar[bool] = False
-    """Whether `take_start` needs the starting model's outputs for every item."""
     batch_tokens: int | None = None
     """If set, a training batch is filled with up to this many tokens."""
 
@@ -212,6 +212,15 @@ class Task(ABC):
 
     def adapt_to(self, items: dict[str, list[Item]]) -> None:  # noqa: B027
         """Settle what depends on the encoded rows of all splits."""
+
+    def start_splits(self) -> Sequence[str]:
+        """Return the splits whose items need something of the starting model."""
+        return ()
+
+    def start_outputs(self, items: Sequence[Item], run: RunExamples) -> list[Any]:
+        """Return that for each item, in plain types, since the state keeps it."""
+        outputs = iter(run([example for item in items for example in item.examples]))
+        return [[self.condense(item.cells, next(outputs)) for _ in item.examples] for item in items]
 
     def take_start(self, item: Item, outputs: Sequence[Any]) -> None:  # noqa: B027
         """Put into an item's labels what the starting model made of it."""

@@ -32,7 +32,6 @@ class DpoTask(ChatTask):
     """An example is a pair. Its label `dpo` holds the reference's two losses, and `answers` the two lengths."""
 
     name = "dpo"
-    compares_with_start = True
 
     def __init__(self, source: ModelSource, training: bool) -> None:
         if source.checkpoint is None:
@@ -65,6 +64,9 @@ class DpoTask(ChatTask):
 
     def answer_lengths(self, example: Example) -> list[int]:
         return example.labels["answers"].values[0].tolist()
+
+    def start_splits(self) -> Sequence[str]:
+        return ("train", "dev", "test")
 
     def take_start(self, item: Item, outputs: Sequence[Any]) -> None:
         for example, losses in zip(item.examples, outputs, strict=True):

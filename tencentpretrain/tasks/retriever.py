@@ -3,8 +3,9 @@
 import functools
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,23 +14,25 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Metrics
+from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config.tasks import RetrieverConfig
 from tencentpretrain.data.example import Answers, Example, Text, in_groups
 from tencentpretrain.data.matches import text_key, wanted_keys
 from tencentpretrain.data.passages import retrieval_example
-from tencentpretrain.data.records import QUESTION_KEYS, Record, read_records, squad_questions
 from tencentpretrain.data.sentences import SIDES, SentenceReader
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.loading.prefixes import sentence_with_prefixes
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.targets.retrieval import score_scale
-from tencentpretrain.tasks.base import Cells, Item, Result, Task
+from tencentpretrain.tasks.base import Cells, Item, Result, RunExamples, Task
+from tencentpretrain.tasks.mining import hardest_negatives
+from tencentpretrain.tasks.retriever_rows import Passage, corpus_of, judged_rows, judged_split, record_rows
 
 logger = logging.getLogger(__name__)
 
-Passage = tuple[str, str]  # Title and text.
 _QUESTIONS_PER_PRODUCT = 256
 
 
@@ -46,9 +49,11 @@ class RetrieverTask(Task):
     def __init__(self, source: ModelSource, training: bool) -> None:
         super().__init__(source, training)
         self._tuning = tuning = self.group(RetrieverConfig)
-        sentence = source.about.get("sentence")
-        self._questions, self._passages = (SentenceReader(self.tokenizer, sentence, name) for name in SIDES)
+        self._sentence = sentence_with_prefixes(source)
+        self._questions, self._passages = (SentenceReader(self.tokenizer, self._sentence, name) for name in SIDES)
         self._negatives_num = tuning.train_hard_neg if tuning.train_with_neg else 0
+        self._corpora: dict[Path, dict[str, Passage]] = {}
+        self._minable: dict[Passage, None] = {}
         if not tuning.train_hard_neg:
             self.settings.mark_needless(["train_with_neg"], "--train_hard_neg is 0")
         if not (tuning.dev_path or tuning.test_path):
@@ -58,19 +63,57 @@ class RetrieverTask(Task):
         pooled: set[Passage] = set()
         # A question may come in several rows. They share one set, which is whole by the time that they are encoded.
         right_keys = defaultdict[int, set[int]](set)
-        for record in read_records(path, self.reading, tally, QUESTION_KEYS):
-            is_squad = record.has("data") or record.has("context")
-            for place, cells in _squad_rows(record, tally) if is_squad else _dpr_rows(record, tally):
-                if split != "train":  # Every question is ranked against one pool, which needs each passage once.
-                    offered = cells["hard"][: self._tuning.val_av_rank_hard_neg]
-                    offered += cells["other"][: self._tuning.val_av_rank_other_neg]
-                    cells = cells | {"fixed": [one for one in offered if one not in pooled], "hard": [], "other": []}
-                    pooled.update(offered)
-                elif not self._negatives_num:
-                    cells = cells | {"hard": [], "other": []}
-                keys = right_keys[text_key(cells["question"])]
-                keys.update(map(_passage_key, cells["right"]))
-                yield TableRow(place, cells | {"right": keys})
+        for place, cells in self._source_rows(path, split, tally):
+            if split == "train" and self._tuning.hard_negatives:
+                self._minable |= dict.fromkeys([*cells["right"], *cells["hard"], *cells["other"]])
+            if split != "train":  # Every question is ranked against one pool, which needs each passage once.
+                offered = cells["hard"][: self._tuning.val_av_rank_hard_neg]
+                offered += cells["other"][: self._tuning.val_av_rank_other_neg]
+                cells = cells | {"fixed": [one for one in offered if one not in pooled], "hard": [], "other": []}
+                pooled.update(offered)
+            elif not self._negatives_num:
+                cells = cells | {"hard": [], "other": []}
+            keys = right_keys[text_key(cells["question"])]
+            keys.update(map(_passage_key, cells["right"]))
+            yield TableRow(place, cells | {"right": keys})
+
+    def _source_rows(self, path: RowSource, split: str, tally: Tally) -> Iterator[TableRow]:
+        if not (judged := judged_split(path, split)):
+            return record_rows(path, self.reading, tally)
+        if (folder := judged.folder.resolve()) not in self._corpora:
+            self._corpora[folder] = corpus_of(judged, self.reading)
+        if split == "train" and self._tuning.hard_negatives:
+            self._minable |= dict.fromkeys(self._corpora[folder].values())
+        return judged_rows(judged, self._corpora[folder], self.reading, tally)
+
+    def about(self) -> CheckpointAbout:
+        return super().about() | {"sentence": self._sentence} if self._sentence else super().about()
+
+    def start_splits(self) -> Sequence[str]:
+        return ["train"] if self._tuning.hard_negatives else []
+
+    def start_outputs(self, items: Sequence[Item], run: RunExamples) -> list[Any]:
+        """Return each question's mined negatives. A resumed run may list the passages otherwise, so they are texts."""
+        pool, blank = list(self._minable), self._encode(("", ""), Tally())
+        logger.info("Mining hard negatives among %d passages", len(pool))
+
+        def example(question: str, passage: Passage | None, _: object) -> Example:
+            asked = self._questions.passage("", question, self.seq_length, Tally())
+            return retrieval_example(
+                asked, [self._encode(passage, Tally()) if passage else blank], wanted_keys([0]), [[0]]
+            )
+
+        passages = torch.cat([own for _, own in run([functools.partial(example, "", one) for one in pool])])
+        asked = run([functools.partial(example, item.cells["question"], None) for item in items])
+        places, copies = _places_of(pool)
+        positives = [places[item.cells["positive"]] for item in items]
+        right = [[at for key in item.notes.tolist() for at in copies.get(key, ())] for item in items]
+        questions = torch.stack([own for own, _ in asked])
+        found = hardest_negatives(questions, passages, positives, right, self._tuning.hard_negatives)
+        return [[list(pool[at]) for at in own] for own in found]
+
+    def take_start(self, item: Item, outputs: Sequence[Any]) -> None:
+        item.cells["mined"] = list(map(tuple, outputs))
 
     def encode(self, cells: Cells, tally: Tally) -> Item:
         if not (cells["question"].strip() and "".join(cells["positive"]).strip()):
@@ -91,7 +134,7 @@ class RetrieverTask(Task):
         if rng is not None:
             shuffled = [cells[kind][at] for kind in ("hard", "other") for at in rng.permutation(len(cells[kind]))]
             wrong = (passage for passage in shuffled if _passage_key(passage) not in wanted.values)
-            negatives = list(islice(wrong, self._negatives_num))
+            negatives = [*islice(wrong, self._negatives_num), *cells.get("mined", ())]
         texts = [self._encode(passage, Tally()) for passage in negatives]
         offered = [[_passage_key(passage)] for passage in (cells["positive"], *negatives)]
         return retrieval_example(question, [positive, *texts], wanted, offered)
@@ -109,10 +152,7 @@ class RetrieverTask(Task):
         pool: dict[Passage, Tensor] = {}
         for item, ((_, vectors),) in results:
             pool.update(zip([item.cells["positive"], *item.cells["fixed"]], vectors, strict=True))
-        places, passages = {passage: at for at, passage in enumerate(pool)}, torch.stack(list(pool.values()))
-        copies = defaultdict(list)
-        for passage, at in places.items():
-            copies[_passage_key(passage)].append(at)
+        (places, copies), passages = _places_of(pool), torch.stack(list(pool.values()))
         losses, ranks = [], []
         for part in in_groups(results, _QUESTIONS_PER_PRODUCT):
             scores = score_scale(self.config) * torch.stack([result.outputs[0][0] for result in part]) @ passages.T
@@ -139,32 +179,9 @@ def _passage_key(passage: Passage) -> int:
     return text_key(text if text.strip() else title)
 
 
-def _dpr_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
-    def passages(key: str) -> list[Passage]:
-        given = record.key(key).items() if record.has(key) else []
-        return [(one.key("title").text() if one.has("title") else "", one.key("text").text()) for one in given]
-
-    with tally.guard():
-        question, _ = record.key("question").text(), record.key("positive_ctxs")
-        if not (positives := passages("positive_ctxs")):
-            tally.skip(f"{record.place}: has no positive passage")  # DPR's own files have such records.
-            return
-        negatives = {"hard": passages("hard_negative_ctxs"), "other": passages("negative_ctxs")}
-        yield TableRow(record.place, {"question": question, "positive": positives[0], **negatives, "right": positives})
-
-
-def _squad_rows(record: Record, tally: Tally) -> Iterator[TableRow]:
-    """Yield a row per question. Its hard negatives are its article's other paragraphs that lack its answers."""
-    questions, articles = list(squad_questions(record, tally)), defaultdict[str, dict[Passage, None]](dict)
-    for one in questions:
-        articles[one.title][one.title, one.context] = None
-    for one in questions:
-        if one.answers == []:
-            tally.skip(f"{one.place}: its paragraph does not answer it")
-            continue
-        own, answers = (one.title, one.context), [text for text, _ in one.answers or ()]
-        others = articles[one.title] if one.title else ()
-        hard = [other for other in others if other != own and not any(text in other[1] for text in answers)]
-        yield TableRow(
-            one.place, {"question": one.question, "positive": own, "hard": hard, "other": [], "right": [own]}
-        )
+def _places_of(pool: Iterable[Passage]) -> tuple[dict[Passage, int], dict[int, list[int]]]:
+    """Return the place of each passage, and those of all copies by their key."""
+    places, copies = {passage: at for at, passage in enumerate(pool)}, defaultdict(list)
+    for passage, at in places.items():
+        copies[_passage_key(passage)].append(at)
+    return places, copies

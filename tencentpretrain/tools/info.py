@@ -101,9 +101,12 @@ def _megatron(files: MegatronFiles, tokenizer: Tokenizer | None, shown: int) -> 
 
 def _index(index: Index, shown: int) -> Facts:
     yield from {"kind": "retrieval index", "passages": len(index), "width": index.width}.items()
-    yield from {"search": "FAISS" if len(index.faiss_bytes) else "exact", "model": index.about["model_path"]}.items()
+    yield "documents", len(index.document_ends) - 1
+    yield from {"search": "FAISS" if index.has_faiss else "exact", "model": index.about["model_path"]}.items()
+    if "terms" in index.about:
+        yield "language", index.about["terms"]["language"]
     for row in range(min(shown, len(index))):
-        yield f"example {row}", " | ".join(index.passage(row))
+        yield f"example {row}", " | ".join(index.passage(row)[:3])
 
 
 def _state(folder: Path) -> Facts:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -63,13 +63,12 @@ class TaskTrainer(Trainer):
         return self.task.forward(batch, model)
 
     def prepare(self) -> None:
-        if not self.task.compares_with_start:
-            return
         known = self.progress.start_outputs  # The state keeps them, since a resumed run has other weights.
-        for split, items in self.items.items():
+        for split in filter(self.items.__contains__, self.task.start_splits()):
+            items = self.items[split]
             if split not in known:
                 logger.info("Scoring the %d %s rows with the starting model", len(items), split)
-                known[split] = [result.outputs for result in self.results(split, self.task.condense)]
+                known[split] = self.task.start_outputs(items, functools.partial(self._outputs_of, split))
             for item, outputs in zip(items, known[split], strict=True):
                 self.task.take_start(item, outputs)
 
@@ -100,6 +99,14 @@ class TaskTrainer(Trainer):
     def results(self, split: str, keep: Callable[[Cells, Any], Any]) -> list[Result]:
         """Run the model on a split, with the ranks sharing the work. `keep` picks what is kept of each output."""
         examples = [(item.cells, example) for item in self.items[split] for example in item.examples]
+        return list(with_outputs(self.items[split], iter(self._kept_outputs(split, examples, keep))))
+
+    def _outputs_of(self, split: str, examples: Sequence[Drawn]) -> list[Any]:
+        return self._kept_outputs(split, [({}, example) for example in examples], lambda _, output: output)
+
+    def _kept_outputs(
+        self, split: str, examples: Sequence[tuple[Cells, Drawn]], keep: Callable[[Cells, Any], Any]
+    ) -> list[Any]:
         # Sharded weights need the same passes on every rank, and only the same texts take the same number to write.
         ranks = 1 if self.task.config.decoder and self.engine.shards_weights else distributed.data_size()
         share = ceil_div(len(examples), ranks)
@@ -109,7 +116,7 @@ class TaskTrainer(Trainer):
             is_hidden = None if distributed.is_leader() else True  # None shows it on a terminal only.
             kept = list(map(keep, cells, tqdm(outputs, split, len(own), leave=False, disable=is_hidden, delay=2)))
         turns = zip(*distributed.collect_results(kept)[:ranks], strict=True)
-        return list(with_outputs(self.items[split], (output for turn in turns for output in turn)))
+        return [output for turn in turns for output in turn][: len(examples)]
 
     def score(self, metrics: Metrics) -> float:
         return metrics[self.task.metric] * (-1 if self.task.lower_is_better else 1)
@@ -187,7 +194,7 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
         if task.batch_tokens and 0 < (updates := config.epochs_num * order.updates_per_epoch) < _FEW_UPDATES:
             logger.warning("The run has only %d updates, some to warm up; lower --batch_tokens, or add epochs", updates)
-        fixed_splits = ["train", "dev", "test"] if task.compares_with_start else ["train", "dev"]
+        fixed_splits = ["train", "dev", "test"] if "test" in task.start_splits() else ["train", "dev"]
         identity = {
             **{f"{split} set": _fingerprint(task, items.get(split, ())) for split in fixed_splits},
             "task": task.name,

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tencentpretrain.batch import Batch
-from tencentpretrain.objectives.ict import split_sentences
+from tencentpretrain.data.prose import split_sentences
 from tencentpretrain.retrieval import index as index_file
 from tencentpretrain.retrieval.answers import Question, matcher
 from tests.support import SPECIALS, Workspace, manual_commands, plain, plan_for
@@ -53,7 +53,8 @@ def trained(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(space.folder)
         prepare(space).run(f"{TRAIN} --output_model_path ict --total_steps 80 --split 9,1")
-        space.run("build_index --load_model_path ict-80 --evidence_path evidence.tsv --index_path index --faiss")
+        whole = "--index_path index --faiss --no_cut_documents"
+        space.run(f"build_index --load_model_path ict-80 --evidence_path evidence.tsv {whole}")
     return space.folder
 
 
