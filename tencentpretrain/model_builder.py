@@ -12,12 +12,14 @@ from tencentpretrain.embeddings import DualEmbedding, Embedding
 from tencentpretrain.encoders import str2encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import is_adapter_key
-from tencentpretrain.layers.norms import RMSNorm, StandardNorm
+from tencentpretrain.layers.norms import Gain, RMSNorm, StandardNorm
 from tencentpretrain.model import Model
 from tencentpretrain.runtime.memory import check_model_fits
 from tencentpretrain.runtime.shards import full_shape, whole
 from tencentpretrain.targets import str2target
 from tencentpretrain.targets.language_model import TokenTarget
+
+_NORMS = (StandardNorm, RMSNorm, Gain, nn.LayerNorm)
 
 
 def build_model(config: ModelConfig, initialize: bool = True, deep_init: bool = False) -> Model:
@@ -78,7 +80,7 @@ def initialize(model: Model, deep_init: bool = False) -> None:
     Norms, adapters and `logit_scale` have a meaningful start of their own, and keep it.
     """
     config = model.config
-    norms = (module for module in model.modules() if isinstance(module, StandardNorm | RMSNorm | nn.LayerNorm))
+    norms = (module for module in model.modules() if isinstance(module, _NORMS))
     untouched = {parameter for norm in norms for parameter in norm.parameters()}
     matrices = {module.weight for module in model.modules() if isinstance(module, nn.Linear)}
     for name, parameter in model.named_parameters():

@@ -23,6 +23,10 @@ _LLAMA3 = _STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_fre
 _WINDOWS = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 _GEMMA = _LLAMA | {"head_dim": 12, "query_pre_attn_scalar": 7, "num_hidden_layers": 3}
 _GEMMA |= {"sliding_window": 4, "sliding_window_pattern": 2}
+_DISTIL = {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4}
+_DEBERTA = _BERT | {"relative_attention": True, "pos_att_type": "p2c|c2p", "position_biased_input": False}
+_DEBERTA_V3 = _DEBERTA | {"position_buckets": 8, "max_relative_positions": 16}
+_DEBERTA_V3 |= {"share_att_key": True, "norm_rel_ebd": "layer_norm"}
 _LABELS = {"id2label": {0: "no", 1: "yes", 2: "maybe"}}
 
 MODELS = {
@@ -37,6 +41,18 @@ MODELS = {
     "xlm_roberta": ("XLMRobertaForMaskedLM", _BERT),
     "albert": ("AlbertForPreTraining", _BERT | {"embedding_size": 16}),
     "albert_classifier": ("AlbertForSequenceClassification", _BERT | {"embedding_size": 16}),
+    "distilbert": ("DistilBertForMaskedLM", _DISTIL),
+    "distilbert_classifier": ("DistilBertForSequenceClassification", _DISTIL | _LABELS),
+    "distilbert_answers": ("DistilBertForQuestionAnswering", _DISTIL | {"sinusoidal_pos_embds": True}),
+    "mpnet": ("MPNetForMaskedLM", _BERT),
+    "mpnet_bare": ("MPNetModel", _BERT),
+    "mpnet_classifier": ("MPNetForSequenceClassification", _BERT | _LABELS),
+    "electra": ("ElectraForMaskedLM", _BERT | {"embedding_size": 16}),
+    "electra_classifier": ("ElectraForSequenceClassification", _BERT | _LABELS | {"embedding_size": 32}),
+    "deberta": ("DebertaV2ForMaskedLM", _DEBERTA_V3 | {"conv_kernel_size": 3, "conv_act": "gelu"}),
+    "deberta_classifier": ("DebertaV2ForSequenceClassification", _DEBERTA_V3 | _LABELS),
+    "deberta_tags": ("DebertaV2ForTokenClassification", _DEBERTA | _LABELS | {"type_vocab_size": 2}),
+    "deberta_absolute": ("DebertaV2Model", _BERT),
     "modernbert": ("ModernBertForMaskedLM", _MODERN),
     "modernbert_classifier": ("ModernBertForSequenceClassification", _MODERN | {"classifier_pooling": "mean"}),
     "gpt2": ("GPT2LMHeadModel", _GPT2),

@@ -4,7 +4,7 @@ import functools
 import logging
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -22,6 +22,7 @@ from tencentpretrain.config.retrieval import TowerConfig
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.config.tools import ClozeConfig, FeaturesConfig, LoadConfig, SamplingConfig, TargetSideConfig
+from tencentpretrain.data.table import TableRow
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.inference import encoding
@@ -34,6 +35,8 @@ from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.retrieval.towers import PASSAGE, QUERY, Towers
 from tencentpretrain.runtime.plugins import import_plugins
 from tencentpretrain.tasks import str2task
+from tencentpretrain.tasks.base import Result
+from tencentpretrain.tasks.ner import NerTask, as_raw_text
 from tencentpretrain.tasks.rows import checked_row, checked_text
 
 logger = logging.getLogger(__name__)
@@ -46,6 +49,11 @@ _PREDICTING = {
     "dbqa": COMMANDS["infer classifier"].kinds,
 }
 _PROBLEMS = {"regression": "regression", "multi_label_classification": "classifier_multi_label"}
+_OF_FILES = {
+    **dict.fromkeys(("output_prob", "output_logits", "output_offsets"), "call predict(inputs, scores=True)"),
+    **dict.fromkeys(("test_path", "prediction_path", "keep_columns", "plain_cells"), "predict returns a list"),
+    "output_entities": "call entities(texts)",
+}
 _BY_INPUT = {"patch": "image_classifier", "masked_patch": "image_classifier", "speech": "speech2text"}
 
 
@@ -60,29 +68,46 @@ class LoadedModel:
             raise InputError(f"unknown keyword {unknown[0]!r}{suggest(unknown[0], known)}")
         import_plugins(ProcessConfig(plugins=flags.get("plugins", ())).plugins)
         source = ModelSource.trained(self._settings(groups.RUN_MODEL), "load_model_path")
-        self._is_dual = source.described.encoder == "dual"
+        self._is_dual, self._reads_images = source.described.encoder == "dual", source.described.reads_only_patches
+        for name in filter(flags.get, _OF_FILES):
+            logger.warning("%s is needless: it shapes a file of predictions; %s", name, _OF_FILES[name])
         self.task: str | None = task or _task_of(source)
         """What `predict` does, if anything."""
 
+    @property
     @plain_failures()
-    def predict(self, inputs: Iterable[Any]) -> list[Any]:
-        """Return a prediction per input: a text or a path, a tuple of the task's columns, a dict or a frame's row."""
-        task, tally = self._predictor.task, Tally()
-        required, _ = task.input_columns()
-        optional = [name for name in task.optional_inputs if name not in required]
-        given = listed_inputs(inputs, required, optional, task.reading, task.column_names)
-        rows = [checked_row(task, one, number) for number, one in enumerate(given)]
-        predictions = list(map(task.decode, self._predictor.results(task.items(rows, tally))))
-        _warn_of_cuts(tally)
-        return predictions
+    def labels(self) -> list[Any] | None:
+        """The labels in the order of the model's outputs; None for a task without any, or a model without a task."""
+        return self._predictor.task.label_names if self._predicts else None
+
+    @plain_failures()
+    def predict(self, inputs: Iterable[Any], scores: bool = False) -> list[Any]:
+        """Return a prediction per input: a text or a path, a tuple of the task's columns, a dict or a frame's row.
+
+        With `scores`, a classifier gives a dict from each label to its probability, and a reader its answer's place.
+        """
+        task = self._predictor.task
+        return list(map(task.decode_with_scores if scores else task.decode, self._results(self._rows(inputs))))
+
+    @plain_failures()
+    def entities(self, texts: Iterable[Any]) -> list[list[dict[str, Any]]]:
+        """Return the entities of each raw text, as dicts with `start`, `end`, `label`, `score` and `text`."""
+        if not self._predicts or not isinstance(task := self._predictor.task, NerTask):
+            raise InputError(f"{self.path}: is no tagger, so it finds no entities")
+        rows = [TableRow(place, as_raw_text(cells)) for place, cells in self._rows(texts)]
+        return list(map(task.entities, self._results(rows)))
 
     @plain_failures()
     def embed(self, texts: Iterable[str | tuple[str, str]], passages: bool = False) -> Tensor:
-        """Return vectors [texts, width]. A retriever embeds queries, or `passages`: texts or (title, text) pairs."""
-        given, tally = listed_inputs(texts, ["text"], ["title"] if passages else [], self._reading), Tally()
+        """Return vectors [texts, width]. A retriever embeds queries, or `passages`: texts or (title, text) pairs.
+
+        A model of images takes their paths.
+        """
+        column = "path" if self._reads_images else "text"
+        given, tally = listed_inputs(texts, [column], ["title"] if passages else [], self._reading), Tally()
         if not given:
             raise InputError("there is no text to embed")
-        texts = [(one.get("title", ""), one["text"]) if isinstance(one, dict) else one for one in given]
+        texts = [(one.get("title", ""), one[column]) if isinstance(one, dict) else one for one in given]
         both = [text if isinstance(text, tuple | list) and len(text) == 2 else ("", text) for text in texts]
         pairs = [(checked_text(title, at), checked_text(text, at)) for at, (title, text) in enumerate(both)]
         if self._is_dual or passages:
@@ -119,9 +144,25 @@ class LoadedModel:
         count = ClozeConfig(topn=operator.index(topn) if isinstance(topn, Integral) else topn).topn
         return encoding.fill_mask(self._masked_model, checked_text(text, 0), count)
 
+    def _rows(self, inputs: Iterable[Any]) -> list[TableRow]:
+        task = self._predictor.task
+        required, _ = task.input_columns()
+        optional = [name for name in task.optional_inputs if name not in required]
+        given = listed_inputs(inputs, required, optional, task.reading, task.column_names)
+        return [checked_row(task, one, number) for number, one in enumerate(given)]
+
+    def _results(self, rows: list[TableRow]) -> Iterator[Result]:
+        tally = Tally()
+        yield from self._predictor.results(self._predictor.task.items(rows, tally))
+        _warn_of_cuts(tally)
+
+    @property
+    def _predicts(self) -> bool:
+        return self.task in _PREDICTING.keys() & str2task.keys()
+
     @functools.cached_property
     def _predictor(self) -> Predictor:
-        if self.task not in _PREDICTING.keys() & str2task.keys():
+        if self.task is None or not self._predicts:
             advice = "fine-tune it, or name its task= in load"
             raise InputError(f"{self.path}: is no model of a task that predicts; {advice}")
         source = ModelSource.trained(self._settings(_PREDICTING[self.task]), "load_model_path")

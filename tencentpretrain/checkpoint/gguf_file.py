@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.checkpoint.huggingface.family import Family
+from tencentpretrain.checkpoint.huggingface.fitting import choose_family
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
-from tencentpretrain.checkpoint.huggingface.writing import check_range, choose_family
+from tencentpretrain.checkpoint.huggingface.writing import check_range
 from tencentpretrain.checkpoint.keys import LM_OUTPUT, WORDS, list_names
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError, import_extra

@@ -10,7 +10,7 @@ from tencentpretrain.model import Model
 
 logger = logging.getLogger(__name__)
 
-HEAD_PREFIXES = ("target.", "output_layer", "classifier.", "crf.")
+HEAD_PREFIXES = ("target.", "output_layer", "classifier.", "crf.", "dense.")
 WORDS, POSITIONS = "embedding.word.embedding", "embedding.pos.embedding"
 LAYER, DECODER_LAYER = "encoder.transformer.#.", "decoder.transformer_decoder.#."
 QUERY, KEY, VALUE = QKV = tuple(f"self_attn.linear_layers.{number}" for number in range(3))
@@ -20,6 +20,7 @@ ATTENDED_NORM, FED_NORM = "attended_layer_norm", "fed_layer_norm"
 GATE, UP, DOWN = (f"feed_forward.linear_{name}" for name in ("gate", "1", "2"))
 LM_OUTPUT = "target.lm.output_layer"
 TIED_OUTPUTS = {f"{LM_OUTPUT}.weight", "target.mlm.linear_2.weight"}  # Those that may be the word table.
+DENSE = "dense"  # The layers after a sentence model's pooling.
 POOLER = "target.pooler"  # No model of ours has it; it waits in an imported checkpoint for the way back.
 
 # UER-py's names, and those that some of the original's own scripts write by mistake.

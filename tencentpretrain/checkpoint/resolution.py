@@ -38,7 +38,7 @@ def resized_positions(config: ModelConfig, checkpoint: Checkpoint) -> dict[str, 
             message = "%s: positions are resized from %d x %d patches to %d x %d"
             logger.info(message, checkpoint.path, *grid, *side.patch_grid)
             patches = table[1 : 1 + math.prod(grid)].float().T.unflatten(1, grid)[None]
-            resized = F.interpolate(patches, side.patch_grid, mode="bilinear")[0].flatten(1).T
+            resized = F.interpolate(patches, side.patch_grid, mode=side.position_resample)[0].flatten(1).T
             spare_rows = side.max_seq_length - side.patches_num
             tables[name] = F.pad(torch.cat([table[:1].float(), resized]), (0, 0, 0, spare_rows))
     return tables

@@ -29,6 +29,14 @@ def convert_to_gguf(settings: Settings) -> None:
     convert.convert_to_gguf(settings)
 
 
+@command(tools.OnnxConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
+def convert_to_onnx(settings: Settings) -> None:
+    """Save a classifier, a tagger or a model of vectors for onnxruntime."""
+    from tencentpretrain.serving import convert
+
+    convert.convert_to_onnx(settings)
+
+
 @command(tools.PeftConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
 def convert_to_peft(settings: Settings) -> None:
     """Save a LoRA adapter as a folder for peft."""
@@ -37,7 +45,7 @@ def convert_to_peft(settings: Settings) -> None:
     adapters.convert_to_peft(settings)
 
 
-@command(tools.MergeConfig)
+@command(tools.MergeConfig, is_minor=True)
 def merge_lora(settings: Settings) -> None:
     """Fold a LoRA adapter into its base."""
     from tencentpretrain.tools import convert

@@ -50,19 +50,22 @@ def _add_task(name: str, what: str, training: Kinds | None, inference: Kinds | N
 
 
 _SCORES, _SOFT, _PROMPT = tasks.ScoresConfig, tasks.SoftTargetsConfig, tasks.PromptConfig
+_WEIGHTS = tasks.ClassWeightsConfig
 _WRITING = (tasks.TextToTextConfig, data.TargetTokenizerConfig)
-_add_task("classifier", "a classifier of texts or pairs", (_SOFT,), (_SCORES,))
-_add_task("classifier_cv", "a classifier per fold", (tasks.FoldsConfig, _SOFT), (tasks.PredictFoldsConfig, _SCORES))
-_add_task("classifier_grid", "classifiers over a grid of settings", (tasks.GridConfig, _SOFT), None)
+_add_task("classifier", "a classifier of texts or pairs", (_WEIGHTS, _SOFT), (_SCORES,))
+_add_task(
+    "classifier_cv", "a classifier per fold", (tasks.FoldsConfig, _WEIGHTS, _SOFT), (tasks.PredictFoldsConfig, _SCORES)
+)
+_add_task("classifier_grid", "classifiers over a grid of settings", (tasks.GridConfig, _WEIGHTS, _SOFT), None)
 _add_task("classifier_mt", "a classifier of several tasks", (tasks.MultitaskConfig,), (_SCORES,))
-_add_task("classifier_multi_label", "a classifier that gives any number of labels", (), (_SCORES,))
-_add_task("classifier_siamese", "a classifier of pairs that are encoded apart", (), (_SCORES,))
+_add_task("classifier_multi_label", "a classifier that gives any number of labels", (_WEIGHTS,), (_SCORES,))
+_add_task("classifier_siamese", "a classifier of pairs that are encoded apart", (_WEIGHTS,), (_SCORES,))
 _add_task("classifier_prompt", "a classifier that fills in a prompt", (_PROMPT,), (_PROMPT, _SCORES))
 _add_task("regression", "a scorer of texts or pairs", (), ())
-_add_task("dbqa", "a ranker of answers", (_SOFT,), None)
+_add_task("dbqa", "a ranker of answers", (_WEIGHTS, _SOFT), None)
 _add_task("simcse", "sentence vectors", (tasks.SimcseConfig,), None)
-_add_task("ner", "a tagger", (tasks.TagsConfig,), (tasks.TagsConfig,))
-_add_task("cmrc", "a reader that points at answers", (tasks.WindowsConfig,), (tasks.WindowsConfig,))
+_add_task("ner", "a tagger", (tasks.TagsConfig,), (tasks.TagsConfig, tasks.EntitiesConfig))
+_add_task("cmrc", "a reader that points at answers", (tasks.WindowsConfig,), (tasks.WindowsConfig, tasks.OffsetsConfig))
 _add_task("c3", "a reader that picks answers", (tasks.ChoicesConfig,), (tasks.ChoicesConfig,))
 _add_task("chid", "a reader that picks idioms", (tasks.IdiomAnswersConfig,), (tasks.IdiomsConfig,))
 _add_task("text2text", "an encoder-decoder", _WRITING, _WRITING)
@@ -71,6 +74,6 @@ _add_task(
 )
 _add_task("dpo", "a chat model on preferences", (chat.DpoConfig, chat.DpoOptimConfig), None)
 _add_task("retriever", "a retriever", (tasks.RetrieverConfig, retrieval.PrefixConfig), None)
-_add_task("image_classifier", "a classifier of images", (), (_SCORES,))
+_add_task("image_classifier", "a classifier of images", (_WEIGHTS,), (_SCORES,))
 _add_task("zero_shot", "a clip model, which classifies images by name", None, (tasks.ZeroShotConfig,))
 _add_task("speech2text", "a speech recogniser", (tasks.SpeechConfig,), (tasks.TranscribeConfig,))

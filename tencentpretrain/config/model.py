@@ -23,6 +23,8 @@ _gated_cnn = partial(option, when={"encoder": ("gatedcnn", "dual")})
 _lm = partial(option, when={"target": ("lm", "bilm")})
 _ict = partial(option, when={"target": "ict"})
 _rotary = partial(option, when={"rotary_position_embedding": True})
+_disentangled = partial(option, when={"disentangled_attention": ("c2p", "p2c")})
+_vectors = partial(option, when={"target": ("ict", "vector")}, free_to_change=True)
 _image = partial(option, when={**_WITH_PATCHES, "mask": "causal_with_prefix"})  # The latter is dalle.
 _speech = partial(option, when={"embedding": "speech"})
 _lora = partial(option, when={"use_lora": True}, free_to_change=True)
@@ -99,6 +101,9 @@ class ModelConfig(Config):
     image_resize: tuple[int, ...] = _image(
         (), "center_crop first scales to this shorter side, or height and width, if the frame is smaller", minimum=1
     )
+    position_resample: str = _image(
+        "bilinear", "filter for positions, if images change size", choices=("bilinear", "bicubic"), free_to_change=True
+    )
     image_background: str = _image(
         "white",
         "what transparent pixels are laid on; none drops alpha, as for models that do not record this",
@@ -129,7 +134,9 @@ class ModelConfig(Config):
         choices=("fully_visible", "causal", "causal_with_prefix"),
         aliases={"prefix": "causal_with_prefix"},
     )
-    hidden_act: str | None = option(None, "activation: gelu, gelu_fast, quick_gelu, relu, relu_squared, silu or linear")
+    hidden_act: str | None = option(
+        None, "activation: gelu, gelu_fast, quick_gelu, relu, relu_squared, silu, tanh, linear"
+    )
     feed_forward: str = _attention("dense", "feed-forward block: dense or gated")
     layernorm: str = _attention("normal", "norm: normal, standard, standard_no_bias, t5 or rms")
     layernorm_eps: float = _attention(1e-6, "epsilon of that norm", minimum=0)
@@ -142,6 +149,19 @@ class ModelConfig(Config):
     relative_attention_buckets_num: int = option(
         32, "buckets of that bias", minimum=4, maximum=MAX_WIDTH, when={"relative_position_embedding": True}
     )
+    disentangled_attention: tuple[str, ...] = _transformer(
+        (), "DeBERTa's scores of queries with distances, and of distances with keys", choices=("c2p", "p2c")
+    )
+    disentangled_span: int = _disentangled(512, "farthest distance that they tell apart", minimum=1, maximum=MAX_WIDTH)
+    disentangled_buckets_num: int = _disentangled(
+        0, "vectors for the distances each way; 0 is one for each", minimum=0, maximum=MAX_WIDTH
+    )
+    has_disentangled_layernorm: bool = _disentangled(False, "a norm on those vectors")
+    has_disentangled_projections: bool = _disentangled(False, "they do not share those of queries and keys")
+    input_conv_size: int = _transformer(
+        0, "taps of a convolution beside the first layer; 0 is none", minimum=0, maximum=1023
+    )
+    input_conv_act: str = _transformer("tanh", "its activation")
     rotary_position_embedding: bool = _transformer(False, "rotate queries and keys by position")
     rotary_base: float = _rotary(10000.0, "base of the rotary frequencies", minimum=1)
     rotary_scaling: dict[str, Any] | None = _rotary(None, "transformers' rope_parameters: linear, llama3, yarn")
@@ -166,6 +186,9 @@ class ModelConfig(Config):
     remove_first_layernorm: bool = option(
         False, "no norm before the first attention", when={"layernorm_positioning": "pre"}
     )
+    has_layer_scale: bool = option(
+        False, "a learned gain on each block's output, as in DINOv2", when={"layernorm_positioning": ("pre", "post")}
+    )
     parameter_sharing: bool = _transformer(False, "apply one layer layers_num times")
 
     # Other encoders.
@@ -183,8 +206,8 @@ class ModelConfig(Config):
     unweighted_pooling: bool = option(False, "the second segment does not count twice in pooling")
     cls_head: str = option(
         "tanh",
-        "a classifier's hidden layer: BERT's, ModernBERT's, none, or none but with a bias",
-        choices=("tanh", "norm", "linear", "affine"),
+        "a classifier's hidden layer: by its activation; ModernBERT's; none; none but with a bias; or DINOv2's head",
+        choices=("tanh", "relu", "gelu", "norm", "linear", "affine", "with_mean"),
         free_to_change=True,
     )
     mlm_act: str | None = option(None, "activation of the mlm head, if not hidden_act", when={"target": "mlm"})
@@ -216,6 +239,8 @@ class ModelConfig(Config):
     )
 
     # Retrievers.
+    dense_sizes: tuple[int, ...] = _vectors((), "widths of the layers after the pooling", minimum=1, maximum=MAX_WIDTH)
+    dense_acts: tuple[str, ...] = _vectors((), "and their activations")
     biencoder_shared_query_context_model: bool = _dual(False, "one tower for queries and passages")
     biencoder_projection_dim: int = _ict(
         0, "width of a linear layer after each tower; 0 is none", minimum=0, maximum=MAX_WIDTH
@@ -261,6 +286,21 @@ class ModelConfig(Config):
             raise InputError("local_attention_layers needs a local_attention_window")
         if self.layers_num and max(self.local_attention_layers or [0]) >= self.layers_num:
             raise InputError(f"local_attention_layers must be below layers_num {self.layers_num}")
+        if len(self.dense_sizes) != len(self.dense_acts):
+            raise InputError("dense_acts must name an activation for each of dense_sizes")
+        object.__setattr__(self, "disentangled_attention", tuple(sorted(set(self.disentangled_attention))))
+        if self.disentangled_attention or self.input_conv_size:
+            self._check_deberta()
+
+    def _check_deberta(self) -> None:
+        if self.mask != "fully_visible" or self.local_kv_heads_num not in (None, self.heads_num):
+            raise InputError(
+                "disentangled_attention and input_conv_size need the mask fully_visible, and all key heads"
+            )
+        if self.input_conv_size and self.input_conv_size % 2 == 0:
+            raise InputError(f"input_conv_size (conv_kernel_size) must be odd, not {self.input_conv_size}")
+        if self.disentangled_buckets_num and not 0 < self.disentangled_buckets_num // 2 < self.disentangled_span - 1:
+            raise InputError("disentangled_buckets_num (position_buckets) must be from 2 to twice disentangled_span")
 
     @property
     def local_layers(self) -> list[int]:

@@ -162,6 +162,12 @@ class FinetuneConfig(RunConfig):
     test_path: str | None = option(None, "table to score that model on")
     epochs_num: int = option(3, "passes over the training table; 0 only scores", minimum=0)
     seq_length: int = option(128, "most tokens in an example", minimum=2)
+    best_metric: str | None = option(
+        None, "dev score that picks the best model, such as f1 or loss (default: the task's)"
+    )
+    remove_state: bool = option(
+        False, "delete OUT.state, which is three times the model's size, when the run has ended"
+    )
 
 
 class PredictConfig(ModelRunConfig):

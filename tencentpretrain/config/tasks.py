@@ -14,6 +14,26 @@ class ScoresConfig(Config):
     output_prob: bool = option(False, "add a column of probabilities")
 
 
+class ClassWeightsConfig(Config):
+    """Unbalanced classes"""
+
+    class_weights: str = option(
+        "none", "balanced gives every class the same share of the loss", choices=("none", "balanced")
+    )
+
+
+class EntitiesConfig(Config):
+    """Raw text"""
+
+    output_entities: bool = option(False, "read raw text, and write its entities with start, end, label and score")
+
+
+class OffsetsConfig(Config):
+    """More columns"""
+
+    output_offsets: bool = option(False, "give each answer with its start, end and score")
+
+
 class RetrieverConfig(FinetuneConfig):
     """Fine-tuning a retriever"""
 

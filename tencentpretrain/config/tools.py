@@ -120,6 +120,12 @@ class ExportConfig(ToFolderConfig):
     dtype: str = option("fp32", "type of the weights; only fp32 is exact", choices=("fp32", "bf16", "fp16"))
 
 
+class OnnxConfig(ToFolderConfig):
+    """Conversion"""
+
+    int8: bool = option(False, "store the matrices in 8 bits: a quarter of the size, and faster on a CPU")
+
+
 class PeftConfig(ToFolderConfig):
     """Conversion"""
 

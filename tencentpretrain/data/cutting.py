@@ -39,7 +39,7 @@ class Cutter:
         text = document.text
         sections = markdown_sections(text) if document.is_markdown else [Section(document.title, 0, 0, len(text))]
         for title, start, _, end in sections:
-            start, end = _trimmed(text, start, end)
+            start, end = trimmed(text, start, end)
             if self._fits(text[start:end], self._room_after(title)):
                 spans = [(start, end)]
             else:
@@ -66,7 +66,7 @@ class Cutter:
             first = _overlapping_start(text, start, start + offset, shared)
             while spans and spans[-1][0] >= first:  # Such as a heading alone, which the overlap holds.
                 spans.pop()
-            spans.append(_trimmed(text, first, start + offset + len(piece)))
+            spans.append(trimmed(text, first, start + offset + len(piece)))
         for span in spans:
             if self._fits(text[slice(*span)], room):
                 yield span
@@ -76,7 +76,7 @@ class Cutter:
 
 def whole_passage(document: Document) -> Passage:
     """Make one passage of a document, however long."""
-    start, end = _trimmed(document.text, 0, len(document.text))
+    start, end = trimmed(document.text, 0, len(document.text))
     return Passage(document.id, document.title, document.text[start:end], start, end)
 
 
@@ -89,7 +89,8 @@ def _overlapping_start(text: str, floor: int, start: int, shared: int) -> int:
     return boundary.end() if boundary else earliest
 
 
-def _trimmed(text: str, start: int, end: int) -> Span:
+def trimmed(text: str, start: int, end: int) -> Span:
+    """Return the span without the white space at its ends."""
     part = text[start:end]
     start += len(part) - len(part.lstrip())
     return start, start + len(part.strip())

@@ -12,7 +12,8 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.encoders.base import Encoder
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.attention import head_size_of
-from tencentpretrain.layers.attention_plan import Plan, PositionBias, plan_attention
+from tencentpretrain.layers.attention_plan import AttentionPlan, Plan, PositionBias, plan_attention, select_rows
+from tencentpretrain.layers.disentangled import DistanceTable, InputConvolution
 from tencentpretrain.layers.norms import build_norm
 from tencentpretrain.layers.positions import RelativePositionBias, alibi_bias, window_bias
 from tencentpretrain.layers.rotary import Rotary
@@ -40,6 +41,8 @@ class TransformerEncoder(Encoder, Tunable):
         self.relative_pos_emb = None
         if config.relative_position_embedding:
             self.relative_pos_emb = RelativePositionBias(config, bidirectional=True)
+        self.distances = DistanceTable(config) if config.disentangled_attention else None
+        self.input_conv = InputConvolution(config) if config.input_conv_size else None
         if config.parameter_sharing:
             self.transformer: nn.Module = TransformerLayer(config)
         else:
@@ -74,10 +77,13 @@ class TransformerEncoder(Encoder, Tunable):
         numbers = range(len(layers)) if stream.section is None else stream.section.layers
         if self.linear is not None and numbers.start == 0:
             x = self.linear(x).to(x.dtype)
-        x, scores = passage.enter(x, stream), None
+        inputs, x, scores = x, passage.enter(x, stream), None
         for number in numbers:
             own_rows = passage.rows if number == numbers[-1] else None
             x, scores = layers[number](x, plans[self.is_local[number]], own_rows, scores)
+            if self.input_conv is not None and number == 0:
+                convolved = passage.enter(self.input_conv(inputs, stream.layout), stream)
+                x = self.input_conv.layer_norm(x + select_rows(convolved, own_rows))
         x = passage.leave(x)
         return x if self.layer_norm is None or numbers.stop < len(layers) else self.layer_norm(x)
 
@@ -89,9 +95,10 @@ class TransformerEncoder(Encoder, Tunable):
         if is_local and not self._fits_the_window(stream, sizing):
             biases.append(functools.partial(window_bias, config.require("local_attention_window")))
         turns = self.rotaries[is_local].turns(stream.layout.positions) if self.rotaries else None
-        return dataclasses.replace(
-            plan_attention(stream, stream, config.mask, biases, turns, sizing), shared=passage.shared
-        )
+        plan = plan_attention(stream, stream, config.mask, biases, turns, sizing)
+        if self.distances is not None and isinstance(plan, AttentionPlan):
+            plan = dataclasses.replace(plan, distances=self.distances(max(plan.keys.widths), stream.ids.device))
+        return dataclasses.replace(plan, shared=passage.shared)
 
     def _fits_the_window(self, stream: Stream, sizing: Sizing) -> bool:
         """Then the faster kernels serve, with no mask. A cache reaches farther, and a graph must not vary."""

@@ -1,4 +1,4 @@
-"""Run a stored encoder over texts: sentence vectors and filled-in masks."""
+"""Run a stored encoder: vectors of texts or images, and filled-in masks."""
 
 from collections.abc import Iterable
 from typing import cast
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tencentpretrain.config.settings import Source
 from tencentpretrain.data.example import Answers, Example, Text, join
+from tencentpretrain.data.media.images import image_text
 from tencentpretrain.data.sentences import SentenceReader
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.encoders import Encoder
@@ -20,23 +21,30 @@ def load_embedder(stored: StoredModel) -> None:
     """Load the encoder alone, with the pooling and length that a sentence model states."""
     stored.source.check_sentence_vectors()
     stored.settings.add(Source.DERIVED, stored.source.about.get("sentence", {}), stored.name)
-    model = stored.load([], decoder=None)
+    described = stored.source.described
+    model = stored.load(
+        ["vector"], reads=[described.input_kind if described.reads_only_patches else "text"], decoder=None
+    )
     cast(Encoder, model.encoder).check_pooling(model.config.pooling)  # `load` refuses dual models.
 
 
 def embed(stored: StoredModel, texts: Iterable[str], tally: Tally) -> Tensor:
-    """Return a pooled vector for each text, on the CPU. A sentence model's default prompt comes before each."""
+    """Return a pooled vector for each text, on the CPU. A sentence model's default prompt comes before each.
+
+    A model of images takes their paths.
+    """
     reader = SentenceReader(stored.tokenizer, stored.source.about.get("sentence"))
 
     def example(text: str) -> Example:
-        framed, was_cut = reader.text(text, stored.config.seq_length, tally)
         tally.read += 1
+        if stored.model.config.reads_only_patches:
+            return Example({"src": image_text(text, stored.model.config, None)}, {})
+        framed, was_cut = reader.text(text, stored.config.seq_length, tally)
         tally.truncated += was_cut
         return Example({"src": framed}, {})
 
     batches = stored.batches(map(example, texts))
-    model, pooling = stored.model, stored.model.config.pooling
-    return torch.cat([model.pooled(batch.streams["src"], "src", pooling).float().cpu() for batch in batches])
+    return torch.cat([stored.model(batch, predict=True)["vector"].float().cpu() for batch in batches])
 
 
 def fill_mask(stored: StoredModel, text: str, count: int) -> list[tuple[str, float]]:

@@ -15,7 +15,7 @@ from tencentpretrain.files.json_list import is_json_list
 from tencentpretrain.files.text import TextFile
 from tencentpretrain.loading.model_config import check_inputs, settle_model_config
 from tencentpretrain.loading.source import ModelSource
-from tencentpretrain.loading.tokenizer import choose_tokenizer
+from tencentpretrain.loading.tokenizer import choose_tokenizer, no_text_tokenizer
 from tencentpretrain.loading.towers import choose_towers
 from tencentpretrain.loading.weights import trained_model
 from tencentpretrain.model import Model
@@ -34,7 +34,9 @@ class StoredModel:
 
     def __init__(self, settings: Settings, chooses_tokenizer: bool = True) -> None:
         self.settings, self.source = settings, ModelSource.trained(settings, "load_model_path")
-        if chooses_tokenizer:
+        if chooses_tokenizer and self.source.described.reads_only_patches:
+            self.tokenizer = no_text_tokenizer(settings)
+        elif chooses_tokenizer:
             self.tokenizer = choose_tokenizer(settings, [self.source.stored])
         config = settings.build(LoadConfig)
         self.name, self.hardware = str(config.load_model_path), inference_hardware(config.precision)

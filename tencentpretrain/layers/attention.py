@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.attention_plan import AttentionPlan, FlatPlan, Plan, select_rows
+from tencentpretrain.layers.disentangled import Distances, distance_scores
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.lora import projection
 from tencentpretrain.layers.norms import DEFAULT_EPS, RMSNorm, rms_norm
@@ -38,12 +39,15 @@ def scale_of(config: ModelConfig) -> float:
     """Return the factor on the products of queries and keys."""
     if config.attention_scale is not None:
         return config.attention_scale
-    return 1.0 if config.remove_attention_scale else head_size_of(config) ** -0.5
+    products = 1 + len(config.disentangled_attention)
+    return 1.0 if config.remove_attention_scale else (products * head_size_of(config)) ** -0.5
 
 
 def can_attend_flat(config: ModelConfig, x: Tensor) -> bool:
     """Tell whether FlashAttention serves this device, precision and head size."""
     if not x.is_cuda or product_dtype(x) == torch.float32 or config.has_residual_attention:
+        return False
+    if config.disentangled_attention:
         return False
     head_fits = head_size_of(config) % 8 == 0 and head_size_of(config) <= 128
     return head_fits and torch.backends.cuda.is_flash_attention_available() and _is_ampere_or_later(x.device)
@@ -66,7 +70,7 @@ def _is_ampere_or_later(device: torch.device) -> bool:
 class Attention(nn.Module):
     """Projects to heads, attends with the kernel that suits the plan and the device, and projects back."""
 
-    def __init__(self, config: ModelConfig, is_residual: bool = False) -> None:
+    def __init__(self, config: ModelConfig, is_residual: bool = False, is_encoders: bool = False) -> None:
         super().__init__()
         hidden, bias = config.require("hidden_size"), not config.remove_transformer_bias
         self.head_size, self.scale, self.is_residual = head_size_of(config), scale_of(config), is_residual
@@ -81,6 +85,10 @@ class Attention(nn.Module):
         )
         self.final_linear = projection("output", self.heads_num * self.head_size, hidden, bias, config)
         self.dropout = Dropout(config.dropout)
+        self.distance_terms, self.distance_layers = config.disentangled_attention if is_encoders else (), None
+        if self.distance_terms and config.has_disentangled_projections:
+            width = self.heads_num * self.head_size
+            self.distance_layers = nn.ModuleDict({term: nn.Linear(hidden, width) for term in self.distance_terms})
         self.query_layer_norm = self.key_layer_norm = None
         if config.qk_norm and config.qk_norm_gain:
             counts = (self.heads_num, self.kv_heads_num) if config.qk_norm_across_heads else (1, 1)
@@ -105,9 +113,12 @@ class Attention(nn.Module):
         queries = plan.queries.split(self._heads(_QUERY, x, plan))
         pairs = self._own_pairs(x, plan) if memory is None else self._memory_pairs(memory, plan)
         contexts, scores = [], []
+        projected = self._project_distances(plan.distances) if plan.distances else {}
         for number, (query, (key, value)) in enumerate(zip(queries, pairs, strict=True)):
             query, key, value = (part.transpose(1, 2) for part in (query, key, value))  # [b, n or g, Q or K, d]
             bias, score = plan.biases[number], None
+            if plan.distances:
+                bias = self._with_distances(bias, query, key, projected, plan.distances.rows)
             if self._needs_plain_products(query, key):
                 context, score = self._attend_plainly(query, key, value, bias, previous[number] if previous else None)
             else:
@@ -126,6 +137,21 @@ class Attention(nn.Module):
         if plan.shared is not None:
             heads = select_rows(heads, plan.shared.origins)
         return heads if plan.turns is None or role == _VALUE else rotate(heads, plan.turns)
+
+    def _project_distances(self, distances: Distances) -> dict[str, Tensor]:
+        shared = {"c2p": self.linear_layers[_KEY], "p2c": self.linear_layers[_QUERY]}
+        layers, vectors = self.distance_layers or shared, self.dropout(distances.vectors)
+        return {term: layers[term](vectors) * self.scale for term in self.distance_terms}
+
+    def _with_distances(
+        self, bias: Tensor | None, query: Tensor, key: Tensor, projected: dict[str, Tensor], rows: Tensor
+    ) -> Tensor:
+        rows, terms = rows[: key.shape[2], : key.shape[2]], [] if bias is None else [bias]
+        if "c2p" in projected:
+            terms.append(distance_scores(query, projected["c2p"], rows))
+        if "p2c" in projected:
+            terms.append(distance_scores(key, projected["p2c"], rows.T).mT)
+        return functools.reduce(torch.add, terms)
 
     def _own_pairs(self, x: Tensor, plan: AttentionPlan) -> Iterable[tuple[Tensor, ...]]:
         """Return the keys and values for each rectangle, as [b, K, g, d]."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tencentpretrain.batch import Ints, Layout, Stream
 from tencentpretrain.batch.kv_cache import Cache
+from tencentpretrain.layers.disentangled import Distances
 from tencentpretrain.layers.prefixes import SharedRows
 from tencentpretrain.layers.rectangles import EMPTY, Grids, Rectangles, grid_of, group_by_length, pack
 from tencentpretrain.layers.sizing import Sizing, pad_rows
@@ -40,6 +41,7 @@ class AttentionPlan:
     cache: Cache | None
     prefers_cudnn: bool = False
     shared: SharedRows | None = None  # If the states are only the distinct rows.
+    distances: Distances | None = None
 
 
 @dataclass(frozen=True)

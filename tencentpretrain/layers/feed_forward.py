@@ -30,6 +30,7 @@ str2act: Registry[Callable[[Tensor], Tensor]] = Registry(
         "relu": F.relu,
         "relu_squared": lambda x: (positive := F.relu(x)) * positive,
         "silu": F.silu,
+        "tanh": torch.tanh,
         "linear": lambda x: x,
     },
 )

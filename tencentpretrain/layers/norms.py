@@ -59,6 +59,18 @@ class RMSNorm(nn.Module):
         return rms_norm(x, self.weight, self.eps)
 
 
+class Gain(nn.Module):
+    """Scales each channel, and normalises nothing: LayerScale (Touvron et al. 2021)."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.ones(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Keep the type of `x`."""
+        return x * self.gamma.to(x.dtype)
+
+
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> Tensor:
     """Apply torch's layer norm, with the result in the type of `x`. The kernels compute in fp32 whatever that is."""
     if x.dtype == gamma.dtype and x.dtype.itemsize > 2:

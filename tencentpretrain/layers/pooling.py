@@ -30,6 +30,12 @@ def pool(hidden: Tensor, stream: Stream, pooling: str, unweighted: bool = False)
     return hidden * weights
 
 
+def first_and_mean(hidden: Tensor, stream: Stream) -> Tensor:
+    """Join each sequence's first state to the mean of its others, from [T, H] to [B, 2H]."""
+    padded, others = stream.layout.pad(hidden), stream.layout.tensor(np.maximum(1, stream.layout.lengths - 1))
+    return torch.cat([padded[:, 0], padded[:, 1:].sum(1) / others[:, None]], dim=1)
+
+
 def _is_prompt(stream: Stream, unpooled: Ints) -> Tensor:
     """Return [T, 1], which is true at the first `unpooled` rows of each sequence."""
     layout = stream.layout

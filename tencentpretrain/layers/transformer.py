@@ -8,7 +8,7 @@ from tencentpretrain.layers.attention import Attention, Scores
 from tencentpretrain.layers.attention_plan import Plan, select_rows
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.feed_forward import str2feed_forward
-from tencentpretrain.layers.norms import build_norm
+from tencentpretrain.layers.norms import Gain, build_norm
 from tencentpretrain.layers.tuning import Tunable, compiled, let_vary
 
 Memory = tuple[Tensor, Plan]
@@ -22,7 +22,7 @@ class TransformerLayer(Tunable):
         super().__init__()
         positioning = config.layernorm_positioning
         self.is_pre_norm = positioning != "post"
-        self.self_attn = Attention(config, is_residual=config.has_residual_attention and not is_decoder)
+        self.self_attn = Attention(config, config.has_residual_attention and not is_decoder, is_encoders=not is_decoder)
         self.context_attn = Attention(config) if is_decoder else None
         self.feed_forward = str2feed_forward[config.feed_forward](config)
 
@@ -36,6 +36,8 @@ class TransformerLayer(Tunable):
         self.attended_layer_norm = norm(has_output_norms)
         self.context_layer_norm = norm(has_output_norms and is_decoder)
         self.fed_layer_norm = norm(has_output_norms)
+        if config.has_layer_scale and not has_output_norms:
+            self.attended_layer_norm, self.fed_layer_norm = (Gain(config.require("hidden_size")) for _ in range(2))
         self.dropout = Dropout(config.dropout)
 
     def forward(

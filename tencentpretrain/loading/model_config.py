@@ -36,6 +36,8 @@ def settle_model_config(
     elif codes := decided.get("image_tokenizer", settings["image_tokenizer"]):
         sizes["vocab_size"] = len(tokenizer) + codes.get("image_vocab_size", 0)
     settings.mark_needless([*sizes, "pad_id"], "the tokenizer decides that")
+    if not {"ict", "vector"} & set(decided.get("target", settings["target"])):
+        decided |= {"dense_sizes": (), "dense_acts": ()}
     config = settings.build(ModelConfig, pad_id=tokenizer.pad_id, **sizes, **decided)
     _mark_idle_settings(settings, config)
     if config.alibi_position_embedding and source.checkpoint and not source.about:

@@ -1,6 +1,7 @@
 """Where a model's config, tokenizer and weights come from: nowhere, a checkpoint, or a saved run."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.lora import ADAPTER_SETTINGS
 from tencentpretrain.loading.tokenizer import Stored
+
+logger = logging.getLogger(__name__)
 
 _DRAW_WEIGHTS = ("deep_init", "init_method_std", "init_method_xavier_uniform", "zero_init_outputs")
 _GIVE_WEIGHTS = ("pretrained_model_path", "lora_pretrained_model_path", "teacher_layers", *_DRAW_WEIGHTS)
@@ -98,6 +101,8 @@ class ModelSource:
             if settings["use_lora"]:
                 raise InputError("--teacher_layers makes a new model, which --use_lora would not save")
             checkpoint = with_layers(checkpoint, layers)
+        if settings.is_given("pooling"):
+            checkpoint = _without_dense_modules(checkpoint)
         own = checkpoint.about.get("config", {}) | checkpoint.about.get("settings", {})
         settings.add(Source.STORED, own | adapting, path)
         return checkpoint
@@ -127,6 +132,13 @@ class ModelSource:
             about["sentence"] = self.about["sentence"]
             if self.settings.is_given("pooling") and {"classifier", "cls"} & set(config.target):
                 about["sentence"] = about["sentence"] | {"pooling": config.pooling}
+            if about["sentence"].get("dense_sizes") and not config.dense_sizes:
+                del about["sentence"]
+                if config.has_only_language_heads:
+                    about |= {
+                        "lacks_sentence_modules": True,
+                        "sentence_fault": "the Dense layers that its training left out",
+                    }
         # Any other head gives the model a use, or vectors, of its own.
         if "sentence_fault" in self.about and config.has_only_language_heads:
             about |= {"lacks_sentence_modules": True, "sentence_fault": self.about["sentence_fault"]}
@@ -135,7 +147,7 @@ class ModelSource:
     def check_sentence_vectors(self) -> None:
         """Refuse a sentence model whose own vectors we cannot give, unless the user asks for other ones."""
         if self.about.get("lacks_sentence_modules") and not self.settings.is_given("pooling"):
-            fault = self.about.get("sentence_fault", "a module such as Dense")
+            fault = self.about.get("sentence_fault", "a module of sentence-transformers")
             raise InputError(
                 f"{self.stored[0]}: its vectors need {fault}, which cannot be imported; "
                 "--pooling gives other vectors, from its transformer alone"
@@ -165,3 +177,12 @@ class ModelSource:
     def described(self) -> ModelConfig:
         """The model as the settings describe it now, before the command decides its heads and sizes."""
         return self.settings.build(ModelConfig)
+
+
+def _without_dense_modules(checkpoint: Checkpoint) -> Checkpoint:
+    """Imported ones were trained for one pooling, so another gives vectors from the transformer alone."""
+    about = checkpoint.about.copy()
+    if about.get("sentence", {}).get("dense_sizes") and not about["config"].get("dense_sizes"):
+        logger.info("%s: with --pooling, its Dense modules are left out", checkpoint.path)
+        del about["sentence"]
+    return dataclasses.replace(checkpoint, about=about)

@@ -122,6 +122,7 @@ class Towers:
         model, config = self.stored.model, self.stored.model.config.side(side)
         facts = [getattr(config, name) for name in _UNSEEN_IN_WEIGHTS]
         facts += [bool(config.retriever_temperature), self.stored.tokenizer.encode(PROBE)]
+        facts += [act for act in config.dense_acts if act != "linear"]
         digest = hashlib.sha256(json.dumps(facts).encode())
         tower = (
             f"embedding.dual.embedding_{side}",
@@ -129,7 +130,7 @@ class Towers:
             f"encoder.encoder_{side}",
         )
         projection = self._head.context_projection if side else self._head.query_projection
-        for part in (*map(model.get_submodule, tower), projection):
+        for part in (*map(model.get_submodule, tower), self._head.dense, projection):
             for _, weight in sorted(part.named_parameters()):
                 digest.update(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
         return digest.hexdigest()

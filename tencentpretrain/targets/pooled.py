@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Batch, Layout, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.layers.cross_entropy import cross_entropy
+from tencentpretrain.layers.dense import DenseLayers
 from tencentpretrain.layers.dropout import Dropout
 from tencentpretrain.layers.pooling import pooled_rows
 from tencentpretrain.targets.base import Read, Target
@@ -23,13 +24,18 @@ class PooledTarget(Target):
 
 
 class VectorTarget(PooledTarget):
-    """Hands the vectors on without any layer; its task makes the loss."""
+    """Hands the vectors on, through a sentence model's dense layers if it has any. Its task makes the loss."""
 
     terms = ("vector",)
     compares_examples = True
+    stored_as: ClassVar[dict[str, str]] = {"dense": "dense"}
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        self.dense = DenseLayers(config, config.require("hidden_size"))
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        return {"vector": states[0]}
+        return {"vector": self.dense(states[0])}
 
 
 class SiameseTarget(PooledTarget):

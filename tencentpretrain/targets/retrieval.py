@@ -5,6 +5,7 @@ There is a label `ict` per query and `passages` per passage. Another right passa
 """
 
 import math
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from tencentpretrain.batch import Batch, LossTerm, Terms
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
+from tencentpretrain.layers.dense import DenseLayers
 from tencentpretrain.runtime import distributed
 from tencentpretrain.targets.base import Read, Target
 from tencentpretrain.targets.matches import other_matches
@@ -31,11 +33,17 @@ class IctTarget(Target):
     terms = ("ict",)
     belongs_to_a_task = True
     compares_examples = True
+    stored_as: ClassVar[dict[str, str]] = {"dense": "dense"}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         sides = [config.side(0), config.side(1)]
         widths, size = [side.require("hidden_size") for side in sides], config.biencoder_projection_dim
+        if widths[0] != widths[1] and config.dense_sizes:
+            raise InputError(f"towers of hidden_size {widths[0]} and {widths[1]} cannot share dense_sizes")
+        self.dense = DenseLayers(config, widths[0])
+        if config.dense_sizes:
+            widths = [config.dense_sizes[-1]] * 2
         if widths[0] != widths[1] and not size:
             raise InputError(f"towers of hidden_size {widths[0]} and {widths[1]} need biencoder_projection_dim")
         self.poolings = [side.pooling for side in sides]
@@ -49,7 +57,7 @@ class IctTarget(Target):
 
     def vectors(self, pooled: Tensor, side: int) -> Tensor:
         """Turn the pooled states of queries (side 0) or passages (side 1) into the fp32 vectors that are compared."""
-        vectors = (self.query_projection, self.context_projection)[side](pooled).float()
+        vectors = (self.query_projection, self.context_projection)[side](self.dense(pooled)).float()
         return F.normalize(vectors, dim=1) if self.config.retriever_temperature else vectors
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.config import ModelConfig
+from tencentpretrain.errors import InputError
 from tencentpretrain.layers.feed_forward import str2act
 from tencentpretrain.layers.norms import build_outer_norm, has_head_bias
-from tencentpretrain.layers.pooling import pool, pooled_rows
+from tencentpretrain.layers.pooling import first_and_mean, pool, pooled_rows
 from tencentpretrain.runtime.shards import whole
 from tencentpretrain.targets.base import Read, Target
 
@@ -24,24 +24,34 @@ class ClsTarget(Target):
         super().__init__(config)
         labels_num, hidden_size = config.require("labels_num"), config.require("hidden_size")
         self.pooling, head = config.pooling, config.cls_head
-        has_bias = head == "tanh" or has_head_bias(config)
+        self._adds_mean = head == "with_mean"
+        if self._adds_mean and self.pooling != "first":
+            raise InputError(
+                f"cls_head with_mean joins the first state to the mean of the others, not pooling {self.pooling}"
+            )
+        has_bias = head != "norm" or has_head_bias(config)
         self.linear_1: nn.Module = nn.Identity()
         self.act = str2act["linear"]
-        if head not in ("linear", "affine"):
+        if head not in ("linear", "affine", "with_mean"):
             self.linear_1 = nn.Linear(hidden_size, hidden_size, has_bias)
-            self.act = torch.tanh if head == "tanh" else str2act[config.require("hidden_act")]
+            self.act = str2act[config.require("hidden_act") if head == "norm" else head]
         self.layer_norm = build_outer_norm(config, hidden_size) if head == "norm" else nn.Identity()
-        self.linear_2 = nn.Linear(hidden_size, labels_num, bias=head != "linear")
-        if head == "affine":  # As Megatron fine-tunes a ViT.
+        self.linear_2 = nn.Linear(hidden_size * (2 if self._adds_mean else 1), labels_num, bias=head != "linear")
+        if head in ("affine", "with_mean"):  # As Megatron fine-tunes a ViT.
             for parameter in self.linear_2.parameters():
                 with whole(parameter):
                     nn.init.zeros_(parameter)
 
     def reads(self, batch: Batch) -> list[Read]:
-        return [Read(batch.output, pooled_rows(batch.streams[batch.output], self.pooling))]
+        rows = None if self._adds_mean else pooled_rows(batch.streams[batch.output], self.pooling)
+        return [Read(batch.output, rows)]
 
     def logits(self, batch: Batch, states: list[Tensor]) -> dict[str, Tensor]:
-        pooled = pool(states[0], batch.streams[batch.output], self.pooling, self.config.unweighted_pooling)
+        stream = batch.streams[batch.output]
+        if self._adds_mean:
+            pooled = first_and_mean(states[0], stream)
+        else:
+            pooled = pool(states[0], stream, self.pooling, self.config.unweighted_pooling)
         return {self.terms[0]: self.linear_2(self.layer_norm(self.act(self.linear_1(pooled))))}
 
 

@@ -78,7 +78,9 @@ class Task(ABC):
     target: str
     """Its head, in str2target."""
     metric: str
-    """Picks the best model."""
+    """Picks the best model, unless --best_metric does."""
+    other_metrics: tuple[str, ...] = ()
+    """What that flag may name besides it and `loss`."""
     scorer: ClassVar[str | None] = None
     """The library that computes it."""
     lower_is_better: ClassVar[bool] = False
@@ -311,6 +313,15 @@ class Task(ABC):
     def decode(self, result: Result) -> Any:
         """Return the prediction as the Python API gives it."""
 
+    def decode_with_scores(self, result: Result) -> Any:
+        """Return what the Python API gives with `scores=True`."""
+        raise InputError(f"{self.name} has no probabilities to give; leave out scores")
+
+    @property
+    def label_names(self) -> list[Any] | None:
+        """The labels in the order of the model's outputs, if the task has any."""
+        return None
+
     def condense(self, cells: Cells, output: Any) -> Any:
         """Return what `score` needs of one output for a labelled row, since that is kept for a whole table."""
         return output
@@ -332,6 +343,14 @@ class Task(ABC):
     def values(self, result: Result) -> list[Any]:
         """Return a result's row of a prediction file whose format has numbers and lists."""
         return [self.decode(result)]
+
+    def label_chances(self, result: Result) -> list[float]:
+        """Return the cells of the `chance_columns`."""
+        return []
+
+    def chance_columns(self) -> list[str]:
+        """Return a column per label, for the formats that follow a suffix, if --output_prob asks for probabilities."""
+        return []
 
     def cells(self, result: Result) -> list[str]:
         """Return a result's row of a prediction file of text."""

@@ -42,6 +42,7 @@ class ChatTask(Task):
     target = "lm"
     metric = "loss"
     lower_is_better = True
+    other_metrics: tuple[str, ...] = ("perplexity",)
     has_general_head = True
     inputs: ClassVar[tuple[str, ...]] = ()
 

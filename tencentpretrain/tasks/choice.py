@@ -19,7 +19,7 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import read_object
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
-from tencentpretrain.tasks.classifier import accuracy
+from tencentpretrain.tasks.class_scores import accuracy
 
 _BLANK = re.compile(r"(#idiom\d+#)")
 
@@ -95,6 +95,9 @@ class C3Task(ChoiceTask):
 
     def decode(self, result: Result) -> int:
         return self.picks(result)[0]
+
+    def decode_with_scores(self, result: Result) -> dict[int, float]:
+        return dict(enumerate(result.outputs[0].softmax(0).tolist()))
 
     def header(self) -> list[str]:
         return ["id", "label"]

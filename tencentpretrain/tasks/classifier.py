@@ -5,15 +5,16 @@ import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Metrics, Terms
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
-from tencentpretrain.config.tasks import SoftTargetsConfig
+from tencentpretrain.config.tasks import ClassWeightsConfig, SoftTargetsConfig
 from tencentpretrain.data.example import Answers, Example
 from tencentpretrain.data.labels import LabelSet, collect_labels, parse_number
 from tencentpretrain.data.table import TableRow
@@ -22,23 +23,11 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.layers.cross_entropy import cross_entropy
 from tencentpretrain.loading.heads import labels_of_stored_head
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
+from tencentpretrain.tasks.class_scores import Verdict, score_classes
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_PRINTED_MATRIX = 30
-
-
-class Verdict(NamedTuple):
-    """Scoring keeps this of a row, since the logits of all rows would grow with the square of the classes."""
-
-    predicted: int
-    gold: int
-    loss: float
-
-    @classmethod
-    def of(cls, logits: Tensor, gold: int) -> "Verdict":
-        """Judge one row's logits."""
-        return cls(int(logits.argmax()), gold, -logits.log_softmax(0)[gold].item())
+_UNBALANCED = 3  # The largest class over the smallest.
 
 
 class ClassifierTask(Task):
@@ -47,6 +36,7 @@ class ClassifierTask(Task):
     name = "classifier"
     target = "classifier"
     metric = "acc"
+    other_metrics: tuple[str, ...] = ("f1",)
     optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
     class_layer = "output_layer_2.weight"
     list_columns: ClassVar[tuple[str, ...]] = ("logits",)
@@ -54,6 +44,7 @@ class ClassifierTask(Task):
     """transformers' word for a head of this shape that does not pick one class."""
     labels: LabelSet
     _has_stored_labels = False
+    _class_weights: Tensor | None = None
 
     def label_columns(self, split: str) -> list[str]:
         if split == "train" and self.group(SoftTargetsConfig).soft_targets:
@@ -80,7 +71,34 @@ class ClassifierTask(Task):
         return at_least_two(table.name, own)
 
     def classes(self, cells: Cells) -> tuple[int, ...]:
+        return self.labels_of(cells)
+
+    def labels_of(self, cells: Cells) -> tuple[int, ...]:
+        """Return the ids of a labelled row's labels."""
         return (self.labels.number(cells["label"]),)
+
+    def adapt_to(self, items: dict[str, list[Item]]) -> None:
+        if "class_weights" not in self.settings:
+            return
+        counts = Counter(number for item in items["train"] for number in self.labels_of(item.cells))
+        if self.group(ClassWeightsConfig).class_weights == "balanced":
+            sizes = torch.tensor([counts[number] for number in range(len(self.labels))])
+            self._class_weights = self.balanced_weights(sizes, len(items["train"]))
+        elif counts and not self.settings.is_given("class_weights"):
+            self._warn_if_unbalanced(counts)
+
+    def balanced_weights(self, sizes: Tensor, rows_num: int) -> Tensor:
+        """Return weights that give each class an equal share of the loss, and whose mean over the rows is 1."""
+        return rows_num / (sizes.count_nonzero() * sizes.clamp(min=1))
+
+    def _warn_if_unbalanced(self, counts: Counter[int]) -> None:
+        (common, most), (rare, least) = counts.most_common()[0], counts.most_common()[-1]
+        if most >= _UNBALANCED * least:
+            logger.warning(
+                "The classes are unbalanced: %r has %d training rows, and %r has %d. --class_weights balanced makes "
+                "the rare ones count as much, and --best_metric %s picks the model by the mean F1 of all",
+                *(self.labels.names[common], most, self.labels.names[rare], least, self.other_metrics[-1]),
+            )
 
     def restore(self) -> None:
         path, about, head = self.source.stored[0], self.source.about, self.source.tensors.get(self.class_layer)
@@ -122,15 +140,33 @@ class ClassifierTask(Task):
         return answers
 
     def forward(self, batch: Batch, model: nn.Module) -> Terms:
-        if "soft" not in batch.labels:
+        if "soft" not in batch.labels and self._class_weights is None:
             return model(batch)
-        logits, share = model(batch, predict=True)["cls"].float(), self.group(SoftTargetsConfig).soft_alpha
-        hard = cross_entropy(logits, batch.labels["cls"].values)
-        soft = (logits - batch.labels["soft"].values).square().mean(1)
-        return {"cls": hard._replace(total=share * soft.sum() + (1 - share) * hard.total)}
+        logits, gold = model(batch, predict=True)["cls"].float(), batch.labels["cls"].values
+        term = cross_entropy(logits, gold)
+        if self._class_weights is not None:
+            term = term._replace(total=F.cross_entropy(logits, gold, self._class_weights.to(logits), reduction="sum"))
+        if "soft" in batch.labels:
+            soft = (logits - batch.labels["soft"].values).square().mean(1).sum()
+            share = self.group(SoftTargetsConfig).soft_alpha
+            term = term._replace(total=share * soft + (1 - share) * term.total)
+        return {"cls": term}
 
     def decode(self, result: Result) -> Any:
         return self.labels.names[result.outputs[0].argmax()]
+
+    def decode_with_scores(self, result: Result) -> Any:
+        return dict(zip(self.labels.names, self.label_chances(result), strict=True))
+
+    @property
+    def label_names(self) -> list[Any] | None:
+        return list(self.labels.names)
+
+    def label_chances(self, result: Result) -> list[float]:
+        return self.chances(result.outputs[0]).tolist()
+
+    def chance_columns(self) -> list[str]:
+        return [f"prob_{name}" for name in self.labels.names] if "prob" in self.header() else []
 
     def condense(self, cells: Cells, output: Tensor) -> Any:
         return Verdict.of(output, self.labels.number(cells["label"]))
@@ -196,28 +232,3 @@ def at_least_two(path: str, labels: LabelSet) -> LabelSet:
     if len(labels) < 2:
         raise InputError(f"{path}: has only the label {labels}; a classifier needs two or more")
     return labels
-
-
-def score_classes(labels: LabelSet, verdicts: Sequence[Verdict]) -> Metrics:
-    """Log the confusion matrix and each class's scores, and return the loss, accuracy and macro F1."""
-    predicted, gold, losses = map(torch.tensor, zip(*verdicts, strict=True))
-    classes, matrix = len(labels), {}
-    if classes <= _LARGEST_PRINTED_MATRIX:
-        confusion = torch.bincount(predicted * classes + gold, minlength=classes**2).view(classes, classes)
-        logger.info("Confusion matrix (rows are predicted):\n%s", confusion.numpy())
-        matrix = {"confusion": dict(zip(labels.names, confusion.tolist(), strict=True))}
-    hits = torch.bincount(gold[predicted == gold], minlength=classes)
-    claimed, present = torch.bincount(predicted, minlength=classes), torch.bincount(gold, minlength=classes)
-    f1 = 2 * hits / (claimed + present).clamp(min=1)
-    logger.info("Report precision, recall, and f1:")
-    for row in zip(labels.names, hits / claimed.clamp(min=1), hits / present.clamp(min=1), f1, strict=True):
-        logger.info("Label %s: %.3f, %.3f, %.3f", *row)
-    macro_f1 = f1[claimed + present > 0].mean().item()
-    return {"loss": losses.mean().item(), **accuracy((predicted == gold).tolist()), "f1": macro_f1, **matrix}
-
-
-def accuracy(is_right: Sequence[bool]) -> Metrics:
-    """Log and return the share of right answers."""
-    correct, total = sum(is_right), len(is_right)
-    logger.info("Acc. (Correct/Total): %.4f (%d/%d) ", correct / total, correct, total)
-    return {"acc": correct / total}

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Metrics, Terms
 from tencentpretrain.checkpoint.about import CheckpointAbout
-from tencentpretrain.config.tasks import WindowsConfig
+from tencentpretrain.config.tasks import OffsetsConfig, WindowsConfig
+from tencentpretrain.data.cutting import trimmed
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.records import QUESTION_KEYS, read_records, squad_questions
 from tencentpretrain.data.source import RowSource
@@ -42,6 +43,7 @@ class CmrcTask(Task):
 
     name = target = "cmrc"
     metric = "avg"
+    other_metrics = ("f1", "em")
     encodes_otherwise = True
     inputs = ("question", "context")
     original_tokenizer = "char"
@@ -124,18 +126,24 @@ class CmrcTask(Task):
         return [own[:, :length].clone() for own, length in zip(both, batch.streams["src"].layout.lengths, strict=True)]
 
     def decode(self, result: Result) -> str:
-        """Return the answer, or an empty text if every window would rather point at its first token."""
-        tokens, windows = result.item.notes
-        if self._margin is not None:
-            pairs = zip(result.outputs, windows, strict=True)
-            if all(own[:, 0].sum() - _pick_best(own, window)[0] > self._margin for own, window in pairs):
-                return ""
+        return self.decode_with_scores(result)["answer"]
+
+    def decode_with_scores(self, result: Result) -> dict[str, Any]:
+        """Return the answer with its place. It is empty if every window would rather point at its first token."""
+        (tokens, windows), context = result.item.notes, result.item.cells["context"]
+        pairs = list(zip(result.outputs, windows, strict=True))
+        if self._margin is not None and all(
+            own[:, 0].sum() - _pick_best(own, one)[0] > self._margin for own, one in pairs
+        ):
+            return {"answer": "", "start": 0, "end": 0, "score": min(_chance(*pair, 0, 0) for pair in pairs)}
         pick = _pick_as_the_original if self.is_original else _pick_best
-        found = [(*pick(own, window), window.tokens.start) for own, window in zip(result.outputs, windows, strict=True)]
-        _, first, last, offset = max(found, key=lambda one: one[0])
-        chosen = tokens[offset + first : offset + last + 1]
-        text = result.item.cells["context"][chosen[0].start : chosen[-1].stop] if chosen else ""
-        return text if self.is_original else text.strip()
+        (_, first, last), own, window = max(((pick(*pair), *pair) for pair in pairs), key=lambda one: one[0][0])
+        chosen = tokens[window.tokens.start + first : window.tokens.start + last + 1]
+        start, end = (chosen[0].start, chosen[-1].stop) if chosen else (0, 0)
+        if not self.is_original:
+            start, end = trimmed(context, start, end)
+        score = _chance(own, window, window.place + first, window.place + last)
+        return {"answer": context[start:end], "start": start, "end": end, "score": score}
 
     def score(self, results: Sequence[Result]) -> Metrics:
         """Score by characters, as CMRC does; and texts with spaces also by words, as SQuAD does."""
@@ -170,13 +178,17 @@ class CmrcTask(Task):
         return {"loss": sum(losses) / len(losses), **scores}
 
     def header(self) -> list[str]:
-        return ["id", "answer"]
+        return (
+            ["id", "answer", "start", "end", "score"] if self.group(OffsetsConfig).output_offsets else ["id", "answer"]
+        )
 
     def values(self, result: Result) -> list[Any]:
-        return [result.item.cells["id"], self.decode(result)]
+        answer = self.decode_with_scores(result)
+        return [result.item.cells["id"], *(answer[name] for name in self.header()[1:])]
 
     def write(self, file: BinaryIO, results: Iterable[Result | None]) -> None:
-        answers = {result.item.cells["id"]: self.decode(result) for result in results if result}
+        decode = self.decode_with_scores if self.group(OffsetsConfig).output_offsets else self.decode
+        answers = {result.item.cells["id"]: decode(result) for result in results if result}
         file.write(json.dumps(answers, indent=4, ensure_ascii=False).encode() + b"\n")
 
 
@@ -192,6 +204,12 @@ def _pick_best(scores: Tensor, window: _Window) -> tuple[float, int, int]:
     allowed = torch.ones(len(starts), len(ends), dtype=torch.bool).triu().tril(_LONGEST_ANSWER - 1)
     best, place = (starts[:, None] + ends).where(allowed, -torch.inf).flatten().max(0)
     return best.item(), *divmod(int(place), len(ends))
+
+
+def _chance(scores: Tensor, window: _Window, start: int, end: int) -> float:
+    """Return the probability of a span, if only the passage and the first token could be pointed at."""
+    places = sorted({0, start, end, *range(window.place, window.place + len(window.tokens))})
+    return (scores[0, start] + scores[1, end] - scores[:, places].logsumexp(1).sum()).exp().item()
 
 
 def _pick_as_the_original(scores: Tensor, window: _Window) -> tuple[float, int, int]:

@@ -10,7 +10,8 @@ from tencentpretrain.batch import Metrics
 from tencentpretrain.data.labels import LabelSet
 from tencentpretrain.errors import InputError
 from tencentpretrain.tasks.base import Cells, Result, Table
-from tencentpretrain.tasks.classifier import ClassifierTask, Verdict, score_classes
+from tencentpretrain.tasks.class_scores import Verdict, score_classes
+from tencentpretrain.tasks.classifier import ClassifierTask
 
 logger = logging.getLogger(__name__)
 
@@ -20,6 +21,7 @@ class DbqaTask(ClassifierTask):
 
     name = "dbqa"
     metric = "mrr"
+    other_metrics = ("acc", "f1")
     inputs = ("text_a", "text_b")
     optional_inputs = ()
 

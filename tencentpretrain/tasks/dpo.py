@@ -32,6 +32,7 @@ class DpoTask(ChatTask):
     """An example is a pair. Its label `dpo` holds the reference's two losses, and `answers` the two lengths."""
 
     name = "dpo"
+    other_metrics = ("acc", "margin")
 
     def __init__(self, source: ModelSource, training: bool) -> None:
         if source.checkpoint is None:

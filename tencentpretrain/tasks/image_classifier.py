@@ -24,7 +24,8 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.model import Model
 from tencentpretrain.targets.contrastive import ContrastiveTarget
 from tencentpretrain.tasks.base import Cells, Item, Result
-from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
+from tencentpretrain.tasks.class_scores import accuracy
+from tencentpretrain.tasks.classifier import ClassifierTask
 
 logger = logging.getLogger(__name__)
 

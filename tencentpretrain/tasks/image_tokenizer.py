@@ -36,6 +36,7 @@ class ImageTokenizerTask(Task):
     target = "vq"
     metric = "loss"
     lower_is_better = True
+    other_metrics = ("psnr",)
     inputs = ("path",)
     reads = ("patch",)
 

@@ -6,6 +6,7 @@ import json
 import logging
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -23,7 +24,8 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.json_text import as_unicode
 from tencentpretrain.tasks.base import Cells, Item, Result, Table
-from tencentpretrain.tasks.classifier import ClassifierTask, accuracy
+from tencentpretrain.tasks.class_scores import ClassCounts, accuracy, each_class, macro_f1
+from tencentpretrain.tasks.classifier import ClassifierTask
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +35,9 @@ _QUOTED = re.compile(r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'""")
 _QUOTED_LIST = re.compile(rf"\s*\[\s*(?:(?:{_QUOTED.pattern})[\s,]*)+\]\s*")  # As JSON, Python or NumPy prints one.
 
 
-class _Counts(NamedTuple):
-    hits: int
-    claimed: int
-    present: int
+class _Sets(NamedTuple):
+    claimed: list[int]
+    present: tuple[int, ...]
     loss: float
 
 
@@ -45,6 +46,7 @@ class MultiLabelTask(ClassifierTask):
 
     name = "classifier_multi_label"
     problem_type = "multi_label_classification"
+    other_metrics = ("f1", "macro_f1")
     list_columns = ("label",)
     defers_examples = True  # Each has a number for every label.
 
@@ -85,7 +87,7 @@ class MultiLabelTask(ClassifierTask):
     def _example(self, text: Text, cells: Cells, _: np.random.Generator | None) -> Example:
         return Example({"src": text}, self.answers(cells))
 
-    def classes(self, cells: Cells) -> tuple[int, ...]:
+    def labels_of(self, cells: Cells) -> tuple[int, ...]:
         return tuple(sorted(set(map(self.labels.number, _names(cells["label"])))))
 
     def answers(self, cells: Cells) -> dict[str, Answers]:
@@ -93,24 +95,35 @@ class MultiLabelTask(ClassifierTask):
         present[[self.labels.number(name) for name in _names(cells["label"])]] = 1
         return {"cls": Answers.of_numbers(present)}
 
+    def balanced_weights(self, sizes: Tensor, rows_num: int) -> Tensor:
+        """Weigh the rows that have a label to count as much as those that lack it."""
+        return (rows_num - sizes).clamp(min=1) / sizes.clamp(min=1)
+
     def forward(self, batch: Batch, model: nn.Module) -> Terms:
         logits, gold = model(batch, predict=True)["cls"].float(), batch.labels["cls"].values
-        total = F.binary_cross_entropy_with_logits(logits, gold, reduction="sum") / len(self.labels)
+        weights = None if self._class_weights is None else self._class_weights.to(logits)
+        total = F.binary_cross_entropy_with_logits(logits, gold, reduction="sum", pos_weight=weights) / len(self.labels)
         return {"cls": LossTerm(total, len(gold), ((logits > 0) == gold).all(1).sum())}
 
     def decode(self, result: Result) -> list[str]:
         return [name for name, logit in zip(self.labels.names, result.outputs[0].tolist(), strict=True) if logit > 0]
 
-    def condense(self, cells: Cells, output: Tensor) -> _Counts:
-        gold, claimed = torch.from_numpy(self.answers(cells)["cls"].values[0]), output > 0
-        loss = F.binary_cross_entropy_with_logits(output, gold).item()
-        return _Counts(int(gold[claimed].sum()), int(claimed.sum()), int(gold.sum()), loss)
+    def condense(self, cells: Cells, output: Tensor) -> _Sets:
+        loss = F.binary_cross_entropy_with_logits(output, torch.from_numpy(self.answers(cells)["cls"].values[0]))
+        return _Sets((output > 0).nonzero()[:, 0].tolist(), self.labels_of(cells), loss.item())
 
     def score(self, results: Sequence[Result]) -> Metrics:
-        rows = [result.outputs[0] for result in results]
-        total = _Counts(*map(sum, zip(*rows, strict=True)))
-        exact = accuracy([row.hits == row.claimed == row.present for row in rows])
-        return {"loss": total.loss / len(rows), **exact, "f1": 2 * total.hits / max(1, total.claimed + total.present)}
+        rows: list[_Sets] = [result.outputs[0] for result in results]
+        hits, claimed, present = Counter[int](), Counter[int](), Counter[int]()
+        for row in rows:
+            hits.update(set(row.claimed).intersection(row.present))
+            claimed.update(row.claimed)
+            present.update(row.present)
+        classes = [ClassCounts(name, hits[at], claimed[at], present[at]) for at, name in enumerate(self.labels.names)]
+        scores = {"loss": sum(row.loss for row in rows) / len(rows)}
+        scores |= accuracy([tuple(row.claimed) == row.present for row in rows])
+        scores |= {"f1": 2 * hits.total() / max(1, claimed.total() + present.total()), "macro_f1": macro_f1(classes)}
+        return scores | each_class(classes)
 
     def label_cell(self, result: Result) -> str:
         names = self.decode(result)

@@ -18,7 +18,8 @@ from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.loading.heads import continued_labels
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
-from tencentpretrain.tasks.classifier import Verdict, at_least_two, classes_of, score_classes
+from tencentpretrain.tasks.class_scores import Verdict, score_classes
+from tencentpretrain.tasks.classifier import at_least_two, classes_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class MultitaskTask(Task):
 
     name = target = "classifier_mt"
     metric = "acc"
+    other_metrics = ("f1",)
     optional_inputs = ("text_b",)
     keeps_last = True
     labels: list[LabelSet]
@@ -92,6 +94,21 @@ class MultitaskTask(Task):
         by_task = self._by_task(result.outputs[0])
         return [labels.names[own.argmax()] for labels, own in zip(self.labels, by_task, strict=True)]
 
+    def decode_with_scores(self, result: Result) -> list[dict[str, float]]:
+        chances = (logits.softmax(0).tolist() for logits in self._by_task(result.outputs[0]))
+        return [dict(zip(names, own, strict=True)) for names, own in zip(self.label_names, chances, strict=True)]
+
+    @property
+    def label_names(self) -> list[list[str]]:
+        return [list(labels.names) for labels in self.labels]
+
+    def label_chances(self, result: Result) -> list[float]:
+        return [chance for task in self.decode_with_scores(result) for chance in task.values()]
+
+    def chance_columns(self) -> list[str]:
+        names = [f"prob_{at}_{name}" for at, own in enumerate(self.label_names) for name in own]
+        return names if "prob" in self.header() else []
+
     def condense(self, cells: Cells, output: Tensor) -> Verdict:
         return Verdict.of(self._by_task(output)[cells["task"]], self.labels[cells["task"]].number(cells["label"]))
 
@@ -102,7 +119,10 @@ class MultitaskTask(Task):
             logger.info("%s:", folder)
             each.append(score_classes(labels, [outputs[0] for item, outputs in results if item.cells["task"] == at]))
         means = {name: sum(own[name] for own in each) / len(each) for name in ("loss", "acc", "f1")}
-        return means | {f"{name}_{at}": own[name] for at, own in enumerate(each) for name in means}
+        scores = means | {f"{name}_{at}": own[name] for at, own in enumerate(each) for name in means}
+        for at, own in enumerate(each):
+            scores |= {name.replace("/", f"/{at}_", 1): value for name, value in own.items() if "/" in name}
+        return scores
 
     def values(self, result: Result) -> list[Any]:
         by_task = self._by_task(result.outputs[0])

@@ -3,29 +3,34 @@
 import bisect
 import logging
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from tencentpretrain.batch import Batch, Metrics
 from tencentpretrain.checkpoint.about import CheckpointAbout
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.config.settings import Source
-from tencentpretrain.config.tasks import TagsConfig
+from tencentpretrain.config.tasks import EntitiesConfig, TagsConfig
+from tencentpretrain.data.entities import entities_of, word_spans
 from tencentpretrain.data.example import Answers, Example, Text, join
 from tencentpretrain.data.labels import read_label_ids
 from tencentpretrain.data.naming import Columns
 from tencentpretrain.data.opening import open_shards
 from tencentpretrain.data.source import RowSource
-from tencentpretrain.data.table import TableRow, read_table
+from tencentpretrain.data.table import ListCell, TableRow, read_table
 from tencentpretrain.data.tags import as_iobes, is_conll, is_strict_bio, read_conll, repair_bio, words_of
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
+from tencentpretrain.files.table_formats import as_text
 from tencentpretrain.files.text import TextFile
 from tencentpretrain.tasks.base import Cells, Item, Result, Table, Task
+from tencentpretrain.tasks.class_scores import ClassCounts, each_class
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +39,19 @@ _MEASURES = ("precision", "recall", "f1")
 _OVERLAP = 4  # Windows share one part in this many.
 
 
+class _Window(NamedTuple):
+    """Holds a tag for each word of a window and, unless only scores are wanted, the probabilities of all tags."""
+
+    numbers: list[int]
+    chances: Tensor | None
+
+
 class NerTask(Task):
     """Gives each word a tag, and is scored by the entities that the tags mark, if they mark any."""
 
     name = target = "ner"
     metric = "f1"
+    other_metrics = ("f1", "precision", "recall", "acc")
     scorer = "seqeval.metrics"
     list_columns = ("text_a", "label")
     original_tokenizer = "space"
@@ -46,6 +59,10 @@ class NerTask(Task):
     tags: list[str]
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
+        if self._writes_entities:
+            rows = read_table(path, ["text_a"], (), tally, self.reading, self.list_columns, headless=True)
+            yield from (TableRow(place, as_raw_text(cells)) for place, cells in rows)
+            return
         for file in open_shards(path, self.reading):
             columns = Columns(file, [*labels, *self.inputs], (), self.reading, tally)
             if isinstance(file, TextFile) and is_conll(file, columns):
@@ -54,6 +71,10 @@ class NerTask(Task):
                 yield from read_conll(file, tally, None if labels else self.tags)
             else:
                 yield from read_table(file, columns.wanted, (), tally, self.reading, self.list_columns)
+
+    @property
+    def _writes_entities(self) -> bool:
+        return self.group(EntitiesConfig).output_entities
 
     def learn(self, tables: dict[str, Table]) -> None:
         rows = [words_of(row.cells["label"]) for row in tables["train"].rows]
@@ -118,17 +139,32 @@ class NerTask(Task):
         numbers = outputs["ner"][:, :usable].argmax(1)
         if "tags" in outputs:  # A CRF's best path, which counts wherever it has a usable tag.
             numbers = outputs["tags"].long().where(outputs["tags"] < usable, numbers)
-        return [own.tolist() for own in numbers.split([len(example.labels["ner"].positions) for example in examples])]
+        sizes = [len(example.labels["ner"].positions) for example in examples]
+        chances = outputs["ner"][:, :usable].softmax(1).split(sizes)
+        return [_Window(own.tolist(), other) for own, other in zip(numbers.split(sizes), chances, strict=True)]
+
+    def condense(self, cells: Cells, output: _Window) -> _Window:
+        return output._replace(chances=None)
 
     def decode(self, result: Result) -> list[str]:
-        """Return a tag per word. Where two windows overlap, each gives the half that is nearer its middle."""
-        windows, _ = result.item.notes
-        middles = [(one.stop + other.start) // 2 for one, other in pairwise(windows)]
-        edges = [0, *middles, windows[-1].stop] if windows else []
-        tags = []
-        for own, window, (start, stop) in zip(result.outputs, windows, pairwise(edges), strict=True):
-            tags += [self.tags[number] for number in own[start - window.start : stop - window.start]]
+        """Return a tag per word."""
+        tags = [self.tags[number] for own, kept in _kept_parts(result) for number in own.numbers[kept]]
         return repair_bio(tags) if self._is_strict else tags
+
+    def decode_with_scores(self, result: Result) -> list[dict[str, float]]:
+        rows = (row for own, kept in _kept_parts(result) for row in own.chances[kept].tolist())
+        return [dict(zip(self.tags, row, strict=False)) for row in rows]
+
+    def entities(self, result: Result) -> list[dict[str, Any]]:
+        """Return the entities of a row that came from `as_raw_text`."""
+        chances = []
+        for own, kept in _kept_parts(result):
+            chances += own.chances.gather(1, torch.tensor(own.numbers)[:, None])[kept, 0].tolist()
+        return entities_of(result.item.cells["raw"], result.item.cells["spans"], self.decode(result), chances)
+
+    @property
+    def label_names(self) -> list[str]:
+        return [tag for tag in self.tags if tag != _PAD_TAG]
 
     def score(self, results: Sequence[Result]) -> Metrics:
         gold = [[self.tags[number] for number in result.item.notes[1]] for result in results]
@@ -139,12 +175,23 @@ class NerTask(Task):
             scores = {name: float(getattr(self.library, f"{name}_score")(*sides)) for name in _MEASURES}
         logger.info("Report precision, recall, and f1:")
         logger.info("%.3f, %.3f, %.3f", *scores.values())
-        return scores | {"acc": sum(hits) / max(1, len(hits))}
+        return scores | {"acc": sum(hits) / max(1, len(hits))} | each_class(self._count_types(*sides))
+
+    def _count_types(self, gold: list[list[str]], predicted: list[list[str]]) -> list[ClassCounts]:
+        with warnings.catch_warnings(action="ignore"):
+            true, found = (set(self.library.sequence_labeling.get_entities(side)) for side in (gold, predicted))
+        hits, claimed, present = (Counter(kind for kind, _, _ in own) for own in (true & found, found, true))
+        return [ClassCounts(kind, hits[kind], claimed[kind], present[kind]) for kind in sorted(claimed + present)]
 
     def header(self) -> list[str]:
-        return ["pred_label"]
+        return ["entities" if self._writes_entities else "pred_label"]
+
+    def values(self, result: Result) -> list[Any]:
+        return [self.entities(result) if self._writes_entities else self.decode(result)]
 
     def cells(self, result: Result) -> list[str]:
+        if self._writes_entities:
+            return [as_text(self.entities(result))]
         return ["".join(f"{tag} " for tag in self.decode(result))]
 
     def _listed_tags(self) -> list[str]:
@@ -157,6 +204,22 @@ class NerTask(Task):
         if unknown := [tag for tag in tags if tag not in self.tags]:
             raise InputError(f"the tag {unknown[0]!r} is not among {', '.join(self.tags[:20])}")
         return list(map(self.tags.index, tags))
+
+
+def as_raw_text(cells: Cells) -> Cells:
+    """Cut a row's text into words, and keep where each stands."""
+    text = str(cells["text_a"])
+    spans = list(word_spans(text))
+    return cells | {"text_a": ListCell.of([text[start:end] for start, end in spans]), "raw": text, "spans": spans}
+
+
+def _kept_parts(result: Result) -> Iterator[tuple[Any, slice]]:
+    """Yield each window's output, and which of its words count. Of an overlap each gives the half nearer its middle."""
+    windows, _ = result.item.notes
+    middles = [(one.stop + other.start) // 2 for one, other in pairwise(windows)]
+    edges = [0, *middles, windows[-1].stop] if windows else []
+    for own, window, (start, stop) in zip(result.outputs, windows, pairwise(edges), strict=True):
+        yield own, slice(start - window.start, stop - window.start)
 
 
 def _windows(lengths: list[int], room: int) -> Iterator[slice]:

@@ -5,6 +5,7 @@ import math
 import re
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -25,6 +26,7 @@ class RegressionTask(ClassifierTask):
 
     name = "regression"
     metric = "spearman"
+    other_metrics = ("pearson",)
     problem_type = "regression"
     scorer = "scipy.stats"
 
@@ -59,6 +61,13 @@ class RegressionTask(ClassifierTask):
         score = result.outputs[0][0]
         has_sigmoid = self.source.about.get("has_sigmoid") and not self.training
         return (score.sigmoid() if has_sigmoid else score).item()
+
+    def decode_with_scores(self, result: Result) -> Any:
+        raise InputError("this model predicts a number, which is its score already; leave out scores")
+
+    @property
+    def label_names(self) -> None:
+        return None
 
     def condense(self, cells: Cells, output: Tensor) -> Tensor:
         return output

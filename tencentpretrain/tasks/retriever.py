@@ -89,6 +89,13 @@ class RetrieverTask(Task):
     def about(self) -> CheckpointAbout:
         return super().about() | {"sentence": self._sentence} if self._sentence else super().about()
 
+    def adapt_to(self, items: dict[str, list[Item]]) -> None:
+        self.other_metrics = ("rank", *(f"top{k}_acc" for k in self._cutoffs))
+
+    @property
+    def _cutoffs(self) -> Sequence[int]:
+        return self.config.retriever_report_topk_accuracies or (1, 5, 20)
+
     def start_splits(self) -> Sequence[str]:
         return ["train"] if self._tuning.hard_negatives else []
 
@@ -166,7 +173,7 @@ class RetrieverTask(Task):
         rank = torch.cat(ranks).double()
         metrics = {"loss": torch.cat(losses).mean().item(), "mrr": (1 / rank).mean().item()}
         metrics["rank"] = rank.mean().item() - 1
-        for k in self.config.retriever_report_topk_accuracies or (1, 5, 20):
+        for k in self._cutoffs:
             metrics[f"top{k}_acc"] = 100 * (rank <= k).double().mean().item()
         spelled = ", ".join(f"{name} {value:.3f}" for name, value in metrics.items())
         logger.info("Among %d passages: %s", len(pool), spelled)

@@ -36,8 +36,10 @@ class SimcseTask(Task):
     name = "simcse"
     target = "vector"
     metric = "spearman"
+    other_metrics = ("pearson",)
     scorer = "scipy.stats"
     inputs = ("text_a", "text_b")
+    has_general_head = True
 
     def __init__(self, source: ModelSource, training: bool) -> None:
         super().__init__(source, training)
@@ -70,6 +72,8 @@ class SimcseTask(Task):
     def about(self) -> CheckpointAbout:
         sentence = {"normalize": False} | self.source.about.get("sentence", {})
         sentence |= {"pooling": self.config.pooling, "seq_length": self.seq_length}
+        if self.config.dense_sizes:
+            sentence |= {"dense_sizes": [*self.config.dense_sizes], "dense_acts": [*self.config.dense_acts]}
         if "similarity" in sentence:
             sentence["similarity"] = "cosine"  # What it is trained for here.
         return super().about() | {"sentence": sentence}

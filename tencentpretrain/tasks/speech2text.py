@@ -26,6 +26,7 @@ class SpeechToTextTask(TextToTextTask):
     name = "speech2text"
     metric = "wer"
     lower_is_better = True
+    other_metrics = ()
     inputs = ("path",)
     optional_inputs = ()
     label_column = "text"

@@ -31,6 +31,7 @@ class TextToTextTask(Task):
     name = "text2text"
     target = "lm"
     metric = "em"
+    other_metrics: tuple[str, ...] = ("acc", "bleu")
     optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
     scorer = "sacrebleu"
     has_general_head = True

@@ -33,9 +33,9 @@ def split_chunk(chunk: str, lower_case: bool) -> list[str]:
         if lower_case:
             decomposed = unicodedata.normalize("NFD", word.lower())
             word = "".join(char for char in decomposed if unicodedata.category(char) != "Mn")
-        for is_punctuation, run in groupby(word, _is_punctuation):
+        for is_mark, run in groupby(word, is_punctuation):
             characters = list(run)
-            words += characters if is_punctuation else ["".join(characters)]
+            words += characters if is_mark else ["".join(characters)]
     return words
 
 
@@ -44,7 +44,8 @@ def has_ideographs(text: str) -> bool:
     return bool(re.search(f"[{IDEOGRAPHS}]", text))
 
 
-def _is_punctuation(char: str) -> bool:
+def is_punctuation(char: str) -> bool:
+    """Say whether the character is a word by itself. ASCII's symbols are."""
     return char in string.punctuation or unicodedata.category(char).startswith("P")
 
 

@@ -9,9 +9,9 @@ from typing import Any
 from tencentpretrain.checkpoint import Checkpoint, read_checkpoint
 from tencentpretrain.checkpoint.adapters import read_with_adapter, with_adapter
 from tencentpretrain.checkpoint.gguf_file import import_gguf, write_gguf
-from tencentpretrain.checkpoint.huggingface.sentence import DENSE
+from tencentpretrain.checkpoint.huggingface.fitting import exported_part
 from tencentpretrain.checkpoint.huggingface.writing import write_model
-from tencentpretrain.checkpoint.keys import list_names
+from tencentpretrain.checkpoint.keys import DENSE, list_names
 from tencentpretrain.checkpoint.peft import is_peft
 from tencentpretrain.checkpoint.weights import write_checkpoint, write_shards
 from tencentpretrain.config import ModelConfig, TokenizerConfig
@@ -69,8 +69,7 @@ def convert_to_huggingface(settings: Settings) -> None:
     folder = Path(config.output_model_path)
     check_output(folder / "config.json", create=False)
     source = ModelSource.trained(settings, "input_model_path")
-    is_retriever = source.described.encoder == "dual" and "clr" not in source.described.target
-    model, tokenizer, checkpoint = _shared_tower(source) if is_retriever else whole_model(source)
+    model, tokenizer, checkpoint = exported_model(source)
     settings.mark_needless(["precision"], "--dtype sets the type of the weights")
     settings.log_needless()
     try:
@@ -100,6 +99,12 @@ def convert_to_gguf(settings: Settings) -> None:
     logger.info("Wrote %s, a %s in %s", path, layout, config.dtype)
 
 
+def exported_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
+    """Return what `write_model` takes: the whole model, or a retriever's tower."""
+    is_retriever = source.described.encoder == "dual" and "clr" not in source.described.target
+    return _shared_tower(source) if is_retriever else whole_model(source)
+
+
 def whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoint]:
     """Build the stored model with all its heads, and return it with its tokenizer and its file."""
     assert source.checkpoint is not None
@@ -107,7 +112,7 @@ def whole_model(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpoin
     decided: dict[str, Any] = {}
     if not source.about and not settings.is_typed("target"):
         decided["target"] = _stored_heads(checkpoint, described.target)
-    if described.target == ("vector",):  # SimCSE's head has no weights.
+    if described.target == ("vector",):  # SimCSE's head becomes sentence-transformers' modules.
         decided["target"] = ()
     if not source.about and "ner" in described.target:
         logger.warning(
@@ -144,19 +149,22 @@ def _shared_tower(source: ModelSource) -> tuple[Model, Tokenizer | None, Checkpo
     settings, path = source.settings, source.stored[0]
     tokenizer = choose_tokenizer(settings, [source.stored])
     config = settle_model_config(source, tokenizer, target=("ict",), **choose_towers(source))
-    side = config.side(0)
-    if not config.tie_weights or side.pooling != config.side(1).pooling:
-        raise InputError(f"{path}: has two towers, but sentence-transformers has one; train with --tie_weights")
-    if not (config.remove_dual_layernorm or side.remove_embedding_layernorm):
-        raise InputError(f"{path}: normalises its embeddings twice, which no Hugging Face family does")
+    try:
+        side = exported_part(config)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     both = trained_model(source, config)
     embedding, encoder = map(both.get_submodule, ("embedding.dual.embedding_0", "encoder.encoder_0"))
-    tower = Model(dataclasses.replace(side, target=()), embedding, encoder, None, None, {})
-    projection = both.get_submodule("target.ict.query_projection").state_dict(prefix=f"{DENSE}.")
-    sentence = source.about.get("sentence", {}).copy()
+    tower = Model(side, embedding, encoder, None, None, {})
+    sizes, acts = list(config.dense_sizes), list(config.dense_acts)
+    layers = both.get_submodule("target.ict.dense").state_dict(prefix=f"{DENSE}.")
+    if config.biencoder_projection_dim:
+        layers |= both.get_submodule("target.ict.query_projection").state_dict(prefix=f"{DENSE}.{len(sizes)}.")
+        sizes, acts = [*sizes, config.biencoder_projection_dim], [*acts, "linear"]
+    sentence = source.about.get("sentence", {}) | {"dense_sizes": sizes, "dense_acts": acts}
     sentence |= {"pooling": side.pooling, "normalize": bool(config.retriever_temperature), "similarity": "dot"}
     sentence |= source.about.get("settings", {})
-    return tower, tokenizer, Checkpoint(Path(str(path)), projection, source.inherited(config) | {"sentence": sentence})
+    return tower, tokenizer, Checkpoint(Path(str(path)), layers, source.inherited(config) | {"sentence": sentence})
 
 
 def _stored_heads(checkpoint: Checkpoint, targets: Sequence[str]) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ _SPLITS: dict[str, dict[str, Any]] = {
 }
 _HELD_OUT: dict[str, Any] = {"marker": "o", "markersize": 4, "linewidth": 2}
 _CAPTIONS = {"lr": "learning rate", "tokens_per_second": "tokens per second", "mfu": "model FLOPs utilisation"}
+_CLASS_MEASURES = ("precision", "recall", "f1", "support")
 _AXES = ("step", "tokens", "seconds")
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -60,7 +61,8 @@ def write_report(settings: Settings) -> None:
     if not config.output_path.lower().endswith((".html", ".htm")):  # So that it replaces none of a run's files.
         raise InputError(f"{config.output_path}: --output_path must end in .html")
     runs = [_read_run(name, colour) for name, colour in zip(names, cycle(_COLOURS))]
-    page = [_HEAD, "<h2>Last scores</h2>", _scores(runs), *_curves(runs), *_differences(runs), *_confusions(runs)]
+    page = [_HEAD, "<h2>Last scores</h2>", _scores(runs), *_classes(runs), *_curves(runs)]
+    page += [*_differences(runs), *_confusions(runs)]
     with write_atomically(config.output_path) as file:
         file.write("\n".join(page).encode(errors="replace"))
     logger.info("Wrote %s", config.output_path)
@@ -84,7 +86,11 @@ def _read_run(name: str, colour: str) -> Run:
 
 
 def _numbers(row: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in row.items() if isinstance(value, int | float)}
+    return {name: value for name, value in row.items() if isinstance(value, int | float) and not _is_of_a_class(name)}
+
+
+def _is_of_a_class(name: str) -> bool:
+    return name.startswith(tuple(f"{measure}/" for measure in _CLASS_MEASURES))
 
 
 def _scores(runs: Sequence[Run]) -> str:
@@ -92,6 +98,17 @@ def _scores(runs: Sequence[Run]) -> str:
     names = [*dict.fromkeys([*_AXES, *(name for _, row in last for name in _numbers(row) if name not in _CAPTIONS)])]
     rows = [[run.label, escape(row["split"]), *(_number(row.get(name)) for name in names)] for run, row in last]
     return _table(["run", "split", *map(escape, names)], rows)
+
+
+def _classes(runs: Sequence[Run]) -> Iterator[str]:
+    for run in runs:
+        for row in {row["split"]: row for row in run.rows}.values():
+            if labels := [name.removeprefix("support/") for name in row if name.startswith("support/")]:
+                yield f"<h2>Classes of {run.label}</h2><p>On {escape(row['split'])} at step {row['step']}.</p>"
+                cells = (
+                    [escape(one), *(_number(row.get(f"{name}/{one}")) for name in _CLASS_MEASURES)] for one in labels
+                )
+                yield _table(["class", *_CLASS_MEASURES], cells)
 
 
 def _curves(runs: Sequence[Run]) -> Iterator[str]:
@@ -142,8 +159,9 @@ def _confusions(runs: Sequence[Run]) -> Iterator[str]:
         if last := run.confusion:
             matrix, place = last["matrix"], escape(f"{last['split']} at step {last['step']}")
             most = max([1, *(count for counts in matrix.values() for count in counts)])
-            yield f"<h2>Confusion matrix of {run.label}</h2><p>On {place}. Rows are predicted, columns true.</p><table>"
-            yield "<tr><th>" + "".join(f"<th>{escape(label)}" for label in matrix)
+            yield f"<h2>Confusion matrix of {run.label}</h2>"
+            yield f"<p>On {place}. Rows are predicted, columns are the truth.</p><table>"
+            yield "<tr><th>predicted ↓, truth →" + "".join(f"<th>{escape(label)}" for label in matrix)
             for label, counts in matrix.items():
                 cells = (f'<td style="background: rgb(0 114 178 / {0.5 * one / most:.2f})">{one:d}' for one in counts)
                 yield f"<tr><th>{escape(label)}{''.join(cells)}"

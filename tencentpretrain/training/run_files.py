@@ -125,7 +125,7 @@ class RunFiles(contextlib.ExitStack):
         if self._board is not None:
             row = json.loads(line)
             for name, value in row.items():
-                if name != "step" and isinstance(value, int | float):
+                if name != "step" and isinstance(value, int | float) and not name.startswith("support/"):
                     self._board.add_scalar(f"{name}/{row['split']}", value, row["step"])
 
     def _find_state(self, resume: bool, other: str | None, overwrite: bool) -> State | None:

@@ -21,6 +21,7 @@ from tencentpretrain.config import groups
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.run import FinetuneConfig
 from tencentpretrain.config.settings import Settings
+from tencentpretrain.config.tasks import ClassWeightsConfig
 from tencentpretrain.data.example import Drawn, Example, draw
 from tencentpretrain.data.loader import ListLoader
 from tencentpretrain.data.matches import KEY_LABELS
@@ -34,10 +35,13 @@ from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.runtime import distributed
 from tencentpretrain.tasks import Task, str2task
 from tencentpretrain.tasks.base import Cells, Item, Result
+from tencentpretrain.tasks.classifier import ClassifierTask
+from tencentpretrain.tasks.multitask import MultitaskTask
 from tencentpretrain.training import Job, Trainer
 from tencentpretrain.training.run_files import metrics_path
 from tencentpretrain.workflows.distillation import Distillation
 from tencentpretrain.workflows.holdout import hold_out
+from tencentpretrain.workflows.notices import note_export_fault, settle_state
 from tencentpretrain.workflows.resume import inheritable
 from tencentpretrain.workflows.run_setup import launch, open_run
 
@@ -46,6 +50,7 @@ logger = logging.getLogger(__name__)
 # A resumed run takes over every other group. Its model and tokenizer ride apart, and its devices may change.
 _APART = (*groups.MODEL, *groups.TOKENIZER, ParallelConfig)
 _FEW_UPDATES = 10
+_LOWER_IS_BETTER = ("loss", "perplexity", "rank")
 
 
 class TaskTrainer(Trainer):
@@ -57,7 +62,9 @@ class TaskTrainer(Trainer):
     def __init__(self, job: Job, task: Task, items: Mapping[str, list[Item]]) -> None:
         super().__init__(job)
         self.task, self.items = task, items
-        self._keeps_best = "dev" in items and (not task.keeps_last or job.config.patience is not None)
+        asked = task.group(FinetuneConfig).best_metric
+        self.metric = _best_metric(task)
+        self._keeps_best = "dev" in items and bool(not task.keeps_last or job.config.patience or asked)
 
     def forward_propagation(self, batch: Batch, model: nn.Module) -> Terms:
         return self.task.forward(batch, model)
@@ -119,7 +126,10 @@ class TaskTrainer(Trainer):
         return [output for turn in turns for output in turn][: len(examples)]
 
     def score(self, metrics: Metrics) -> float:
-        return metrics[self.task.metric] * (-1 if self.task.lower_is_better else 1)
+        is_lower_better = (
+            self.task.lower_is_better if self.metric == self.task.metric else self.metric in _LOWER_IS_BETTER
+        )
+        return metrics[self.metric] * (-1 if is_lower_better else 1)
 
     def report_line(self, metrics: Metrics) -> str:
         epoch, done = divmod(self.progress.updates - 1, self.job.order.updates_per_epoch)
@@ -154,8 +164,10 @@ def finetune(task: str, settings: Settings) -> Path:
     return metrics_path(settings["output_model_path"])
 
 
-def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device, settings: Settings) -> TaskTrainer:
-    """Train in one of the run's processes, and return its Trainer."""
+def run_task(
+    new_task: Callable[[ModelSource, bool], Task], device: torch.device, settings: Settings, keeps_state: bool = False
+) -> TaskTrainer:
+    """Train in one of the run's processes, and return its Trainer. A run that is one of several `keeps_state`."""
     run = open_run(settings, device)
     files, source, resume_check, engine_class, engine_plan = run
     if engine_plan.shape.pipeline > 1:
@@ -189,6 +201,7 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
             config = dataclasses.replace(config, batch_size=1)
         model_config, about = task.config, source.inherited(task.config) | task.about() | source.base
         run.check_model(model_config)
+        note_export_fault(model_config)
         distillation = Distillation(settings, engine_plan, model_config, task.tokenizer, task.seq_length)
         global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
@@ -200,13 +213,15 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
             "task": task.name,
             "set of labels": about.get("labels"),
             "batch_tokens": task.batch_tokens,
+            "best_metric": _best_metric(task),
+            "class_weights": task.group(ClassWeightsConfig).class_weights,
             **distillation.identity,
             **resume_check.of(order, optim, model_config),
         }
         resume_check.check(identity)
         build_model = functools.partial(task.new_model, is_resumed=files.state is not None)
         if "dev" not in items:
-            settings.mark_needless(["eval_steps", "patience"], "there is no --dev_path")
+            settings.mark_needless(["eval_steps", "patience", "best_metric"], "there is no --dev_path")
         settings.log_needless()
         own_groups = [settings.build(kind) for kind in settings.kinds if kind not in _APART]
         job = Job(
@@ -230,7 +245,18 @@ def run_task(new_task: Callable[[ModelSource, bool], Task], device: torch.device
             trainer.train()
         else:
             trainer.score_untrained()
-        return trainer
+    if trainer.progress.finished and not keeps_state:
+        settle_state(files, config.remove_state)
+    return trainer
+
+
+def _best_metric(task: Task) -> str:
+    name, known = task.group(FinetuneConfig).best_metric or task.metric, [task.metric, *task.other_metrics, "loss"]
+    if name == "macro_f1" and name not in known and isinstance(task, ClassifierTask | MultitaskTask):
+        name = "f1"
+    if name not in known:
+        raise InputError(f"--best_metric {name}: {task.name} is scored by {', '.join(dict.fromkeys(known))}")
+    return name
 
 
 def _encode_tables(task: Task) -> dict[str, list[Item]]:

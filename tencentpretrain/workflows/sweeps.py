@@ -29,6 +29,7 @@ from tencentpretrain.runtime import distributed
 from tencentpretrain.tasks.base import Result, Table
 from tencentpretrain.tasks.classifier import ClassifierTask
 from tencentpretrain.workflows.finetune import run_task
+from tencentpretrain.workflows.notices import settle_state
 from tencentpretrain.workflows.run_setup import launch
 
 logger = logging.getLogger(__name__)
@@ -88,10 +89,10 @@ def _run_folds(device: torch.device, settings: Settings) -> None:
     if Path(config.train_features_path).resolve() in models:
         raise InputError(f"{config.train_features_path}: is a fold's model; name another file as --train_features_path")
     chances: dict[int, torch.Tensor] = {}
-    scores = []
+    scores, runs = [], []
     for fold in range(config.folds_num):
         own = settings.replace(output_model_path=_fold_path(config.output_model_path, fold))
-        trainer = run_task(functools.partial(_FoldTask, fold), device, own)
+        trainer = run_task(functools.partial(_FoldTask, fold), device, own, keeps_state=True)
         if not trainer.progress.finished:
             return
         trainer.load_saved_model()
@@ -100,12 +101,15 @@ def _run_folds(device: torch.device, settings: Settings) -> None:
         results = trainer.results("dev", keep=lambda _, logits: logits)
         scores.append(task.score(task.condensed(results)))
         chances |= {task.row_numbers[id(result.item.cells)]: result.outputs[0].softmax(0) for result in results}
+        runs.append(trainer.files)
         del trainer  # Its model would stay beside the next.
     means = (sum(own[name] for own in scores) / len(scores) for name in ("acc", "f1"))
     logger.info("Mean over the folds: Acc. : %.4f, Macro F1 : %.4f", *means)
     skipped = torch.full((len(task.labels),), torch.nan)
     features = [chances.get(number, skipped) for number in range(task.rows_num)]
     distributed.on_leader(lambda: _save_array(config.train_features_path, features))
+    for files in runs:
+        settle_state(files, config.remove_state)
 
 
 def predict_with_folds(settings: Settings) -> None:
@@ -154,6 +158,10 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
         raise InputError(f"a grid search keeps no model to score on --test_path; {advice}")
     if not (settings["dev_path"] or settings["dev_fraction"]):
         raise InputError("a grid search needs rows to score; give --dev_path, or a --dev_fraction above 0")
+    if settings["best_metric"] not in (None, "acc", "f1", "macro_f1"):
+        raise InputError(f"a grid search compares acc or f1, not {settings.describe('best_metric')}")
+    if settings["remove_state"]:
+        logger.info("--remove_state is needless: a grid search keeps no state")
     scratch, record = Path(f"{output}.grid"), Path(f"{output}.grid.json")
     if given := [settings.describe(name) for name in _SEARCHED if settings.is_given(name)]:
         logger.info("%s is needless: the lists decide that", ", ".join(given))
@@ -177,17 +185,18 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
         if trial not in scores:
             logger.info("Trying %s", trial)
             own = settings.replace(**flags, output_model_path=scratch / "-".join(map(str, flags.values())))
-            trainer = run_task(_LastModelTask, device, own)
-            progress, has_dev = trainer.progress, "dev" in trainer.items
+            trainer = run_task(_LastModelTask, device, own, keeps_state=True)
+            progress, has_dev, metric = trainer.progress, "dev" in trainer.items, trainer.metric
             del trainer  # Its model would stay beside the next.
             if not has_dev:
                 raise InputError("a grid search needs rows to score; give --dev_path")
             if not progress.finished:
                 return
-            scores[trial] = [row for row in map(json.loads, progress.rows) if row["split"] == "dev"][-1]["acc"]
+            scores[trial] = [row for row in map(json.loads, progress.rows) if row["split"] == "dev"][-1][metric]
             distributed.on_leader(keep_scores)
     best = max(trials, key=scores.__getitem__)
-    logger.info("Best Acc. is: %.4f, on configuration %s", scores[best], best)
+    name = "Acc." if settings["best_metric"] in (None, "acc") else "macro F1"
+    logger.info("Best %s is: %.4f, on configuration %s", name, scores[best], best)
 
 
 def _read_scores(record: Path) -> dict[str, float]:

@@ -11,7 +11,7 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.errors import InputError
 from tencentpretrain.layers.attention import head_size_of
 
-_SAME_NAMES = {name: name for name in ("gelu", "relu", "silu", "linear", "quick_gelu")}
+_SAME_NAMES = {name: name for name in ("gelu", "relu", "silu", "linear", "quick_gelu", "tanh")}
 _ACTIVATIONS = _SAME_NAMES | {"gelu_new": "gelu_fast", "relu2": "relu_squared"}
 _OTHER_SPELLINGS = {"gelu_fast": "gelu_fast", "gelu_pytorch_tanh": "gelu_fast", "gelu_python": "gelu", "swish": "silu"}
 

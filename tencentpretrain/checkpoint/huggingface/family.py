@@ -74,6 +74,8 @@ class Family:
     """Returns the parts of their names whose rules do not apply to this model."""
     pooler: str | None = None
     """Names a layer that their bare model has, though only some heads use it."""
+    takes_any_size: bool = False
+    """Whether their model resizes its positions to each image, so that its processor alone decides the size."""
 
     def has_spare_pooler(self, ours: ModelConfig) -> bool:
         """Say whether their model has a pooler that none of our model's heads uses."""

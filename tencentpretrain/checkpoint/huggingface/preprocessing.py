@@ -50,16 +50,34 @@ _AUDIO_KEYS = (
 )
 
 
-def read_preprocessing(folder: Path, model: Values) -> Values:
-    """Return our settings for what the model's processor does."""
+def _read_processor(folder: Path) -> tuple[Path, Values | None]:
     file = folder / "processor_config.json"
     joined = read_optional_object(file)
-    theirs = joined.get("image_processor") or joined.get("feature_extractor")
-    if not theirs:
-        file = folder / PREPROCESSOR_FILE
-        if not file.is_file():
-            return {}
-        theirs = read_object(file)
+    if theirs := joined.get("image_processor") or joined.get("feature_extractor"):
+        return file, theirs
+    file = folder / PREPROCESSOR_FILE
+    return file, read_object(file) if file.is_file() else None
+
+
+def read_frame(folder: Path) -> Values:
+    """Return our settings for the size in which the model's processor gives images, if it has one."""
+    file, theirs = _read_processor(folder)
+    if theirs is None:
+        return {}
+    try:
+        theirs = _with_defaults(theirs, "Bit")
+        key = "crop_size" if theirs["do_center_crop"] else "size"
+        size = _sides(theirs[key], theirs["do_center_crop"] or theirs["default_to_square"])
+        return {"image_height": int(size["height"]), "image_width": int(size["width"])}
+    except (TypeError, ValueError, AttributeError, KeyError, _Unmet) as error:
+        raise InputError(f"{file.name}: must give all images one size, by crop_size or size") from error
+
+
+def read_preprocessing(folder: Path, model: Values) -> Values:
+    """Return our settings for what the model's processor does."""
+    file, theirs = _read_processor(folder)
+    if theirs is None:
+        return {}
     try:
         if "audio_feature_size" in model:
             return _read_audio_steps(theirs, model)
@@ -82,13 +100,17 @@ def _read_audio_steps(theirs: Values, model: Values) -> Values:
     return {"sampling_rate": theirs.get("sampling_rate", 16000), "audio_preprocess": steps}
 
 
-def _read_image_steps(stated: Values, model: Values) -> Values:
+def _with_defaults(stated: Values, usual_kind: str) -> Values:
     class_key = "image_processor_type" if stated.get("image_processor_type") else "feature_extractor_type"
-    class_name = stated.get(class_key) or ("CLIP" if model.get("encoder") == "dual" else "ViT")
+    class_name = stated.get(class_key) or usual_kind
     kind = re.sub("(ImageProcessor|FeatureExtractor)(Fast|Pil)?$", "", class_name)
     if kind not in _IMAGE_DEFAULTS:
         raise _Unmet(spell(class_key, class_name))
-    theirs = _IMAGE_DEFAULTS[kind] | stated
+    return _IMAGE_DEFAULTS[kind] | stated
+
+
+def _read_image_steps(stated: Values, model: Values) -> Values:
+    theirs = _with_defaults(stated, "CLIP" if model.get("encoder") == "dual" else "ViT")
     unmet = unmet_keys(theirs, _IMAGE_KEYS, {"data_format": "channels_first"})
     if theirs["resample"] not in _RESAMPLING.values():
         unmet.append(spell("resample", theirs["resample"]))

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
+from tencentpretrain.checkpoint.huggingface import dense
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import Family, Link, Rule, Values
 from tencentpretrain.checkpoint.huggingface.generation import read_generation
-from tencentpretrain.checkpoint.huggingface.preprocessing import read_preprocessing
-from tencentpretrain.checkpoint.huggingface.sentence import read_sentence_modules
+from tencentpretrain.checkpoint.huggingface.preprocessing import read_frame, read_preprocessing
+from tencentpretrain.checkpoint.huggingface.sentence import dense_folders, read_sentence_modules
 from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, WORDS, list_names, stored_tensors, word_table
 from tencentpretrain.checkpoint.torch_file import read_tensors, shard_paths
 from tencentpretrain.config import ModelConfig
@@ -31,16 +32,17 @@ logger = logging.getLogger(__name__)
 Tensors = dict[str, Tensor]
 
 _TASKS = ("classifier", "ner", "cmrc")
+_QUESTION_WINDOW = 384  # What readers of SQuAD are trained and run with.
 _WEIGHT_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-# Buffers, and a table that old T5 files hold and never use.
+# Buffers, a table that old T5 files hold and never use, and the vector of masked patches.
 _NOT_WEIGHTS = re.compile(
     r"(position_ids|token_type_ids|inv_freq|embed_positions\.weights|attn\.(masked_)?bias|coder\.version"
-    r"|EncDecAttention\.relative_attention_bias\.weight)$"
+    r"|EncDecAttention\.relative_attention_bias\.weight|embeddings\.mask_token)$"
 )
 
 
@@ -54,7 +56,8 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
         family = str2family[str(raw.get("model_type"))]
         their_config = parse_config(family, raw)
         values = family.read_config(their_config)
-        values |= read_preprocessing(folder, values)
+        frame = read_frame(folder) if family.takes_any_size else {}
+        values |= read_preprocessing(folder, values | frame)
         theirs = _read_weights(name, raw.get("transformers_weights"))
         prefix = f"{family.prefix}."
         if not any(key.startswith(prefix) for key in theirs):
@@ -79,6 +82,10 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
         about["problem_type"] = their_config.problem_type
     if config.encoder == "dual":
         about["settings"] = {"seq_length": config.side(0).max_seq_length}
+    if "cmrc" in targets:
+        about["settings"] = {"seq_length": min(config.max_seq_length, _QUESTION_WINDOW)}
+    if frame:  # The stored positions stay whole, so that they are resized only once.
+        about["settings"] = about.get("settings", {}) | frame
     if has_tokenizer(folder):
         spec = read_huggingface(folder)
         tokenizer = str2tokenizer[spec.kind](spec, str(name))
@@ -88,6 +95,8 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
             raise InputError(f"{name}: {error}") from error
         about["tokenizer"] = tokenizer.to_dict()
     about |= read_sentence_modules(folder, about, their_config) | read_generation(folder, their_config)
+    if sizes := about.get("sentence", {}).get("dense_sizes"):
+        tensors |= dense.read_weights(name, dense_folders(folder), [config.hidden_size, *sizes])
     return tensors, about
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
+from tencentpretrain.checkpoint.huggingface import dense
 from tencentpretrain.checkpoint.huggingface.unmet import spell, unmet_keys
 from tencentpretrain.data.sentences import SIDES
 from tencentpretrain.errors import InputError
@@ -16,18 +17,14 @@ from tencentpretrain.tokenizers.huggingface import read_sentence_config
 
 logger = logging.getLogger(__name__)
 
-DENSE = "linear"  # Their name for a layer after the pooling.
-DENSE_WEIGHTS = "2_Dense/model.safetensors"
 SENTENCE_FILES = (
     "modules.json",
     "1_Pooling/config.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    "2_Dense/config.json",
 )
 _MODEL_FILE = "config_sentence_transformers.json"
 _NO_LIMIT = 10**9  # A tokenizer without a limit states 1e30.
-_VECTOR = "sentence_embedding"
 
 _POOLINGS = {"cls": "first", "mean": "mean", "max": "max", "lasttoken": "last"}
 _OLD_MODES = {
@@ -71,12 +68,14 @@ def read_sentence_modules(folder: Path, about: CheckpointAbout, their_config: An
     faults += unmet_keys(transformer, _TRANSFORMER_KEYS, _TRANSFORMER_VALUES)
     faults += unmet_keys(model, _MODEL_KEYS, {"model_type": "SentenceTransformer"})
     faults += unmet_keys(pooling, {*_POOLING_KEYS, *_OLD_MODES}, {})
-    faults += unmet_keys(normalizing, (), dict.fromkeys(("module_input_name", "module_output_name"), _VECTOR))
+    faults += unmet_keys(normalizing, (), dense.VECTOR_NAMES)
+    layers, unmet = dense.read_configs([folder / name for name in dense_folders(folder)])
+    faults += unmet
     if faults:
         fault = ", ".join(faults)
         logger.warning("%s: only the transformer is imported, and not its sentence vectors: it has %s", folder, fault)
         return {"lacks_sentence_modules": True, "sentence_fault": fault}
-    sentence = {"pooling": _POOLINGS[modes[0]], "normalize": "Normalize" in paths}
+    sentence = {"pooling": _POOLINGS[modes[0]], "normalize": "Normalize" in paths, **layers}
     if length:
         sentence["seq_length"] = length
     if similarity := model.get("similarity_fn_name"):
@@ -118,9 +117,16 @@ def _read_modules(path: Path) -> tuple[dict[str, str], list[str]]:
     except (KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path}: must list modules, each with a type and a path") from error
     faults = [module["type"] for module in modules if not module["type"].startswith("sentence_transformers.")]
-    if kinds not in (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"]):
+    plain = ["Transformer", "Pooling", *["Dense"] * min(kinds.count("Dense"), dense.MOST_MODULES)]
+    if kinds not in (plain, [*plain, "Normalize"]):
         faults.append(f"the modules {' + '.join(kinds)}")
     return paths, faults
+
+
+def dense_folders(folder: Path) -> list[str]:
+    """Name the folders of the Dense modules, once `_read_modules` has checked their list."""
+    modules = parse_json(TextFile(folder / "modules.json").text(), folder / "modules.json")
+    return [Path(module["path"]).name for module in modules if module["type"].endswith(".Dense")]
 
 
 def _pooling_modes(pooling: Mapping[str, Any]) -> list[str]:
@@ -153,11 +159,9 @@ def _read_prompts(model: Mapping[str, Any], path: Path) -> dict[str, Any]:
     return {"prompts": {name: text or "" for name, text in prompts.items()}, "default_prompt_name": default}
 
 
-def sentence_files(sentence: Mapping[str, Any], width: int, projected: int) -> dict[str, str]:
-    """Return the text of each file by name. `projected` is the width of a dense layer after the pooling, or 0."""
-    kinds = ["Transformer", "Pooling"]
-    if projected:
-        kinds.append("Dense")
+def sentence_files(sentence: Mapping[str, Any], width: int) -> dict[str, str]:
+    """Return the text of each file by name, but for those of Dense modules."""
+    kinds = ["Transformer", "Pooling", *("Dense" for _ in sentence.get("dense_sizes", ()))]
     if sentence["normalize"]:
         kinds.append("Normalize")
     modules = []
@@ -170,8 +174,5 @@ def sentence_files(sentence: Mapping[str, Any], width: int, projected: int) -> d
     limits = {"max_seq_length": sentence.get("seq_length"), "do_lower_case": False}
     model = {"similarity_fn_name": sentence.get("similarity", "cosine")}
     model |= {key: sentence[key] for key in ("prompts", "default_prompt_name") if key in sentence}
-    dense = {"in_features": width, "out_features": projected, "activation_function": "torch.nn.modules.linear.Identity"}
     contents = [modules, {"word_embedding_dimension": width, **modes}, limits, model]
-    if projected:
-        contents.append(dense)
-    return {name: json.dumps(content, indent=2) for name, content in zip(SENTENCE_FILES, contents, strict=False)}
+    return {name: json.dumps(content, indent=2) for name, content in zip(SENTENCE_FILES, contents, strict=True)}

@@ -8,30 +8,22 @@ import torch
 from torch import Tensor
 
 from tencentpretrain.checkpoint.about import CheckpointAbout
-from tencentpretrain.checkpoint.huggingface.families import str2family
+from tencentpretrain.checkpoint.huggingface import dense
 from tencentpretrain.checkpoint.huggingface.family import Family, Values
+from tencentpretrain.checkpoint.huggingface.fitting import choose_family
 from tencentpretrain.checkpoint.huggingface.generation import GENERATION_FILE, generation_config, token_ids
-from tencentpretrain.checkpoint.huggingface.preprocessing import PREPROCESSING, PREPROCESSOR_FILE, preprocessor_config
-from tencentpretrain.checkpoint.huggingface.reading import parse_config
-from tencentpretrain.checkpoint.huggingface.sentence import (
-    DENSE,
-    DENSE_WEIGHTS,
-    SENTENCE_FILES,
-    scoring_config,
-    sentence_files,
-)
+from tencentpretrain.checkpoint.huggingface.preprocessing import PREPROCESSOR_FILE, preprocessor_config
+from tencentpretrain.checkpoint.huggingface.sentence import SENTENCE_FILES, scoring_config, sentence_files
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
 from tencentpretrain.checkpoint.keys import POOLER, TIED_OUTPUTS, list_names, word_table
 from tencentpretrain.checkpoint.torch_file import write_safetensors
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.config import ModelConfig
-from tencentpretrain.config.options import options_of
 from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import discard, write_atomically
 from tencentpretrain.files.hub import PEFT_CONFIG, PEFT_WEIGHTS
 from tencentpretrain.files.json_text import read_object, read_optional_object
-from tencentpretrain.layers.attention import head_size_of
 from tencentpretrain.model import Model
 from tencentpretrain.tokenizers import Tokenizer
 from tencentpretrain.tokenizers.export import TOKENIZER_FILES, tokenizer_files
@@ -40,18 +32,15 @@ from tencentpretrain.version import __version__
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 _MARK = "tencentpretrain_version"
 _OUR_FILES = (
-    *("config.json", "model.safetensors", GENERATION_FILE, PREPROCESSOR_FILE, DENSE_WEIGHTS),
+    *("config.json", "model.safetensors", GENERATION_FILE, PREPROCESSOR_FILE),
+    *(
+        f"{dense.folder_of(at)}/{file}"
+        for at in range(dense.MOST_MODULES)
+        for file in ("config.json", "model.safetensors")
+    ),
     *(PEFT_CONFIG, PEFT_WEIGHTS, *TOKENIZER_FILES, *SENTENCE_FILES),
 )
 _MODEL_FILES = (*_OUR_FILES, "*.index.json", "*_tokens*.json", "chat_template.jinja")
-
-# These do not change what the model computes for given ids, or are settled from the tensors.
-_IMMATERIAL = {
-    *("dropout", "pad_id", "labels_num", "target", "tie_weights", "huggingface_type", "tgt_vocab_size"),
-    *("prefix_lm_loss", "label_smoothing", "ignore_index", "plugin_options"),
-    *("init_method_std", "init_method_xavier_uniform", "zero_init_outputs"),
-    *("image_crop_scale", "image_background", "specaugment", *PREPROCESSING),
-}
 
 
 def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpoint: Checkpoint, dtype: str) -> str:
@@ -88,12 +77,12 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     files = text_files(config, tokenizer, checkpoint.about, family, ids)
     if preprocessing := preprocessor_config(config):
         files[PREPROCESSOR_FILE] = json.dumps(preprocessing, indent=2)
-    dense = {name: tensor for name, tensor in checkpoint.tensors.items() if name.startswith(f"{DENSE}.")}
-    if "sentence" in checkpoint.about and config.has_only_language_heads:
-        projected = len(dense.get(f"{DENSE}.bias", ()))
-        files |= sentence_files(checkpoint.about["sentence"], config.require("hidden_size"), projected)
-    theirs, dense = _rounded(theirs, dtype), _rounded(dense, dtype)
-    weights = {DENSE_WEIGHTS: dense, "model.safetensors": theirs} if dense else {"model.safetensors": theirs}
+    weights = {"model.safetensors": _rounded(theirs, dtype)}
+    if (sentence := checkpoint.about.get("sentence")) and config.has_only_language_heads:
+        files |= sentence_files(sentence, config.require("hidden_size"))
+        for number, (module, own) in enumerate(dense.their_modules(sentence, checkpoint.tensors)):
+            files[f"{dense.folder_of(number)}/config.json"] = json.dumps(module, indent=2)
+            weights[f"{dense.folder_of(number)}/model.safetensors"] = _rounded(own, dtype)
     write_folder(folder, weights, files, "config.json", their_config)
     return architecture
 
@@ -149,66 +138,6 @@ def _clear_earlier_export(folder: Path) -> None:
         raise InputError(f"{folder} holds files of another model ({list_names(sorted(present))}); name a new folder")
     for name in _OUR_FILES:
         discard(folder / name)
-
-
-def choose_family(config: ModelConfig) -> Family:
-    """Return a family that can express the model, which it can if the config comes back the same from it."""
-    if config.encoder != "transformer" and config.target != ("clr",):
-        raise InputError(f"no Hugging Face family has encoder {json.dumps(config.encoder)}")
-    kinds = {name: ModelConfig(**family.structure).input_kind for name, family in str2family.items()}
-    if config.input_kind not in kinds.values():
-        raise InputError(f"no Hugging Face family has the embedding {config.input_kind}")
-    misfits = {name: _misfits(str2family[name], config) for name, kind in kinds.items() if kind == config.input_kind}
-    nearest = min(misfits, key=lambda name: (len(misfits[name]), name != config.huggingface_type))
-    if faults := ", ".join(misfits[nearest]):
-        raise InputError(f"no Hugging Face family fits; the nearest, {nearest}, cannot have {faults}")
-    return str2family[nearest]
-
-
-def _misfits(family: Family, config: ModelConfig) -> list[str]:
-    try:
-        values = family.read_config(parse_config(family, family.write_config(config)))
-        returned = dataclasses.replace(ModelConfig(**values), target=config.target)
-    except InputError:
-        return [f"{name} {json.dumps(value)}" for name, value in _material(config).items()]
-    ours, theirs = _material(config), _material(returned)
-    differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
-    if any(target not in family.heads for target in config.target):
-        differing.append("target")
-    return [f"{name} {json.dumps((config.to_dict() | ours)[name])}" for name in differing]
-
-
-def _material(config: ModelConfig) -> Values:
-    """Return the settings that decide what the model computes, with equivalent spellings made the same."""
-    if config.encoder == "dual":
-        sides = (dataclasses.replace(config.side(at), target=("classifier",), cls_head="tanh") for at in (0, 1))
-        own = {f"stream_{at} {name}": value for at, side in enumerate(sides) for name, value in _material(side).items()}
-        return own | {name: getattr(config, name) for name in ("projection", "remove_dual_layernorm")}
-    values = config.to_dict() | {"attention_head_size": head_size_of(config), "embedding": sorted(config.embedding)}
-    values["local_kv_heads_num"] = config.local_kv_heads_num or config.heads_num
-    values["local_rotary_base"] = config.local_rotary_base or config.rotary_base
-    if config.mlm_act == config.hidden_act:
-        values["mlm_act"] = None
-    ignored = set(_IMMATERIAL)
-    if "classifier" not in config.target:
-        ignored |= {"pooling", "cls_head", "unweighted_pooling"}
-    if "pos" not in config.embedding:
-        ignored.add("max_seq_length")
-    if config.pooling == "first" or config.projection:
-        ignored.add("unweighted_pooling")
-    if "sinusoidalpos" in config.embedding:
-        ignored.add("scale_embedding")
-    if config.attention_scale == head_size_of(config) ** -0.5 and not config.remove_attention_scale:
-        values["attention_scale"] = None
-    values["local_attention_layers"] = config.local_layers
-    ignored.add("global_attention_every")
-    if not config.local_layers:
-        values["local_attention_window"] = None
-        ignored.add("local_rotary_base")
-    if not (config.local_layers and config.rotary_scaling):
-        ignored.add("remove_local_rotary_scaling")
-    options = options_of(ModelConfig)
-    return {name: values[name] for name in values if name not in ignored and options[name].applies(vars(config))}
 
 
 def _pooler(family: Family, config: ModelConfig, checkpoint: Checkpoint) -> dict[str, Tensor]:

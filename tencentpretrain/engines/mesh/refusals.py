@@ -37,6 +37,8 @@ def _against_tensor(config: ModelConfig, ranks: int) -> str | None:
     if not transformers or "vq" in config.target:
         return "splits transformer layers, which this model does not have"
     for side in transformers:
+        if side.disentangled_attention:
+            return "does not work with disentangled_attention"
         if side.qk_norm and side.qk_norm_across_heads:
             return "does not work with qk_norm_across_heads"
         for name in ("heads_num", "local_kv_heads_num", "feedforward_size"):
@@ -50,7 +52,7 @@ def _against_pipeline(config: ModelConfig, stages: int) -> str | None:
         return "needs a single stack of transformer layers, with no decoder or second tower"
     if others := set(config.target) - _PIPELINE_TARGETS:
         return f"does not work with the target {min(others)}"
-    for name in ("parameter_sharing", "has_residual_attention"):
+    for name in ("parameter_sharing", "has_residual_attention", "disentangled_attention", "input_conv_size"):
         if getattr(config, name):
             return f"does not work with {name}"
     if config.require("layers_num") < stages:

@@ -24,6 +24,7 @@ from tencentpretrain.model import Model
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.training import Job
 from tencentpretrain.workflows.distillation import Distillation
+from tencentpretrain.workflows.notices import note_export_fault
 from tencentpretrain.workflows.preprocess import image_folder_dataset
 from tencentpretrain.workflows.pretrain import datasets, mixing
 from tencentpretrain.workflows.pretrain.default_config import choose_default_config
@@ -58,6 +59,7 @@ class PretrainPlan:
         self._is_relabelled = False
         self.model_config = self._settle_model()
         self.run.check_model(self.model_config)
+        note_export_fault(self.model_config)
         parts = datasets.split_datasets(self.datasets, self.config, self.objective.dataset.least_documents)
         self.corpus_loaders = {
             split: datasets.build_loaders(own, split, self.objective, self.recipe) for split, own in parts.items()

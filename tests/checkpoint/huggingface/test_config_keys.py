@@ -32,7 +32,9 @@ _SPEECH = {name: size for name, size in MODELS["bart"][1].items() if "coder_" in
 _SPEECH |= {"d_model": 16, "conv_channels": 12, "input_feat_per_channel": 6}
 CASES = {
     **{name: MODELS[name] for name in ("bert", "roberta", "albert", "modernbert", "gpt2", "llama", "qwen2", "t5")},
-    **{name: MODELS[name] for name in ("bart", "pegasus", "mistral", "olmo2")},
+    **{name: MODELS[name] for name in ("bart", "pegasus", "mistral", "olmo2", "distilbert", "mpnet", "electra")},
+    "deberta-v2": MODELS["deberta"],
+    "dinov2": ("Dinov2ForImageClassification", _IMAGES),
     "gemma3_text": MODELS["gemma3"],
     "qwen3": MODELS["qwen3_windows"],
     "xlm-roberta": MODELS["xlm_roberta"],
@@ -54,8 +56,12 @@ _LINEAR = {"rope_type": "linear", "factor": 2.0}
 _ACTIVATIONS = ("relu", "gelu_new", "mish")
 # Other keys get values of the type that they have.
 VALUES = {
-    **dict.fromkeys(("hidden_act", "activation_function", "hidden_activation", "dense_act_fn"), _ACTIVATIONS),
-    **dict.fromkeys(("classifier_activation", "pooler_act", "summary_activation"), ("relu",)),
+    **dict.fromkeys(
+        ("hidden_act", "activation_function", "hidden_activation", "dense_act_fn", "activation"), _ACTIVATIONS
+    ),
+    **dict.fromkeys(
+        ("classifier_activation", "pooler_act", "summary_activation", "pooler_hidden_act", "conv_act"), ("relu",)
+    ),
     **dict.fromkeys(("rope_theta", "global_rope_theta", "local_rope_theta", "rope_local_base_freq"), (30.0,)),
     **dict.fromkeys(("sliding_window", "attention_chunk_size", "head_dim", "global_attn_every_n_layers"), (2,)),
     "dtype": ["float64"],
@@ -67,6 +73,9 @@ VALUES = {
     "partial_rotary_factor": [0.5],
     "layer_types": [[kind] * depth for depth in (2, 4) for kind in ("full_attention", "sliding_attention")],
     "kv_sharing_modes": [[None, "reuse"]],
+    "pos_att_type": ["c2p", "p2c", None],
+    "norm_rel_ebd": ["none"],
+    "conv_kernel_size": [0, 5],
     "classifier_pooling": ["mean"],
     "num_channels": [1, 6],
     "summary_type": ["last"],
@@ -211,7 +220,7 @@ def run_speech(theirs):
     return [theirs(**inputs).logits[0]], run_ours
 
 
-RUNS = {"vit": run_vit, "clip": run_clip, "speech_to_text": run_speech}
+RUNS = {"vit": run_vit, "dinov2": run_vit, "clip": run_clip, "speech_to_text": run_speech}
 
 
 def saved(model, folder):
@@ -230,7 +239,7 @@ def test_every_key_is_honoured_harmless_or_named(tmp_path, model_type):
     architecture, settings = CASES[model_type]
     kind, run = getattr(transformers, architecture), RUNS.get(model_type, run_text)
     raw = {"model_type": model_type, "architectures": [architecture], **settings}
-    if model_type not in ("vit", "clip"):
+    if model_type not in ("vit", "dinov2", "clip"):
         raw["vocab_size"] = 50
     plain = build(kind, raw)
     with recording_reads() as reads:

@@ -165,3 +165,44 @@ def test_a_cross_encoder_scores_pairs_as_its_source(space, activation):
 def test_another_activation_of_a_cross_encoder_is_refused(space):
     save_cross_encoder(torch.nn.Tanh())
     assert "activation_fn" in space.error(f"{EXPORT} theirs")
+
+
+def save_dense_model(*layers):
+    save_transformer(random_model("distilbert"))
+    modules = library.sentence_transformer.modules
+    dense = [modules.Dense(*sizes, activation_function=act, bias=bias) for *sizes, act, bias in layers]
+    model = library.SentenceTransformer(modules=[*library.SentenceTransformer("plain"), *dense, modules.Normalize()])
+    model.save("theirs", create_model_card=False)
+    return model.encode(TEXTS)
+
+
+TWO_LAYERS = ((32, 20, torch.nn.Tanh(), True), (20, 8, None, False))
+
+
+def test_dense_modules_come_in_are_trained_and_go_out(space):
+    expected = save_dense_model(*TWO_LAYERS)
+    assert_close(tencentpretrain.load("theirs").embed(TEXTS), expected)
+    assert_close(tencentpretrain.load("theirs").embed(TEXTS, passages=True), expected)
+    space.run(f"{EXPORT} theirs")
+    assert_close(library.SentenceTransformer("exported").encode(TEXTS), expected)
+    space.write("pairs.tsv", "text_a\ttext_b\n" + "".join(f"{one}\t{other}\n" for one, other in PAIRS[:2]))
+    space.write("queries.tsv", "query\tpassage\n" + "".join(f"{one}\t{other}\n" for one, other in PAIRS[:2]))
+    for task, rows in (("simcse", "pairs.tsv"), ("retriever", "queries.tsv")):
+        flags = f"--train_path {rows} --epochs_num 2 --learning_rate 1e-4 --output_model_path {task}"
+        space.run(f"finetune {task} --pretrained_model_path theirs {flags}")
+        tuned = tencentpretrain.load(task).embed(TEXTS)
+        assert 1e-5 < (tuned - torch.tensor(expected)).abs().max() < 0.2
+        space.run(f"{EXPORT} {task} --overwrite")
+        assert_close(library.SentenceTransformer("exported").encode(TEXTS), tuned)
+
+
+def test_dense_modules_are_never_lost_in_silence(space):
+    save_dense_model(*TWO_LAYERS)
+    assert tencentpretrain.load("theirs", pooling="mean").embed(TEXTS).shape == (4, 32)
+    space.dataset("mlm", "--vocab_path theirs")
+    space.run("pretrain --pretrained_model_path theirs --output_model_path out --total_steps 1 --batch_size 2")
+    with pytest.raises(InputError, match="Dense"):
+        tencentpretrain.load("out-1").embed(TEXTS)
+    change({"2_Dense/config.json": {"activation_function": "torch.nn.modules.activation.Mish"}})
+    with pytest.raises(InputError, match="activation_function"):
+        tencentpretrain.load("theirs").embed(TEXTS)

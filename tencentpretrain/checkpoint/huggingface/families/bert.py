@@ -17,14 +17,16 @@ LAYER_SIZES = {
     "num_attention_heads": "heads_num",
 }
 SIZES = LAYER_SIZES | {"max_position_embeddings": "max_seq_length"}
+SETTINGS = SIZES | {"hidden_act": "hidden_act", "layer_norm_eps": "layernorm_eps"}
 BIDIRECTIONAL = {"is_causal": False}
-_TOKEN_HEADS = {
+TOKEN_HEADS = {
     "ner": Head("ForTokenClassification", [Rule("classifier", "output_layer")]),
     "cmrc": Head("ForQuestionAnswering", [Rule("qa_outputs", "output_layer")]),
 }
 
 
-def _embeddings(positions: Codec = SAME) -> list[Rule]:
+def embeddings(positions: Codec = SAME) -> list[Rule]:
+    """Return the rules of BERT's embeddings, of which a model need not have all."""
     return [
         Rule("^embeddings.word_embeddings", WORDS),
         Rule("^embeddings.position_embeddings", POSITIONS, positions),
@@ -50,43 +52,50 @@ def _pair_head(dense: str, output: str) -> Head:
     return Head("ForPreTraining", [Rule(dense, "target.sp.linear_1"), Rule(output, "target.sp.linear_2")])
 
 
-_BERT_LAYERS = within(
-    "^encoder.layer.#.",
-    LAYER,
-    *attention("attention.", "self.query self.key self.value output.dense"),
-    Rule("attention.output.LayerNorm", "layer_norm_1"),
-    Rule("intermediate.dense", UP),
-    Rule("output.dense", DOWN),
-    Rule("output.LayerNorm", "layer_norm_2"),
-)
+def layers(
+    projections: str = "self.query self.key self.value output.dense", norm: str = "attention.output.LayerNorm"
+) -> list[Rule]:
+    """Return the rules of BERT's layers, given their names for the attention's projections and for its norm."""
+    return within(
+        "^encoder.layer.#.",
+        LAYER,
+        *attention("attention.", projections),
+        Rule(norm, "layer_norm_1"),
+        Rule("intermediate.dense", UP),
+        Rule("output.dense", DOWN),
+        Rule("output.LayerNorm", "layer_norm_2"),
+    )
+
 
 BERT = Family(
     "bert",
     "Bert",
     prefix="bert",
     structure={"embedding": ("word", "pos", "seg"), "layernorm": "standard"},
-    settings=SIZES | {"hidden_act": "hidden_act", "layer_norm_eps": "layernorm_eps", "type_vocab_size": "segments_num"},
+    settings=SETTINGS | {"type_vocab_size": "segments_num"},
     dropouts=("hidden_dropout_prob", "attention_probs_dropout_prob"),
     required={"is_decoder": False, "position_embedding_type": "absolute"},
     harmless_values=BIDIRECTIONAL,
-    body=[*_embeddings(), *_BERT_LAYERS],
+    body=[*embeddings(), *layers()],
     heads={
         "sp": _pair_head("^pooler.dense", "cls.seq_relationship"),
         "mlm": mlm_head("cls.predictions.", "transform.dense", "transform.LayerNorm", "decoder", "bias"),
         "classifier": classifier_head("^pooler.dense", "classifier"),
-        **_TOKEN_HEADS,
+        **TOKEN_HEADS,
     },
     pooler="^pooler.dense",
 )
 
 
+def read_gelu_head(theirs: Any) -> Values:
+    """Return our settings for a masked-word head that has GELU whatever the config says."""
+    return {} if read_activation(theirs.hidden_act, "hidden_act") == "gelu" else {"mlm_act": "gelu"}
+
+
 def _read_roberta(theirs: Any) -> Values:
     if theirs.pad_token_id is None or theirs.pad_token_id < 0:
         raise InputError(f"pad_token_id {theirs.pad_token_id} cannot be imported, since positions are numbered from it")
-    ours = {"max_seq_length": theirs.max_position_embeddings - theirs.pad_token_id - 1}
-    if read_activation(theirs.hidden_act, "hidden_act") != "gelu":
-        ours["mlm_act"] = "gelu"  # Their masked-word head has it whatever the config says.
-    return ours
+    return {"max_seq_length": theirs.max_position_embeddings - theirs.pad_token_id - 1, **read_gelu_head(theirs)}
 
 
 def _check_padding(theirs: Any, ours: ModelConfig, tokenizer: Tokenizer) -> None:
@@ -103,11 +112,11 @@ ROBERTA = dataclasses.replace(
     model_type="roberta",
     name="Roberta",
     prefix="roberta",
-    body=[*_embeddings(unused_rows(lambda ours: ours.pad_id + 1)), *_BERT_LAYERS],
+    body=[*embeddings(unused_rows(lambda ours: ours.pad_id + 1)), *layers()],
     heads={
         "mlm": mlm_head("lm_head.", "dense", "layer_norm", "decoder", "bias"),
         "classifier": classifier_head("classifier.dense", "classifier.out_proj"),
-        **_TOKEN_HEADS,
+        **TOKEN_HEADS,
     },
     read_more=_read_roberta,
     check_tokenizer=_check_padding,
@@ -132,7 +141,7 @@ ALBERT = dataclasses.replace(
     settings={**BERT.settings, "embedding_size": "emb_size"},
     required={"num_hidden_groups": 1, "inner_group_num": 1, "position_embedding_type": "absolute"},
     body=[
-        *_embeddings(),
+        *embeddings(),
         Rule("^encoder.embedding_hidden_mapping_in", "encoder.linear"),
         *within(
             "^encoder.albert_layer_groups.0.albert_layers.0.",
@@ -148,7 +157,7 @@ ALBERT = dataclasses.replace(
         "sp": _pair_head("^pooler", "sop_classifier.classifier"),
         "mlm": mlm_head("predictions.", "dense", "LayerNorm", "decoder", "bias"),
         "classifier": classifier_head("^pooler", "classifier"),
-        **_TOKEN_HEADS,
+        **TOKEN_HEADS,
     },
     read_more=_read_albert,
     pooler="^pooler",

@@ -13,6 +13,11 @@ from tencentpretrain.tokenizers import Tokenizer
 _SIZES = LAYER_SIZES | {"layer_norm_eps": "layernorm_eps"}
 _PRE_NORM = {"layernorm": "standard", "layernorm_positioning": "pre"}
 _CLASS_TOKEN = Codec(lambda vector, _: [vector[None, None]], lambda parts, _: parts[0][0, 0])
+EMBEDDINGS = [
+    Rule("^embeddings.cls_token", "embedding.patch.cls_emb"),
+    Rule("^embeddings.patch_embeddings.projection", "embedding.patch.projection"),
+    Rule("^embeddings.position_embeddings", f"{POSITIONS}.weight", ONE_ROW),
+]
 _CLIP_HEAD = [
     Rule("text_projection.weight", "target.clr.encoder_0_projection", transposed()),
     Rule("visual_projection.weight", "target.clr.encoder_1_projection", transposed()),
@@ -20,7 +25,8 @@ _CLIP_HEAD = [
 ]
 
 
-def _read_grid(theirs: Any) -> Values:
+def read_grid(theirs: Any) -> Values:
+    """Return our settings for the size of their images and patches."""
     size, patch = theirs.image_size, theirs.patch_size
     if not isinstance(patch, int) and len(set(patch)) > 1:
         raise InputError("a patch_size that is not square cannot be imported")
@@ -41,10 +47,11 @@ def _read_vit(theirs: Any) -> Values:
         require_equal(theirs, "pooler_output_size", "hidden_size")
         if theirs.pooler_act != "tanh":
             raise InputError(f"pooler_act {theirs.pooler_act!r} cannot be imported, only 'tanh'")
-    return _read_grid(theirs) | {"attention_head_size": getattr(theirs, "head_dim", None)}
+    return read_grid(theirs) | {"attention_head_size": getattr(theirs, "head_dim", None)}
 
 
-def _write_vit(ours: ModelConfig) -> Values:
+def write_patches(ours: ModelConfig) -> Values:
+    """Return their keys for those, and for the width of a head."""
     head = {"head_dim": ours.attention_head_size} if ours.attention_head_size else {}
     return _write_grid(ours) | head
 
@@ -62,9 +69,7 @@ VIT = Family(
     harmless=("encoder_stride", "pooler_output_size", "pooler_act"),  # Of heads that the model may not have.
     harmless_values=BIDIRECTIONAL,
     body=[
-        Rule("^embeddings.cls_token", "embedding.patch.cls_emb"),
-        Rule("^embeddings.patch_embeddings.projection", "embedding.patch.projection"),
-        Rule("^embeddings.position_embeddings", f"{POSITIONS}.weight", ONE_ROW),
+        *EMBEDDINGS,
         *within(
             "^encoder.layer.#.",
             LAYER,
@@ -78,7 +83,7 @@ VIT = Family(
     ],
     heads={"classifier": Head("ForImageClassification", [Rule("classifier", "output_layer_2")])},
     read_more=_read_vit,
-    write_more=_write_vit,
+    write_more=write_patches,
     pooler="^pooler.dense",
 )
 
@@ -105,7 +110,7 @@ def _read_clip(theirs: Any) -> Values:
         activation = read_activation(config.hidden_act, "hidden_act")
         return own | {"encoder": "transformer", "emb_size": config.hidden_size, "hidden_act": activation}
 
-    text, grid = theirs.text_config, _read_grid(theirs.vision_config)
+    text, grid = theirs.text_config, read_grid(theirs.vision_config)
     words = {"embedding": ["word", "pos"], "remove_embedding_layernorm": True, "mask": "causal", "pooling": "last"}
     patches = {"embedding": ["patch", "pos"], "max_seq_length": grid.pop("max_seq_length")}
     sides = {

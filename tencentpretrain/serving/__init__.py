@@ -1,0 +1,1 @@
+"""Export to ONNX, by way of the Hugging Face export."""
