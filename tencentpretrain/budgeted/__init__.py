@@ -6,11 +6,10 @@ from pathlib import Path
 from tencentpretrain.budgeted.request import Request
 from tencentpretrain.budgeted.rule import LEAST_TOKENS
 from tencentpretrain.budgeted.text import survey
-from tencentpretrain.config.budget import Budget, BudgetConfig, parse_budget
+from tencentpretrain.config.budget import LEAST_SECONDS, Budget, BudgetConfig, parse_budget
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
-
-LEAST_SECONDS = 20
+from tencentpretrain.workflows.preflight import check_apart
 
 
 def train_within_budget(settings: Settings) -> Path | None:
@@ -19,7 +18,7 @@ def train_within_budget(settings: Settings) -> Path | None:
     if not (settings["resume"] and Path(f"{output}.plan", "plan.json").exists()):
         budget = parse_budget(settings.build(BudgetConfig).budget)
         _check_least(settings, budget)
-        _check_apart(settings["corpus_path"], output)
+        check_apart(settings["corpus_path"], output)
         request = Request(settings, budget, survey(settings, budget), started)
     from tencentpretrain.budgeted import run  # It imports torch, which the refusals above must not wait for.
 
@@ -33,9 +32,3 @@ def _check_least(settings: Settings, budget: Budget) -> None:
         raise InputError(
             f"{settings.describe('budget')} is too few tokens to learn from; give at least {LEAST_TOKENS // 1000}K"
         )
-
-
-def _check_apart(corpus: tuple[str, ...], output: str) -> None:
-    for folder in corpus:
-        if Path(folder).resolve() in Path(output).resolve().parents:
-            raise InputError(f"{output}: is inside the corpus {folder}, where it would be read as text; name another")

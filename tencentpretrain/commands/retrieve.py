@@ -1,7 +1,9 @@
 """Commands that index and search passages."""
 
+import time
+
 from tencentpretrain.commands.table import command
-from tencentpretrain.config import groups, retrieval
+from tencentpretrain.config import data, groups, retrieval
 from tencentpretrain.config.settings import Settings
 
 
@@ -19,6 +21,18 @@ def search(settings: Settings) -> None:
     from tencentpretrain.retrieval import search
 
     search.search(settings)
+
+
+@command(retrieval.AdaptConfig, retrieval.PrefixConfig, data.ReadingConfig, *groups.TOKENIZER, *groups.MODEL)
+def adapt_retriever(settings: Settings) -> None:
+    """Make a retriever better on your documents, without labels."""
+    started, config = time.monotonic(), settings.build(retrieval.AdaptConfig)  # Its faults need not wait for torch.
+    from tencentpretrain.workflows import preflight
+
+    preflight.check_apart(config.corpus_path, config.output_model_path)
+    from tencentpretrain.adapting import run
+
+    run.adapt_retriever(settings, started)
 
 
 @command(retrieval.QuestionsConfig, *groups.RETRIEVER)

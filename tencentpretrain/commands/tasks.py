@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 
 from tencentpretrain.commands.table import COMMANDS, Command
-from tencentpretrain.config import chat, data, groups, retrieval, tasks
+from tencentpretrain.config import chat, data, groups, tasks
 from tencentpretrain.config.groups import Kinds
 from tencentpretrain.config.settings import Settings
 
@@ -73,7 +73,7 @@ _add_task(
     "chat", "a language model on conversations", (chat.ChatConfig, chat.TeacherConfig, chat.ChatOptimConfig), None
 )
 _add_task("dpo", "a chat model on preferences", (chat.DpoConfig, chat.DpoOptimConfig), None)
-_add_task("retriever", "a retriever", (tasks.RetrieverConfig, retrieval.PrefixConfig), None)
+_add_task("retriever", "a retriever", groups.TUNE_RETRIEVER, None)
 _add_task("image_classifier", "a classifier of images", (_WEIGHTS,), (_SCORES,))
 _add_task("zero_shot", "a clip model, which classifies images by name", None, (tasks.ZeroShotConfig,))
 _add_task("speech2text", "a speech recogniser", (tasks.SpeechConfig,), (tasks.TranscribeConfig,))

@@ -7,6 +7,7 @@ from tencentpretrain.config.options import REQUIRED, Config, option
 from tencentpretrain.errors import InputError, shown
 
 MAX_DEPTH = 64
+LEAST_SECONDS = 20
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _TOKENS = {"k": 1e3, "K": 1e3, "M": 1e6, "B": 1e9, "G": 1e9, "T": 1e12}
 _AMOUNT = re.compile(r"(\d{1,9}(?:\.\d{1,9})?) ?([a-zA-Z]+) ?", re.ASCII)

@@ -5,7 +5,7 @@ import math
 from functools import partial
 from typing import Any
 
-from tencentpretrain.config.options import MAX_LAYERS, MAX_WIDTH, Config, option, options_of
+from tencentpretrain.config.options import MAX_LAYERS, MAX_WIDTH, SET, Config, option, options_of
 from tencentpretrain.errors import InputError, suggest
 
 _PATCH_PARTS = ("patch", "masked_patch", "word_patch")
@@ -23,7 +23,7 @@ _gated_cnn = partial(option, when={"encoder": ("gatedcnn", "dual")})
 _lm = partial(option, when={"target": ("lm", "bilm")})
 _ict = partial(option, when={"target": "ict"})
 _rotary = partial(option, when={"rotary_position_embedding": True})
-_disentangled = partial(option, when={"disentangled_attention": ("c2p", "p2c")})
+_disentangled = partial(option, when={"disentangled_attention": SET})
 _vectors = partial(option, when={"target": ("ict", "vector")}, free_to_change=True)
 _image = partial(option, when={**_WITH_PATCHES, "mask": "causal_with_prefix"})  # The latter is dalle.
 _speech = partial(option, when={"embedding": "speech"})
@@ -161,7 +161,7 @@ class ModelConfig(Config):
     input_conv_size: int = _transformer(
         0, "taps of a convolution beside the first layer; 0 is none", minimum=0, maximum=1023
     )
-    input_conv_act: str = _transformer("tanh", "its activation")
+    input_conv_act: str = option("tanh", "its activation", when={"input_conv_size": SET})
     rotary_position_embedding: bool = _transformer(False, "rotate queries and keys by position")
     rotary_base: float = _rotary(10000.0, "base of the rotary frequencies", minimum=1)
     rotary_scaling: dict[str, Any] | None = _rotary(None, "transformers' rope_parameters: linear, llama3, yarn")

@@ -14,6 +14,8 @@ from typing import Any, Literal, cast, dataclass_transform
 from tencentpretrain.errors import InputError, shown
 from tencentpretrain.files.json_text import MAX_DEPTH, is_too_deep
 
+SET = object()
+"""In `when`, any value that is not empty or zero."""
 REQUIRED: Any = dataclasses.MISSING
 OPTION_NAMES: set[str] = set()
 """Of every declared group."""
@@ -103,8 +105,10 @@ class Option:
 
     def applies(self, values: Any) -> bool:
         """Whether `when` holds, given the other settings by name."""
-        conditions = (self.when or {}).items()
-        return not conditions or any({*as_tuple(wanted)} & {*as_tuple(values[name])} for name, wanted in conditions)
+        for name, wanted in (self.when or {}).items():
+            if values[name] if wanted is SET else {*as_tuple(wanted)} & {*as_tuple(values[name])}:
+                return True
+        return not self.when
 
     def _check_one(self, value: Any) -> Any:
         value = self._convert(value)

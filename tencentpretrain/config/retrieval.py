@@ -1,7 +1,10 @@
 """Declare the settings of indexing and search."""
 
-from tencentpretrain.config.options import REQUIRED, Config, option
+from tencentpretrain.config.budget import LEAST_SECONDS, parse_budget
+from tencentpretrain.config.options import MAX_SEED, REQUIRED, SET, Config, option
+from tencentpretrain.config.run import ModelRunConfig
 from tencentpretrain.config.tools import LoadConfig, ResultConfig
+from tencentpretrain.errors import InputError
 
 MODES = ("dense", "bm25", "hybrid")
 _FAISS = {"faiss": True}
@@ -55,6 +58,35 @@ class PassageConfig(LanguageConfig):
     )
 
 
+class AdaptConfig(LanguageConfig, ResultConfig, ModelRunConfig):
+    """Adapting"""
+
+    pretrained_model_path: str = option(REQUIRED, "checkpoint, Hugging Face folder or hf:NAME")
+    corpus_path: tuple[str, ...] = option(REQUIRED, "documents, as for build_index", also=("evidence_path",))
+    budget: str = option(REQUIRED, "wall time, such as 90s, 15m or 2h")
+    output_model_path: str = option(REQUIRED, "checkpoint to write; its export is OUT.hf", writes="result")
+    start_weight: float | None = option(
+        None,
+        "share of the starting weights in the result; 1 trains nothing (default: 0.5 for a retriever, else 0)",
+        minimum=0,
+        maximum=1,
+    )
+    learning_rate: float = option(5e-5, "peak rate", minimum=0)
+    batch_size: int = option(64, "pairs per step", minimum=2, maximum=10_000_000)
+    seq_length: int = option(256, "most tokens in a passage; checkpoints carry theirs", minimum=5)
+    seed: int = option(7, "seed of the queries and of their order", minimum=0, maximum=MAX_SEED)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.seconds < LEAST_SECONDS:
+            raise InputError(f"--budget {self.budget}: must be a time of at least {LEAST_SECONDS}s")
+
+    @property
+    def seconds(self) -> float:
+        """The budget."""
+        return parse_budget(self.budget).seconds or 0
+
+
 class LookupConfig(Config):
     """Search"""
 
@@ -64,7 +96,7 @@ class LookupConfig(Config):
     per_document: bool = option(False, "give only the best passage of each document")
     bm25_weight: float = option(0.5, "BM25's share of a hybrid score", minimum=0, maximum=1, when={"mode": "hybrid"})
     reranker_path: str | None = option(None, "cross-encoder that reorders the best hits")
-    rerank_top: int = option(30, "how many of them", minimum=1)
+    rerank_top: int = option(30, "how many of them", minimum=1, when={"reranker_path": SET})
     faiss: bool = option(False, "search the index's FAISS part, which is faster and approximate")
     faiss_probes: int = option(32, "lists that it visits per query", minimum=1, maximum=1_000_000_000, when=_FAISS)
 

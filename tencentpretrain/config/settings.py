@@ -13,7 +13,16 @@ from typing import Any, TypeVar
 from tencentpretrain.config.bundled import find_config
 from tencentpretrain.config.groups import PRETRAIN
 from tencentpretrain.config.model import ModelConfig
-from tencentpretrain.config.options import OPTION_NAMES, REQUIRED, Config, Option, as_tuple, merged_options, options_of
+from tencentpretrain.config.options import (
+    OPTION_NAMES,
+    REQUIRED,
+    SET,
+    Config,
+    Option,
+    as_tuple,
+    merged_options,
+    options_of,
+)
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.errors import InputError, suggest
 from tencentpretrain.files.json_text import parse_object
@@ -188,7 +197,7 @@ class Settings:
         if option.applies({other: self._decided.get(other, self[other]) for other in option.when or ()}):
             return option.needless
         conditions = [(other, one) for other, values in (option.when or {}).items() for one in as_tuple(values)]
-        wanted = (other if one is True else f"{other} {one}" for other, one in conditions)
+        wanted = (other if one in (True, SET) else f"{other} {one}" for other, one in conditions)
         return f"used only with {' or '.join(wanted)}"
 
     def _checked(self, values: Mapping[str, Any]) -> dict[str, Any]:

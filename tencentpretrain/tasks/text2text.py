@@ -19,7 +19,7 @@ from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.loading.tokenizer import choose_target_tokenizer
 from tencentpretrain.model import Model
 from tencentpretrain.tasks.base import Cells, Item, Result, Task
-from tencentpretrain.tasks.classifier import accuracy
+from tencentpretrain.tasks.class_scores import accuracy
 from tencentpretrain.tokenizers.word_piece import has_ideographs
 
 logger = logging.getLogger(__name__)

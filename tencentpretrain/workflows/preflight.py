@@ -6,6 +6,7 @@ The command then reads the data itself, so these checks may miss anything, but m
 import sys
 from collections.abc import Callable, Iterable
 from itertools import chain, islice
+from pathlib import Path
 
 from tencentpretrain.config.data import CorpusConfig, ReadingConfig
 from tencentpretrain.config.settings import Settings
@@ -84,6 +85,13 @@ def check_test_table(task: str, settings: Settings) -> None:
             _open_files([path], reading)
 
     _run_quietly(check, settings)
+
+
+def check_apart(corpus: Iterable[str], output: str) -> None:
+    """Refuse to write a model into a folder of documents."""
+    for folder in corpus:
+        if Path(folder).resolve() in Path(output).resolve().parents:
+            raise InputError(f"{output}: is inside the corpus {folder}, where it would be read as text; name another")
 
 
 def _run_quietly(check: Callable[[], None], settings: Settings) -> None:

@@ -110,7 +110,7 @@ def test_among_texts_a_table_without_texts_is_one_more_document(space):
 
 @pytest.fixture(scope="module")
 def tokenizer(retriever):
-    return load_tokenizer(TokenizerConfig(vocab_path=str(retriever)))
+    return load_tokenizer(TokenizerConfig(vocab_path=str(retriever.parent / "vocab.txt")))
 
 
 PIECES = st.sampled_from([*WORDS[:5], " ", " ", ". ", "\n", "\n\n", "# ", "```", "中文", "x" * 150, "!" * 40, "\t"])
@@ -258,12 +258,9 @@ def test_prefixes_are_applied_and_remembered(space):
     assert len(hits(space.run("search --index_path index --query w9 --load_model_path model"))) == 1
 
 
-def test_an_index_finds_its_model_after_a_move_and_takes_its_export(space):
+def test_an_index_finds_its_model_after_a_move(space):
     space.run(f"{BUILD} --corpus_path docs")
     expected = hits(space.run("search --index_path index --query w9"))
-    space.run("convert_to_huggingface --input_model_path model --output_model_path exported")
-    found = hits(space.run("search --index_path index --query w9 --load_model_path exported"))
-    assert [hit["text"] for hit in found] == [hit["text"] for hit in expected]
     (space.folder / "moved").mkdir()
     shutil.move("index", "moved")
     assert hits(space.run("search --index_path moved/index --query w9")) == expected

@@ -23,7 +23,7 @@ LABELS = ["common", "<b>rare</b>"]
 def tune(space, flags="", task="classifier", rows="train.tsv"):
     space.vocabulary()
     model = f"--config_path {space.config(dropout=0)} --vocab_path vocab.txt --output_model_path out --overwrite"
-    return space.run(f"finetune {task} {model} --train_path {rows} --dev_path {rows} --learning_rate 3e-3 {flags}").log
+    return space.run(f"finetune {task} {model} --train_path {rows} --dev_path {rows} --learning_rate 3e-3 --adam_bias_correction {flags}").log
 
 
 def unbalanced(space):
@@ -159,7 +159,7 @@ def test_an_answer_has_its_place_and_a_score(space):
             }
         )
     space.write("train.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    tune(space, "--epochs_num 10", "cmrc", "train.jsonl")
+    tune(space, "--epochs_num 5 --batch_size 8 --best_metric loss", "cmrc", "train.jsonl")
     space.run("infer cmrc --load_model_path out --test_path train.jsonl --prediction_path p --output_offsets")
     written = json.loads(Path("p").read_text())
     answers = tencentpretrain.load("out").predict([(row["question"], row["context"]) for row in rows], scores=True)

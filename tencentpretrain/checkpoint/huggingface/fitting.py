@@ -101,8 +101,6 @@ def _material(config: ModelConfig) -> Values:
     ignored = set(_IMMATERIAL)
     if "classifier" not in config.target:
         ignored |= {"pooling", "cls_head", "unweighted_pooling"}
-    if not config.input_conv_size:
-        ignored.add("input_conv_act")
     if "pos" not in config.embedding:
         ignored.add("max_seq_length")
     if config.pooling == "first" or config.projection:

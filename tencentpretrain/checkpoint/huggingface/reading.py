@@ -84,8 +84,6 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
         about["settings"] = {"seq_length": config.side(0).max_seq_length}
     if "cmrc" in targets:
         about["settings"] = {"seq_length": min(config.max_seq_length, _QUESTION_WINDOW)}
-    if frame:  # The stored positions stay whole, so that they are resized only once.
-        about["settings"] = about.get("settings", {}) | frame
     if has_tokenizer(folder):
         spec = read_huggingface(folder)
         tokenizer = str2tokenizer[spec.kind](spec, str(name))
@@ -95,6 +93,8 @@ def read_model(name: str | Path) -> tuple[Tensors, CheckpointAbout]:
             raise InputError(f"{name}: {error}") from error
         about["tokenizer"] = tokenizer.to_dict()
     about |= read_sentence_modules(folder, about, their_config) | read_generation(folder, their_config)
+    if frame:  # The stored positions stay whole, so that they are resized only once.
+        about["settings"] = about.get("settings", {}) | frame
     if sizes := about.get("sentence", {}).get("dense_sizes"):
         tensors |= dense.read_weights(name, dense_folders(folder), [config.hidden_size, *sizes])
     return tensors, about

@@ -1,0 +1,1 @@
+"""Make a retriever better on a corpus that nobody labelled. See docs/retrieval.md."""
