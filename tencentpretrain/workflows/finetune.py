@@ -19,8 +19,8 @@ from tencentpretrain.checkpoint import read_checkpoint
 from tencentpretrain.checkpoint.loading import reload_weights
 from tencentpretrain.config import groups
 from tencentpretrain.config.parallel import ParallelConfig
-from tencentpretrain.config.run import FinetuneConfig
-from tencentpretrain.config.settings import Settings
+from tencentpretrain.config.run import FinetuneConfig, OptimConfig
+from tencentpretrain.config.settings import Settings, Source
 from tencentpretrain.config.tasks import ClassWeightsConfig
 from tencentpretrain.data.example import Drawn, Example, draw
 from tencentpretrain.data.loader import ListLoader
@@ -50,6 +50,7 @@ logger = logging.getLogger(__name__)
 # A resumed run takes over every other group. Its model and tokenizer ride apart, and its devices may change.
 _APART = (*groups.MODEL, *groups.TOKENIZER, ParallelConfig)
 _FEW_UPDATES = 10
+_MOST_HEAD_RATE = 30
 _LOWER_IS_BETTER = ("loss", "perplexity", "rank")
 
 
@@ -202,6 +203,8 @@ def run_task(
         model_config, about = task.config, source.inherited(task.config) | task.about() | source.base
         run.check_model(model_config)
         note_export_fault(model_config)
+        if not files.state and _speeds_up_the_head(task):
+            engine_plan = dataclasses.replace(engine_plan, optim=(optim := settings.build(OptimConfig)))
         distillation = Distillation(settings, engine_plan, model_config, task.tokenizer, task.seq_length)
         global_batch = config.batch_size * config.accumulation_steps * distributed.data_size()
         order = Order(len(examples["train"]), global_batch, config.seed, whole_epochs=True)
@@ -248,6 +251,23 @@ def run_task(
     if trainer.progress.finished and not keeps_state:
         settle_state(files, config.remove_state)
     return trainer
+
+
+def _speeds_up_the_head(task: Task) -> bool:
+    """A class's own weights learn only from its share of the rows, so at the body's rate many classes learn too late.
+
+    The original's commands keep the original's rates, and so does any command that states one.
+    """
+    settings, classes_num = task.settings, task.config.labels_num or 0
+    is_new = task.target == "classifier" and ClassifierTask.class_layer not in task.source.tensors
+    has_rates = any(
+        settings.source_of(name) > Source.DEFAULT for name in ("learning_rate", "head_lr_mult", "optimizer")
+    )
+    if not (task.config.huggingface_type and is_new and classes_num > 2) or has_rates:
+        return False
+    settings.add(Source.DERIVED, {"head_lr_mult": min(classes_num, _MOST_HEAD_RATE)}, task.source.stored[0])
+    logger.info("The new head of %d classes learns at --head_lr_mult %g", classes_num, settings["head_lr_mult"])
+    return True
 
 
 def _best_metric(task: Task) -> str:

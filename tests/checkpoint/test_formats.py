@@ -63,3 +63,26 @@ def test_version_1_plan(space):
     space.run("train --output_model_path run --resume")
     last = space.metrics("run", "valid")[-1]
     assert (last["step"], last["bpb"]) == (6, pytest.approx(1.09677, rel=1e-3))
+
+
+def test_version_1_index_gets_bm25_and_more_documents(space, expected):
+    search = "search --index_path passages.index --load_model_path run-3 --seq_length 16 --query 'red green'"
+    before = {mode: space.run(f"{search} --mode {mode}").out for mode in ("dense", "bm25")}
+    assert "red" in json.loads(before["bm25"].splitlines()[0])["text"]
+    space.write("new.txt", "hen cow")
+    space.run("build_index --append --index_path passages.index --load_model_path run-3 --corpus_path new.txt")
+    after = [hit for hit in map(json.loads, space.run(search).out.splitlines()) if hit["id"] != "new.txt"]
+    assert [hit["score"] for hit in after] == pytest.approx(
+        [json.loads(line)["score"] for line in before["dense"].splitlines()]
+    )
+    assert "new.txt" in space.run(f"{search} --mode bm25 --query hen").out
+
+
+def test_version_2_index(space, expected):
+    """It holds two files in several passages, encoded by version 1's run."""
+    shutil.copytree(ROOT / "tests/formats/2", space.folder, dirs_exist_ok=True)
+    found = space.run("search --index_path documents.index --mode hybrid --query 'red greens'").out
+    hits = json.loads((space.folder / "documents.json").read_text())
+    assert list(map(json.loads, found.splitlines())) == [
+        hit | {"score": pytest.approx(hit["score"], abs=2e-2)} for hit in hits
+    ]

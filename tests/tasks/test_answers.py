@@ -17,13 +17,14 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.tokenizers.word_piece import CHUNK, split_chunk
 from tests.support import TOPICS, sentence, table
 
+RATE = "--learning_rate 3e-3 --adam_bias_correction"
 LABELS = ["common", "<b>rare</b>"]
 
 
 def tune(space, flags="", task="classifier", rows="train.tsv"):
     space.vocabulary()
     model = f"--config_path {space.config(dropout=0)} --vocab_path vocab.txt --output_model_path out --overwrite"
-    return space.run(f"finetune {task} {model} --train_path {rows} --dev_path {rows} --learning_rate 3e-3 --adam_bias_correction {flags}").log
+    return space.run(f"finetune {task} {model} --train_path {rows} --dev_path {rows} {RATE} {flags}").log
 
 
 def unbalanced(space):

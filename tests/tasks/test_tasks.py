@@ -49,6 +49,7 @@ def test_it_fits_and_the_inference_script_gives_the_dev_score(space, name):
     task, case = str2task[name], CASES[name]
     space.run(f"{prepare(space, name)} --epochs_num 25 --output_model_path out")
     scores = [row[task.metric] for row in space.metrics("out", "dev")]
+    assert {*task.other_metrics, "loss"} <= space.metrics("out", "dev")[0].keys()
     saved = scores[-1] if task.keeps_last else (min if task.lower_is_better else max)(scores)
     assert saved <= case.least if task.lower_is_better else saved >= case.least
     if case.rescore:

@@ -265,4 +265,5 @@ def test_every_key_is_honoured_harmless_or_named(tmp_path, model_type):
     assert not faults, "\n".join(faults)
     assert "" in agreeing
     assert len(agreeing) > 20
-    assert any("is_causal" in names for names in reads.values())
+    undeclared = {"mpnet": "output_attentions", "deberta-v2": "share_att_key"}.get(model_type, "is_causal")
+    assert any(undeclared in names for names in reads.values())

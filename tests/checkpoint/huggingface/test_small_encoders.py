@@ -139,3 +139,17 @@ def test_training_says_at_its_start_that_a_model_will_not_export(space):
     space.dataset("lm")
     flags = f"--config_path {space.config('rnn/tiny')} --total_steps 1 --output_model_path rnn"
     assert "cannot be exported" in space.run(f"pretrain {flags}").log.partition("Training a model")[0]
+
+
+def test_a_new_head_of_many_classes_learns_faster_unless_a_rate_is_given(space):
+    random_model("distilbert").save_pretrained("theirs")
+    transformers.BertTokenizer(vocab={token: at for at, token in enumerate(VOCABULARY)}).save_pretrained("theirs")
+    space.write("table.tsv", "label\ttext_a\n" + "".join(f"{word}\t{word} .\n" for word in VOCABULARY[5:10] * 2))
+    line = (
+        "finetune classifier --pretrained_model_path theirs --train_path table.tsv --dev_fraction 0 --output_model_path"
+    )
+    assert "--head_lr_mult 5" in space.run(f"{line} usual --stop_at_step 1").log
+    space.run(f"{line} usual --resume")
+    space.run(f"{line} spelled --head_lr_mult 5")
+    space.assert_same_weights("usual", "spelled")
+    assert "head_lr_mult" not in space.run(f"{line} own --learning_rate 2e-5").log
