@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from tencentpretrain.data.cutting import Passage
 from tencentpretrain.data.prose import split_sentences
 from tencentpretrain.retrieval.terms import words_of
 
+_HEADINGS = re.compile(r"\A(\s*(#{1,6} .*|.+\n(=+|-+) *$))+", re.MULTILINE)
 _FEWEST_WORDS = 4
 _TITLE_SHARE = 0.3
 _CROP_SENTENCES = 2  # Short texts make many more pairs in the same time.
@@ -24,7 +26,8 @@ class Pieces(NamedTuple):
     def of(cls, passage: Passage) -> "Pieces":
         """A short sentence joins the one before it. A lone one is halved."""
         sentences: list[str] = []
-        for sentence in (" ".join(one.split()) for one in split_sentences(passage.text)):
+        body = _HEADINGS.sub("", passage.text) if passage.title else passage.text  # They would give the title away.
+        for sentence in (" ".join(one.split()) for one in split_sentences(body)):
             if sentences and min(len(words_of(sentence)), len(words_of(sentences[-1]))) < _FEWEST_WORDS:
                 sentences[-1] += f" {sentence}"
             else:

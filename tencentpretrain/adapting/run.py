@@ -33,7 +33,7 @@ from tencentpretrain.data.cutting import Cutter
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files import ledger
-from tencentpretrain.files.atomic import check_output
+from tencentpretrain.files.atomic import check_output, discard
 from tencentpretrain.loading.prefixes import sentence_with_prefixes
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.retrieval.terms import Terms
@@ -53,7 +53,7 @@ def adapt_retriever(settings: Settings, started: float) -> None:
     config = settings.build(AdaptConfig)
     output, export, rng = (
         Path(config.output_model_path),
-        Path(f"{config.output_model_path}.hf"),
+        Path(f"{Path(config.output_model_path)}.hf"),
         random.Random(config.seed),
     )
     check_output(export / "config.json", create=False)
@@ -64,7 +64,7 @@ def adapt_retriever(settings: Settings, started: float) -> None:
     flags, start_weight = _model_flags(settings, config)
     towers = Towers(Settings(groups.RETRIEVER, flags | {"load_model_path": config.pretrained_model_path}))
     if fault := export_fault(towers.stored.model.config):
-        logger.warning("This model cannot be exported to sentence-transformers: %s", fault)
+        logger.warning("%s will not be written, since the model cannot be exported: %s", export, fault)
     passages = _read_passages(settings, towers, rng)
     terms = Terms.of_language(config.language, (one.title_and_text[1] for one in passages))
     check = Check(towers, passages, rng, time.monotonic() + _CHECK_SHARE * config.seconds)
@@ -77,7 +77,7 @@ def adapt_retriever(settings: Settings, started: float) -> None:
         name: tensor.detach().to("cpu", copy=True) for name, tensor in distinct_tensors(towers.stored.model).items()
     }
     if start_weight < 1:
-        _tune(config, flags, towers, passages, started + config.seconds - closing_seconds, start_weight)
+        _tune(config, towers, passages, started + config.seconds - closing_seconds, start_weight)
 
     logger.info("Fitting the last layer on %d passages and %d of their sentences", len(mapped), len(asked))
     vectors = towers.vectors([one.title_and_text for one in mapped], PASSAGE, Tally())
@@ -93,7 +93,11 @@ def adapt_retriever(settings: Settings, started: float) -> None:
         )
         _move_towards(towers, start, 1.0)
     _write(output, towers, matrix if improved else None)
-    if not fault:
+    logger.info("Wrote %s", output)
+    if fault:
+        for path in [path for path in export.rglob("*") if path.is_file() and not ledger.is_input(path)]:
+            discard(path)  # An earlier model's export would pass for this one's.
+    else:
         with ledger.own_files():
             convert_to_huggingface(Settings(groups.EXPORT, {"input_model_path": output, "output_model_path": export}))
     print(json.dumps({"queries": len(check), "before": check.start_score, "after": score, "improved": improved}))
@@ -101,8 +105,10 @@ def adapt_retriever(settings: Settings, started: float) -> None:
 
 def _model_flags(settings: Settings, config: AdaptConfig) -> tuple[dict[str, Any], float]:
     """Return the flags that make the model a retriever, and the weight of its start in the average."""
-    known = merged_options(groups.RETRIEVER).keys() - {"batch_size", *merged_options((ReadingConfig,))}
+    known = merged_options(groups.RETRIEVER).keys() - {"batch_size", "dropout", *merged_options((ReadingConfig,))}
     typed = {name: settings[name] for name in known if settings.is_typed(name)}
+    if settings["use_lora"]:
+        raise InputError("--use_lora: adapting trains all weights, since it averages them with the starting ones")
     source = ModelSource.trained(settings, "pretrained_model_path")
     source.check_sentence_vectors()
     sentence, flags = source.about.get("sentence"), dict[str, Any]()
@@ -114,6 +120,10 @@ def _model_flags(settings: Settings, config: AdaptConfig) -> tuple[dict[str, Any
             flags["retriever_temperature"] = _TEMPERATURE
     is_retriever = bool(sentence) or source.described.encoder == "dual"
     usual_weight = 0.5 if is_retriever else 0.0  # Only a retriever has something to forget.
+    if config.start_weight == 1:
+        settings.mark_needless(["learning_rate", "batch_size", "dropout"], "with --start_weight 1 nothing is trained")
+    settings.mark_used(known)  # The towers say which of these are needless.
+    settings.log_needless()
     return flags | typed, usual_weight if config.start_weight is None else config.start_weight
 
 
@@ -140,19 +150,15 @@ def _read_passages(settings: Settings, towers: Towers, rng: random.Random) -> li
     return passages
 
 
-def _tune(
-    config: AdaptConfig,
-    flags: dict[str, Any],
-    towers: Towers,
-    passages: list[Pieces],
-    deadline: float,
-    start_weight: float,
-) -> None:
-    own = {name: getattr(config, name) for name in ("pretrained_model_path", "batch_size", "learning_rate", "seed")}
+def _tune(config: AdaptConfig, towers: Towers, passages: list[Pieces], deadline: float, start_weight: float) -> None:
+    """Training starts from a copy of the towers, in which any adapter is folded in and any flag has acted."""
     nearest = next(folder for folder in Path(config.output_model_path).absolute().parents if folder.exists())
     with tempfile.TemporaryDirectory(prefix=".adapt-", dir=nearest) as folder:
-        tuning = Tuning({"dropout": 0.0} | flags | own, passages, random.Random(config.seed), Path(folder))
-        if path := tuning.run_until(deadline):
+        with ledger.own_files():
+            _write(start := Path(folder, "start"), towers, None)
+        flags = {name: getattr(config, name) for name in ("batch_size", "learning_rate", "seed", "precision")}
+        flags |= {"pretrained_model_path": start, "dropout": config.dropout}
+        if path := Tuning(flags, passages, random.Random(config.seed), Path(folder)).run_until(deadline):
             with ledger.own_files():
                 _move_towards(towers, dict(read_checkpoint(path).tensors), 1 - start_weight)
 
@@ -178,7 +184,6 @@ def _write(path: Path, towers: Towers, matrix: Tensor | None) -> None:
     if sentence := sentence_with_prefixes(stored.source):
         about["sentence"] = sentence
     write_checkpoint(path, tensors, about)
-    logger.info("Wrote %s", path)
 
 
 def _with_map(config: ModelConfig, tensors: dict[str, Tensor], matrix: Tensor) -> ModelConfig:

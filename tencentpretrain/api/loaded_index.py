@@ -8,6 +8,7 @@ from tencentpretrain.api.guard import plain_failures
 from tencentpretrain.api.inputs import listed_inputs
 from tencentpretrain.config import groups
 from tencentpretrain.config.data import ReadingConfig
+from tencentpretrain.config.options import options_of
 from tencentpretrain.config.retrieval import LookupConfig
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.config.settings import Settings
@@ -31,7 +32,10 @@ class LoadedIndex:
         """Return the hits of each query, as search.py prints them. Keywords are its flags, such as `mode`."""
         if "index_path" in flags:
             raise InputError("index_path is what load_index opened")
-        config = Settings((LookupConfig,), self._settings.build(LookupConfig).to_dict() | flags).build(LookupConfig)
+        opened = {name: self._settings[name] for name in options_of(LookupConfig) if self._settings.is_typed(name)}
+        settings = Settings((LookupConfig,), opened | flags)
+        settings.log_needless()
+        config = settings.build(LookupConfig)
         given = listed_inputs(queries, ["question"], [], self._settings.build(ReadingConfig))
         texts = [checked_text(one["question"] if isinstance(one, dict) else one, at) for at, one in enumerate(given)]
         texts = [text.strip() for text in texts]

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from tencentpretrain.checkpoint.keys import HEAD_PREFIXES, as_two_towers, list_names, stored_name, stored_tensors
+from tencentpretrain.checkpoint.keys import DENSE, HEAD_PREFIXES, as_two_towers, list_names, stored_name, stored_tensors
 from tencentpretrain.checkpoint.resolution import resized_positions
 from tencentpretrain.checkpoint.weights import Checkpoint
 from tencentpretrain.errors import InputError
@@ -49,6 +49,8 @@ def load_weights(
     new_heads = []
     for head, target in model.targets.items():
         names = {stored_name(model, f"target.{head}.{name}") for name in target.state_dict()}
+        if head not in fresh_heads and any(name.startswith(f"{DENSE}.") and name in stored for name in names):
+            names = {name for name in names if not name.startswith(f"{DENSE}.")}  # They outlast a new projection.
         is_of_a_task = target.belongs_to_a_task
         fits = all(name in stored and stored[name].shape == full_shape(own[name]) for name in names)
         is_absent = names.isdisjoint(stored)

@@ -72,6 +72,7 @@ class AdaptConfig(LanguageConfig, ResultConfig, ModelRunConfig):
         maximum=1,
     )
     learning_rate: float = option(5e-5, "peak rate", minimum=0)
+    dropout: float = option(0.0, "its rate in this training", minimum=0, maximum=0.99)
     batch_size: int = option(64, "pairs per step", minimum=2, maximum=10_000_000)
     seq_length: int = option(256, "most tokens in a passage; checkpoints carry theirs", minimum=5)
     seed: int = option(7, "seed of the queries and of their order", minimum=0, maximum=MAX_SEED)

@@ -31,7 +31,10 @@ class Judgement(NamedTuple):
 
 def corpus_file(folder: Path) -> Path | None:
     """Return the file of the documents, if the folder has this layout."""
-    return _named(folder, "corpus") if queries_file(folder) else None
+    corpus, queries = _named(folder, "corpus"), queries_file(folder)
+    if corpus is None or queries is None:
+        return None
+    return corpus if (folder / "qrels").is_dir() or all(".jsonl" in one.suffixes for one in (corpus, queries)) else None
 
 
 def queries_file(folder: Path) -> Path | None:

@@ -39,7 +39,7 @@ def read_documents(
             files += [file for root in matching(source) for file in document_files(root, reading)]
     seen: set[str] = set()
     for file in files:
-        for place, document in _documents_of(file, reading, tally):
+        for place, document in _documents_of(file, reading, tally, is_alone=len(files) == 1):
             if not (document.text.strip() or document.title):
                 tally.skip(f"{place}: the document is empty")
             elif not document.id or document.id in seen:
@@ -52,7 +52,9 @@ def read_documents(
         raise InputError(f"{' '.join(paths)}: has no document")
 
 
-def _documents_of(file: DocumentFile, reading: ReadingConfig, tally: Tally) -> Iterator[tuple[str, Document]]:
+def _documents_of(
+    file: DocumentFile, reading: ReadingConfig, tally: Tally, is_alone: bool
+) -> Iterator[tuple[str, Document]]:
     if isinstance(file.opened, TextFile) and not file.has_rows:
         path = file.opened.path
         name = os.fsencode(path).decode(errors="backslashreplace")
@@ -61,5 +63,7 @@ def _documents_of(file: DocumentFile, reading: ReadingConfig, tally: Tally) -> I
         return
     for place, cells in read_table(file.opened, ["text"], ["id", "_id", "title"], tally, reading, ["text"]):
         own_id = cells.get("id", cells.get("_id"))
+        if own_id is None and not is_alone:  # A number could be another table's id.
+            own_id = place
         name = str(tally.read + 1) if own_id is None else own_id.strip()
         yield place, Document(name, cells.get("title", "").strip(), str(cells["text"]), is_numbered=own_id is None)

@@ -13,7 +13,7 @@ from tencentpretrain.data.document_files import document_files, is_markdown, who
 from tencentpretrain.data.header import even_header, is_named_a_table, is_table, names_all
 from tencentpretrain.data.naming import Columns, normalize_name
 from tencentpretrain.data.opening import Opened, folder_files, listed, matching, mixed_splits, open_source
-from tencentpretrain.data.prose import has_a_sentence_per_line, titled_paragraphs
+from tencentpretrain.data.prose import holds_documents, titled_paragraphs
 from tencentpretrain.data.source import Records, RowSource, source_at
 from tencentpretrain.data.table import (
     FilledColumns,
@@ -191,8 +191,11 @@ class Corpus:
         """Open what an index would. A text that is named by itself keeps its blank lines between documents."""
         files = document_files(root, self._reading)
         for file in (one.opened for one in files if isinstance(one.opened, TextFile) and not one.has_rows):
-            if is_markdown(file.path) or (root.is_dir() and not has_a_sentence_per_line(file.head)):
+            if is_markdown(file.path) or (root.is_dir() and not holds_documents(file.head)):
                 self._prose.add(file.path)
+        if texts := [path for path in self._prose if root in path.parents and not is_markdown(path)]:
+            advice = "name them by a pattern, such as '*.txt', if blank lines divide documents"
+            logger.info("%s: each of these is one document: %s; %s", root, listed(sorted(texts), root), advice)
         tables = [Path(str(one.opened)) for one in files if one.has_rows]
         if root.is_dir() and (mixed := mixed_splits(root, tables)):
             logger.warning("%s, or all are read as one corpus", mixed)

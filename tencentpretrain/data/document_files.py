@@ -35,12 +35,13 @@ def document_files(root: Path, reading: ReadingConfig) -> list[DocumentFile]:
         file = open_source(root, reading)
         return [DocumentFile(file, _seems_to_have_rows(file, reading))]
     if corpus := corpus_file(root):
+        logger.info("%s: has BEIR's layout, so only %s holds its documents", root, corpus.name)
         return [DocumentFile(open_source(corpus, reading), has_rows=True)]
     files, skipped = dict[Path, DocumentFile](), []
     for path in folder_files(root, skips_cards=False):
         try:
             file = open_source(path, reading)
-            files[path] = DocumentFile(file, _seems_to_have_rows(file, reading))
+            files[path] = DocumentFile(file, not _is_a_note(file, reading) and _seems_to_have_rows(file, reading))
         except InputError as error:
             if _suffix(path) in _PROSE | _TABLES and not isinstance(error, NotText):
                 raise
@@ -49,7 +50,9 @@ def document_files(root: Path, reading: ReadingConfig) -> list[DocumentFile]:
     if any(not file.has_rows for file in data.values()):  # Among texts, a table may be about anything.
         for path in [path for path, file in files.items() if file.has_rows and not _has_texts(file.opened, reading)]:
             if isinstance(files[path].opened, TextFile):
-                logger.warning("%s: is no table with a text column, so it is read as one document", path)
+                logger.warning(
+                    "%s: is no table with a text column, or has a bad first row, so it is read as one document", path
+                )
                 files[path] = files[path]._replace(has_rows=False)
             else:
                 skipped.append(path)
@@ -70,6 +73,13 @@ def is_markdown(path: Path) -> bool:
 def whole_text(file: TextFile) -> str:
     """Return the text as Python reads it, with LF for every line end. Offsets count its characters."""
     return file.verbatim().replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_a_note(file: Opened, reading: ReadingConfig) -> bool:
+    """In a folder, a text whose first line is the word Text is no table of one column."""
+    if not isinstance(file, TextFile) or _suffix(file.path) not in _PROSE or reading.text_column:
+        return False
+    return file.head.partition("\n")[0].strip().lower() == "text"
 
 
 def _seems_to_have_rows(file: Opened, reading: ReadingConfig) -> bool:

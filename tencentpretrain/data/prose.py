@@ -89,8 +89,14 @@ def _paragraphs(text: str, is_markdown: bool) -> list[str]:
     return [" ".join(part.split()) for part in parts if part.strip()]
 
 
-def has_a_sentence_per_line(text: str) -> bool:
-    """Tell the layout of a pre-training corpus from prose, whose paragraphs are single lines or wrapped anywhere."""
+def holds_documents(text: str) -> bool:
+    """Tell a pre-training corpus, with a sentence or a whole document per line, from prose.
+
+    The paragraphs of prose are wrapped anywhere, or some of them are too short to be documents.
+    """
+    blocks = [block.strip() for block in _BLANK_LINES.split(text)[:-1] if block.strip()]  # The last may be cut.
+    if blocks and not any("\n" in block or _is_short([block]) for block in blocks):
+        return True
     line_ends = _BREAK_WITHIN_PARAGRAPH.findall(text)
     sentence_ends = sum(character in _SENTENCE_ENDS for character in line_ends)
     return 2 * sentence_ends > max(len(line_ends), len(_BLANK_LINES.findall(text)))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, pairwise
 
-from tencentpretrain.data.header import first_lines, has_header, names_all
+from tencentpretrain.data.header import first_lines, has_header, is_named_a_table, names_all
 from tencentpretrain.data.naming import Columns
 from tencentpretrain.data.table import ListCell, TableRow
 from tencentpretrain.data.tally import Tally
@@ -34,6 +34,14 @@ def is_conll(file: TextFile, columns: Columns) -> bool:
     # CoNLL's columns may stand under a header such as text and label too, but then each cell is one word.
     has_phrases = len(head[0][1].split()) == 1 or any(" " in line.strip() and "\t" in line for _, line in head)
     return not (has_phrases and names_all(head[0][1], columns, least=1))
+
+
+def is_plain_text(file: TextFile, columns: Columns) -> bool:
+    """Tell whether the file is neither JSON nor a table, by its name or by its header."""
+    head = first_lines(file)
+    if not head or head[0][1].lstrip().startswith('{"') or is_json_list(file) or columns.named:
+        return False
+    return not is_named_a_table(file) and not names_all(head[0][1], columns, least=1)
 
 
 def read_conll(file: TextFile, tally: Tally, known_tags: Collection[str] | None) -> Iterator[TableRow]:

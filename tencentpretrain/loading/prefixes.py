@@ -35,6 +35,6 @@ def sentence_with_prefixes(source: ModelSource) -> dict[str, Any]:
 def _add_known_prefixes(source: ModelSource) -> None:
     name = re.split("[/:]", str(source.stored[0]))[-1].partition("@")[0]
     for pattern, (query, passage) in _BY_NAME.items():
-        if re.fullmatch(pattern, name) and not source.settings.is_given("query_prefix"):
+        if re.fullmatch(pattern, name):
             logger.info("%s is trained with %r before queries and %r before passages", name, query, passage)
             source.settings.add(Source.DERIVED, {"query_prefix": query, "passage_prefix": passage}, name)

@@ -12,7 +12,7 @@ from tencentpretrain.data.cutting import Passage
 from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
 from tencentpretrain.files.atomic import try_lock
-from tencentpretrain.retrieval.index import Index, IndexWriter, path_key
+from tencentpretrain.retrieval.index import NUMBERED_ROW, ROW, Index, IndexWriter, path_key
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,12 @@ class Earlier:
     def __init__(self, index: Index) -> None:
         self.index, self._ids, self._paths = index, index.document_ids(), index.document_paths()
         self._by_id = {name: number for number, name in enumerate(self._ids)}
-        self._by_path = {key: number for number, key in enumerate(self._paths) if key}
+        self._by_path = {key: number for number, key in enumerate(self._paths) if key not in (ROW, NUMBERED_ROW)}
         self._rows = {_content(index.passage(row)): row for row in range(len(index))}
         self._last_number = max((int(name) for name in self._ids if name.isdecimal() and len(name) < 20), default=0)
         self._superseded: set[int] = set()
         self._fates = Counter[str]()
+        self._namesakes: list[str] = []
 
     def row_of(self, passage: Passage) -> int | None:
         """Return the row that has this passage's vector already, if there is one."""
@@ -54,7 +55,8 @@ class Earlier:
             name = str(self._last_number) if number is None else self._ids[number]
             numbers = {number}
         else:
-            number = self._by_path.get(path_key(document.real_path))
+            number = self._by_path.get(path_key(document))
+            self._check_namesake(document, passages)
             numbers = {number, self._by_id.get(name)}
         replaced = [number for number in numbers if number is not None]
         self._superseded.update(replaced)
@@ -69,14 +71,29 @@ class Earlier:
         for number, path in enumerate(self._paths):
             if number not in self._superseded:
                 writer.add_document(self._passages_of(number), path)
+        if self._namesakes:
+            message = "%d files replace documents that have their ids but came from other files, such as %s"
+            logger.warning(
+                f"{message}; to keep both, name them from one folder", len(self._namesakes), self._namesakes[0]
+            )
         counts = ", ".join(f"{self._fates[fate]} {fate}" for fate in ("new", "replaced", "unchanged"))
         logger.info("Of the given documents: %s; %d others stay", counts, len(self._ids) - len(self._superseded))
+
+    def _check_namesake(self, document: Document, passages: list[Passage]) -> None:
+        """Neither a row's number nor a relative path was chosen as an id, so an equal one may be chance."""
+        number = self._by_id.get(document.id)
+        if number is not None and self._holds(number, passages):
+            return
+        if number is not None and document.real_path and self._paths[number] != path_key(document):
+            self._namesakes.append(document.id)
+        elif number is not None and self._paths[number] == NUMBERED_ROW:
+            raise InputError(f"{self.index.path}: a row without an id has the number {document.id}; give all rows ids")
 
     def _with_the_text_of(self, passages: list[Passage]) -> int | None:
         if (row := self.row_of(passages[0])) is None:
             return None
         number = int(self.index.document_ends.searchsorted(row, "right")) - 1
-        is_free = number not in self._superseded and not self._paths[number]
+        is_free = number not in self._superseded and self._paths[number] in (ROW, NUMBERED_ROW)
         return number if is_free and self._holds(number, passages) else None
 
     def _holds(self, number: int, passages: list[Passage]) -> bool:

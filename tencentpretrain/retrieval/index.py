@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tencentpretrain.data.collection import Document
 from tencentpretrain.data.columns import ColumnsWriter, Format, open_columns
 from tencentpretrain.data.cutting import Passage
 from tencentpretrain.data.matches import key_of
@@ -24,13 +25,16 @@ from tencentpretrain.retrieval.terms import Terms
 logger = logging.getLogger(__name__)
 
 INDEX = Format("index", b"\x89TPINDX\n", 2, "copy or build it again")
+ROW, NUMBERED_ROW = 0, 1
 _BLOCK_ROWS = 1 << 14
 _MOST_HELD_VALUES = 1 << 28  # Up to 1 GiB of vectors stay in memory between queries.
 
 
-def path_key(real_path: str) -> int:
-    """Return what an index keeps of the file that a document is; 0 for a row."""
-    return key_of(os.fsencode(real_path)) % 2**64 if real_path else 0
+def path_key(document: Document) -> int:
+    """Return what an index keeps of the file that a document is, or else ROW or NUMBERED_ROW."""
+    if document.real_path:
+        return key_of(os.fsencode(document.real_path)) % 2**64
+    return NUMBERED_ROW if document.is_numbered else ROW
 
 
 def searched_text(passage: Passage) -> str:
@@ -117,7 +121,7 @@ class Index:
     def document_paths(self) -> list[int]:
         """Read the `path_key` of each document."""
         if self._is_version_1:
-            return [0] * len(self)
+            return [ROW] * len(self)
         return self._columns["paths"].view(0, len(self._columns["paths"])).tolist()
 
     def vectors(self, start: int, stop: int) -> Tensor:

@@ -68,7 +68,7 @@ def _write_index(settings: Settings, towers: Towers, earlier: Earlier | None) ->
             passages = list(cutter.passages(document)) if cutting.cut_documents else [whole_passage(document)]
             if earlier:
                 passages = earlier.supersede(document, passages)
-            writer.add_document(passages, path_key(document.real_path))
+            writer.add_document(passages, path_key(document))
         if earlier:
             earlier.add_the_rest(writer)
         terms = Terms.of_language(cutting.language, map(searched_text, writer))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tencentpretrain.checkpoint.huggingface.fitting import export_fault
 from tencentpretrain.checkpoint.huggingface.preprocessing import PREPROCESSOR_FILE
-from tencentpretrain.checkpoint.huggingface.writing import write_model
+from tencentpretrain.checkpoint.huggingface.writing import MARK, write_model
 from tencentpretrain.config import groups
 from tencentpretrain.config.options import merged_options
 from tencentpretrain.config.settings import Settings
@@ -66,7 +66,9 @@ def convert_to_onnx(settings: Settings) -> None:
 
 def _check_folder(folder: Path) -> None:
     check_output(folder / _GRAPH, create=False)
-    is_earlier_export = (folder / _GRAPH).is_file() and not any(folder.glob("*.safetensors"))
+    with ledger.own_files():
+        stated = read_optional_object(folder / "config.json")
+    is_earlier_export = (folder / _GRAPH).is_file() and MARK in stated and not any(folder.glob("*.safetensors"))
     if not is_earlier_export and (taken := [name for name in _FILES if (folder / name).exists()]):
         raise InputError(f"{folder} holds files of another model ({taken[0]}); name a new folder")
 

@@ -84,11 +84,15 @@ def _without_chatter() -> Iterator[None]:
     bars, level = library("transformers").logging, logging.root.manager.disable
     had_bars = bars.is_progress_bar_enabled()
     bars.disable_progress_bar()
+    logging.root.addHandler(
+        nowhere := logging.NullHandler()
+    )  # Or the quantizer's log would install a handler for good.
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(level)
+        logging.root.removeHandler(nowhere)
         if had_bars:
             bars.enable_progress_bar()

@@ -27,7 +27,7 @@ class ClsTarget(Target):
         self._adds_mean = head == "with_mean"
         if self._adds_mean and self.pooling != "first":
             raise InputError(
-                f"cls_head with_mean joins the first state to the mean of the others, not pooling {self.pooling}"
+                f"this model's cls_head with_mean pools by itself; for pooling {self.pooling}, add --cls_head affine"
             )
         has_bias = head != "norm" or has_head_bias(config)
         self.linear_1: nn.Module = nn.Identity()

@@ -43,7 +43,7 @@ class CmrcTask(Task):
 
     name = target = "cmrc"
     metric = "avg"
-    other_metrics = ("f1", "em")
+    other_metrics: tuple[str, ...] = ("f1", "em")
     encodes_otherwise = True
     inputs = ("question", "context")
     original_tokenizer = "char"
@@ -79,6 +79,10 @@ class CmrcTask(Task):
         if count := sum(not row.cells["answers"] for row in tables["train"].rows):
             logger.info("%s: %d questions have no answer, so an empty one is right", tables["train"].name, count)
             self._margin = self._margin or 0.0
+
+    def adapt_to(self, items: dict[str, list[Item]]) -> None:
+        if not any(has_ideographs(item.cells["question"]) for item in items.get("dev", ())):
+            self.other_metrics = (*self.other_metrics, "squad_f1", "squad_em")
 
     def family(self, cells: Cells) -> str:
         return cells["context"]

@@ -24,7 +24,7 @@ from tencentpretrain.data.naming import Columns
 from tencentpretrain.data.opening import open_shards
 from tencentpretrain.data.source import RowSource
 from tencentpretrain.data.table import ListCell, TableRow, read_table
-from tencentpretrain.data.tags import as_iobes, is_conll, is_strict_bio, read_conll, repair_bio, words_of
+from tencentpretrain.data.tags import as_iobes, is_conll, is_plain_text, is_strict_bio, read_conll, repair_bio, words_of
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError
 from tencentpretrain.files.table_formats import as_text
@@ -60,8 +60,7 @@ class NerTask(Task):
 
     def rows(self, path: RowSource, tally: Tally, labels: Sequence[str] = ()) -> Iterator[TableRow]:
         if self._writes_entities:
-            rows = read_table(path, ["text_a"], (), tally, self.reading, self.list_columns, headless=True)
-            yield from (TableRow(place, as_raw_text(cells)) for place, cells in rows)
+            yield from (TableRow(place, as_raw_text(cells)) for place, cells in self._raw_rows(path, tally))
             return
         for file in open_shards(path, self.reading):
             columns = Columns(file, [*labels, *self.inputs], (), self.reading, tally)
@@ -71,6 +70,17 @@ class NerTask(Task):
                 yield from read_conll(file, tally, None if labels else self.tags)
             else:
                 yield from read_table(file, columns.wanted, (), tally, self.reading, self.list_columns)
+
+    def _raw_rows(self, path: RowSource, tally: Tally) -> Iterator[TableRow]:
+        """A file of text has a text per line, tabs and all, unless a header names the column."""
+        for file in open_shards(path, self.reading):
+            columns = Columns(file, self.inputs, (), self.reading, tally)
+            if isinstance(file, TextFile) and is_plain_text(file, columns):
+                yield from (
+                    TableRow(f"{file}:{number}", {"text_a": line}) for number, line in file.lines(tally.bad_row)
+                )
+            else:
+                yield from read_table(file, self.inputs, (), tally, self.reading, self.list_columns)
 
     @property
     def _writes_entities(self) -> bool:

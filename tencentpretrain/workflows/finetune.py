@@ -221,7 +221,7 @@ def run_task(
             **distillation.identity,
             **resume_check.of(order, optim, model_config),
         }
-        resume_check.check(identity)
+        resume_check.check(identity, unsaid={"best_metric": task.metric, "class_weights": "none"})
         build_model = functools.partial(task.new_model, is_resumed=files.state is not None)
         if "dev" not in items:
             settings.mark_needless(["eval_steps", "patience", "best_metric"], "there is no --dev_path")
@@ -248,9 +248,9 @@ def run_task(
             trainer.train()
         else:
             trainer.score_untrained()
-    if trainer.progress.finished and not keeps_state:
-        settle_state(files, config.remove_state)
-    return trainer
+        if trainer.progress.finished and not keeps_state:
+            settle_state(files, config.remove_state)
+        return trainer
 
 
 def _speeds_up_the_head(task: Task) -> bool:
@@ -259,7 +259,9 @@ def _speeds_up_the_head(task: Task) -> bool:
     The original's commands keep the original's rates, and so does any command that states one.
     """
     settings, classes_num = task.settings, task.config.labels_num or 0
-    is_new = task.target == "classifier" and ClassifierTask.class_layer not in task.source.tensors
+    if not isinstance(task, ClassifierTask) or task.has_general_head:
+        return False
+    is_new = task.class_layer not in task.source.tensors or not task.keeps_stored_head()
     has_rates = any(
         settings.source_of(name) > Source.DEFAULT for name in ("learning_rate", "head_lr_mult", "optimizer")
     )

@@ -1,10 +1,12 @@
 """What a user should know of a run's result: before the training, and after it."""
 
+import contextlib
 import importlib.util
 import logging
-import shutil
 
 from tencentpretrain.checkpoint.huggingface.fitting import export_fault
+from tencentpretrain.checkpoint.shares import share_files
+from tencentpretrain.checkpoint.state import STATE_FILE
 from tencentpretrain.config import ModelConfig
 from tencentpretrain.runtime import distributed
 from tencentpretrain.training.run_files import RunFiles
@@ -25,10 +27,13 @@ def settle_state(files: RunFiles, removes: bool) -> None:
     """Delete a finished run's state, or say how large it is."""
 
     def settle() -> None:
-        megabytes = sum(path.stat().st_size for path in files.folder.iterdir()) / 1e6
+        own = [files.folder / STATE_FILE, *share_files(files.folder), files.folder / "lock"]
+        megabytes = sum(path.stat().st_size for path in own if path.exists()) / 1e6
         if removes:
-            shutil.rmtree(files.folder.resolve())
-            files.folder.unlink(missing_ok=True)  # It may have been a link.
+            for path in own:
+                path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):  # It may be a link, or hold files of the user's.
+                files.folder.rmdir()
             logger.info("Removed %s, of %.0f MB", files.folder, megabytes)
         else:
             use = "is needed only to train on, and for the report's settings and confusion matrix"

@@ -76,10 +76,13 @@ class ResumeCheck:
             batch |= {"number of hard negatives": hard, "number of negatives (batch_size x processes)": compared}
         return batch | {"seed": order.seed, "optimizer": optim.optimizer} | model.to_dict()
 
-    def check(self, identity: Mapping[str, Any], overruled: Collection[str] = ()) -> None:
+    def check(
+        self, identity: Mapping[str, Any], overruled: Collection[str] = (), unsaid: Mapping[str, Any] | None = None
+    ) -> None:
         """Refuse unless this process is in the same run as the other ranks, and as the saved state.
 
-        A change to the settings that another has `overruled` is not worth a warning.
+        A change to the settings that another has `overruled` is not worth a warning. `unsaid` has what a state
+        was trained with if it is older than a part of the identity.
         """
         flags = {name: self.settings[name] for name in _SHARED_BY_RANKS if name in self.settings}
         saved = {"saved state (the output path must be on a shared disk)": self.state and self.state.progress.updates}
@@ -91,7 +94,7 @@ class ResumeCheck:
         if self.state is None:
             return
         for name, now in identity.items():
-            if (before := self.state.identity.get(name, now)) != now:
+            if (before := self.state.identity.get(name, (unsaid or {}).get(name, now))) != now:
                 raise InputError(f"{self.state.path}: cannot be resumed with another {name}: was {before}, is {now}")
         inherited = self.state.settings
         for name in (*_SHAPE_THE_RUN, *_SET_THE_LENGTH):

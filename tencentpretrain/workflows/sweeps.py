@@ -85,6 +85,10 @@ def cross_validate(settings: Settings) -> None:
 def _run_folds(device: torch.device, settings: Settings) -> None:
     config = settings.build(FoldsConfig)
     _refuse_flags_of_one_run(settings)
+    if config.best_metric:
+        logger.warning(
+            "--best_metric picks each fold's model by the rows that it is scored on, which flatters the scores"
+        )
     models = (Path(_fold_path(config.output_model_path, fold)).resolve() for fold in range(config.folds_num))
     if Path(config.train_features_path).resolve() in models:
         raise InputError(f"{config.train_features_path}: is a fold's model; name another file as --train_features_path")
@@ -169,10 +173,12 @@ def _run_grid(device: torch.device, settings: Settings) -> None:
     scores = _read_scores(record) if settings["resume"] and record.exists() else {}
     if not settings["resume"] and not settings["overwrite"]:
         ledger.guard([record], ledger.Aside(output))
+    # With these in a trial's name, a resumed search compares no scores of different kinds.
+    shared = [settings.describe(name) for name in ("best_metric", "class_weights") if settings.is_given(name)]
     trials = {}
     for values in itertools.product(grid.batch_size_list, grid.learning_rate_list, grid.epochs_num_list):
         flags = dict(zip(_SEARCHED, values, strict=True))
-        trials[" ".join(f"--{name} {value}" for name, value in flags.items())] = flags
+        trials[" ".join([*(f"--{name} {value}" for name, value in flags.items()), *shared])] = flags
 
     def keep_scores() -> None:
         with write_atomically(record) as file:

@@ -65,6 +65,24 @@ def test_a_model_that_got_worse_is_said_to_and_not_kept(space, monkeypatch):
     torch.testing.assert_close(tencentpretrain.load("out").embed(TEXTS), start, atol=1e-6, rtol=0)
 
 
+def test_an_adapter_can_be_the_start_and_two_towers_leave_no_stale_export(space):
+    space.write("pairs.csv", "query,passage\nw1,w1 w2\nw3,w3 w4\n")
+    tune = "finetune retriever --pretrained_model_path plain --train_path pairs.csv --epochs_num 1 --output_model_path"
+    space.run(f"{tune} lora --use_lora --tie_weights")
+    space.run(f"{ADAPT} lora --output_model_path out/")
+    assert Path("out.hf/config.json").exists()
+    space.run(f"{tune} towers")
+    log = space.run(f"{ADAPT} towers --overwrite --start_weight 1 --learning_rate 1").log
+    assert "out.hf will not be written" in log
+    assert "--learning_rate is needless" in log
+    assert not Path("out.hf/config.json").exists()
+
+
+def test_a_heading_is_not_left_in_the_text_that_it_must_find():
+    text = "# Tools\n\nExport\n---\n\nIt writes a new folder. # That is all there is."
+    assert Pieces.of(Passage("id", "Tools > Export", text, 0, 0)).title_and_text[1] == text.rpartition("\n")[2]
+
+
 def test_too_little_time_or_text_is_refused(space):
     assert "at least 20s" in space.error(f"{ADAPT} plain --budget 5s")
     assert "must be a time" in space.error(f"{ADAPT} plain --budget 5M")

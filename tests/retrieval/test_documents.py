@@ -396,3 +396,41 @@ def test_bm25_on_cranfield(space):
     space.run(f"{BUILD} --corpus_path {DATA / 'cranfield'} --no_cut_documents")
     result = scores(space.run(f"evaluate_retriever --index_path index --questions_path {DATA / 'cranfield'}"))
     assert (result["questions"], result["bm25"]["ndcg@10"]) == (225, pytest.approx(0.382, abs=0.005))
+
+
+def test_a_folder_of_notes_is_no_beir_set_and_no_table(space):
+    notes = {
+        "queries.sql": "w1",
+        "corpus.md": "w2",
+        "note.txt": "Text\nw3\nw4",
+        "a.csv": "text\nw5\n",
+        "b.csv": "id,text\n1,w6\n",
+    }
+    for name, text in notes.items():
+        space.write(f"notes/{name}", text)
+    space.run(f"{BUILD} --corpus_path notes")
+    assert {one.id for one in passages()} == {
+        "notes/queries.sql",
+        "notes/corpus.md",
+        "notes/note.txt",
+        "notes/a.csv:2",
+        "1",
+    }
+
+
+def test_appending_replaces_no_stranger_in_silence(space, monkeypatch):
+    space.write("first.csv", "text\nw1 w2\n")
+    space.write("second.csv", "id,text\n1,w5 w6\n")
+    space.run(f"{BUILD} --corpus_path first.csv")
+    assert "a row without an id has the number 1" in space.error(f"{BUILD} --corpus_path second.csv --append")
+    for name in ("one", "other"):
+        monkeypatch.chdir(space.write(f"{name}/README.md", name).parent)
+        log = space.run("build_index --index_path ../index --append --corpus_path README.md").log
+        assert ("came from other files" in log) == (name == "other")
+
+
+def test_a_folder_of_files_with_a_document_per_line_keeps_its_documents(space):
+    for number in range(2):
+        space.write(f"lines/{number}.txt", "\n\n".join(f"{spelled(at)} {spelled(-at)}" for at in range(1, 6)))
+    space.run("preprocess --vocab_path model --data_processor ict --seq_length 32 --corpus_path lines")
+    assert len(plan_for("--pretrained_model_path model").loaders["train"]) == 10

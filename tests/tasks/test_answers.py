@@ -169,3 +169,23 @@ def test_an_answer_has_its_place_and_a_score(space):
         assert answer["start"] == row["answers"]["answer_start"][0]
         assert row["context"][answer["start"] : answer["end"]] == answer["answer"] == row["answers"]["text"][0]
         assert 0.3 < answer["score"] <= 1
+
+
+def test_raw_lines_are_tagged_whole_and_a_table_needs_its_column(space):
+    space.write("train.tsv", "text_a\tlabel\nred cat\tO B-PET\n")
+    tune(space, "--epochs_num 30", "ner")
+    line = "infer ner --load_model_path out --prediction_path p.jsonl --output_entities --test_path"
+    space.write("tabs.txt", "red\tcat\n\nred\tcat\n")
+    space.run(f"{line} tabs.txt")
+    rows = map(json.loads, Path("p.jsonl").read_text().splitlines())
+    assert [[one["start"] for one in row["entities"]] for row in rows] == [[4], [], [4]]
+    space.write("own.csv", "id,body\n1,red cat\n")
+    assert "--text_column" in space.error(f"{line} own.csv")
+
+
+def test_removing_the_state_spares_what_else_its_folder_holds(space):
+    space.write("train.tsv", table(8))
+    notes = space.write("disk/notes.txt", "mine")
+    Path("out.state").symlink_to("disk")
+    tune(space, "--remove_state")
+    assert list(notes.parent.iterdir()) == [notes]

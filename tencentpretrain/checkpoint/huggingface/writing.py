@@ -30,7 +30,7 @@ from tencentpretrain.tokenizers.export import TOKENIZER_FILES, tokenizer_files
 from tencentpretrain.version import __version__
 
 _DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-_MARK = "tencentpretrain_version"
+MARK = "tencentpretrain_version"
 _OUR_FILES = (
     *("config.json", "model.safetensors", GENERATION_FILE, PREPROCESSOR_FILE),
     *(
@@ -52,7 +52,7 @@ def write_model(folder: Path, model: Model, tokenizer: Tokenizer | None, checkpo
     outputs = tensors.keys() & TIED_OUTPUTS
     tied = {name for name in outputs if table is not None and torch.equal(tensors[name], table)}
     config = dataclasses.replace(config, tie_weights=tied == outputs and config.encoder != "dual")
-    their_config: Values = {"tie_word_embeddings": config.tie_weights, "dtype": _DTYPE_NAMES[dtype], _MARK: __version__}
+    their_config: Values = {"tie_word_embeddings": config.tie_weights, "dtype": _DTYPE_NAMES[dtype], MARK: __version__}
     their_config |= family.write_config(config)
     stored = list(tensors)
     if config.tie_weights and their_config["tie_word_embeddings"]:
@@ -131,7 +131,7 @@ def _clear_earlier_export(folder: Path) -> None:
     present = {str(path.relative_to(folder)) for pattern in _MODEL_FILES for path in folder.glob(pattern)}
     config = folder / "config.json"
     with ledger.own_files():
-        is_ours = present <= set(_OUR_FILES) and (not config.exists() or _MARK in read_object(config))
+        is_ours = present <= set(_OUR_FILES) and (not config.exists() or MARK in read_object(config))
         if "peft_version" in read_optional_object(folder / PEFT_CONFIG):
             is_ours = False
     if not is_ours or any((folder / name).is_symlink() for name in present):

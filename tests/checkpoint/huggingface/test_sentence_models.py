@@ -199,6 +199,10 @@ def test_dense_modules_come_in_are_trained_and_go_out(space):
 def test_dense_modules_are_never_lost_in_silence(space):
     save_dense_model(*TWO_LAYERS)
     assert tencentpretrain.load("theirs", pooling="mean").embed(TEXTS).shape == (4, 32)
+    space.write("pairs.csv", "query,passage\nred,blue\ncat,dog\n")
+    flags = "--train_path pairs.csv --epochs_num 0 --biencoder_projection_dim 4 --output_model_path wider"
+    space.run(f"finetune retriever --pretrained_model_path theirs {flags}")
+    assert_close(space.weights("wider")["dense.0.weight"], library.SentenceTransformer("theirs")[2].linear.weight)
     space.dataset("mlm", "--vocab_path theirs")
     space.run("pretrain --pretrained_model_path theirs --output_model_path out --total_steps 1 --batch_size 2")
     with pytest.raises(InputError, match="Dense"):
