@@ -37,7 +37,7 @@ def convert_to_onnx(settings: Settings) -> None:
     convert.convert_to_onnx(settings)
 
 
-@command(tools.PeftConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL)
+@command(tools.PeftConfig, run.ModelRunConfig, *groups.TOKENIZER, *groups.MODEL, is_minor=True)
 def convert_to_peft(settings: Settings) -> None:
     """Save a LoRA adapter as a folder for peft."""
     from tencentpretrain.tools import adapters

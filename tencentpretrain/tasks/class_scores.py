@@ -13,6 +13,7 @@ from tencentpretrain.data.labels import LabelSet
 logger = logging.getLogger(__name__)
 
 _LARGEST_PRINTED_MATRIX = 30
+_MOST_RECORDED_CLASSES = 256
 
 
 class Verdict(NamedTuple):
@@ -44,8 +45,13 @@ class ClassCounts(NamedTuple):
 
 
 def each_class(classes: Iterable[ClassCounts]) -> Metrics:
-    """Return the scores of the classes that occur, under names such as `recall/spam`."""
-    occurring = (one for one in classes if one.claimed or one.present)
+    """Return the scores of the classes that occur, under names such as `recall/spam`, unless they are too many."""
+    occurring = [one for one in classes if one.claimed or one.present]
+    if len(occurring) > _MOST_RECORDED_CLASSES:
+        logger.info(
+            "The scores of more than %d classes would swamp the metrics file, so it gets none", _MOST_RECORDED_CLASSES
+        )
+        return {}
     return {f"{measure}/{one.label}": value for one in occurring for measure, value in one.scores.items()}
 
 

@@ -18,6 +18,7 @@ from tencentpretrain.data.store import Dataset
 from tencentpretrain.errors import InputError
 from tencentpretrain.retrieval.approximate import build_faiss
 from tencentpretrain.retrieval.index import Index, IndexWriter, Passage
+from tencentpretrain.retrieval.terms import Terms
 from tests.support import Workspace, table
 
 TUNING = "--pretrained_model_path out-1 --train_path table.tsv --dev_path table.tsv"
@@ -124,15 +125,22 @@ def test_a_flip_in_a_dataset(run):
 def test_a_flip_in_an_index(tmp_path):
     def read():
         index = Index(str(path))
-        return index.about, index.vectors(0, 70), [index.passage(row) for row in range(70)], index.faiss_bytes.tobytes()
+        words = index.bm25("title text").scores.tolist(), index.document_ids(), index.document_paths()
+        return (
+            index.about,
+            index.vectors(0, 70),
+            [index.passage(row) for row in range(70)],
+            index.faiss_bytes.tobytes(),
+            *words,
+        )
 
     path, vectors = tmp_path / "index", np.random.default_rng(0).random((70, 8))
     with IndexWriter(tmp_path) as writer, path.open("wb") as file:
         for row in range(70):
-            writer.add_passage(Passage(str(row), "title", "text"))
+            writer.add_document([Passage(str(row), "title", "text", 0, 4)], 0)
         writer.vectors.write(vectors)
         writer.faiss.write(build_faiss(vectors, None))
-        writer.write(file, {"seq_length": 8})
+        writer.write(file, {"seq_length": 8}, Terms("none", ()))
     assert count_refusals(path, read, some_flips(path, 300)) > 250
 
 

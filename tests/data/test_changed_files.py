@@ -12,6 +12,7 @@ from tencentpretrain.data.loader import DataLoader
 from tencentpretrain.data.megatron import MAGIC
 from tencentpretrain.errors import InputError
 from tencentpretrain.retrieval.index import Index, IndexWriter, Passage
+from tencentpretrain.retrieval.terms import Terms
 
 PRETRAIN = "pretrain --config_path config.json --vocab_path vocab.txt --output_model_path out --total_steps 6"
 
@@ -88,9 +89,9 @@ def test_touching_or_replacing_a_dataset_does_no_harm(space, monkeypatch, kind, 
 @pytest.mark.parametrize("change", [truncate, overwrite])
 def test_an_index_that_changes_is_refused(tmp_path, change):
     with IndexWriter(tmp_path) as writer, (path := tmp_path / "index").open("wb") as file:
-        writer.add_passage(Passage("0", "title", "text"))
+        writer.add_document([Passage("0", "title", "text", 0, 4)], 0)
         writer.vectors.write(np.frombuffer(b"\x06" * 1000, "<f2"))
-        writer.write(file, {})
+        writer.write(file, {}, Terms("none", ()))
     os.utime(path, (1, 1))
     index = Index(str(path))
     assert index.vectors(0, 1).shape == (1, 500)

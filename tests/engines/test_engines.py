@@ -9,10 +9,10 @@ import torch
 from tencentpretrain.objectives import str2objective
 from tests.engines.cases import MODELS, OTHER_MODELS, TUNE, assert_same_run, gradients, prepare_models, pretrain
 from tests.rank_objectives import OBJECTIVES
-from tests.support import COMPAT, Result, Workspace, needs_shared, table
+from tests.support import COMPAT, Result, Workspace, needs_shared, table, takes_long
 
 deepspeed = pytest.importorskip("deepspeed")
-pytestmark = pytest.mark.xdist_group("engines")
+pytestmark = [pytest.mark.xdist_group("engines"), takes_long]
 
 STAGES = {f"zero{stage}": f"--deepspeed --deepspeed_config zero{stage}.json" for stage in range(4)}
 ENGINES = {"ddp": "", **STAGES}

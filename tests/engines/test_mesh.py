@@ -11,7 +11,7 @@ from tests.engines.cases import MODELS, OTHER_MODELS, TUNE, assert_same_run, gra
 from tests.rank_objectives import OBJECTIVES
 from tests.support import RUNS_LONG_TESTS, VOCABULARY, Workspace, table, takes_long
 
-pytestmark = pytest.mark.xdist_group("mesh")
+pytestmark = [pytest.mark.xdist_group("mesh"), takes_long]
 
 TENSOR, PIPELINE = "--tensor_model_parallel_size 2", "--pipeline_model_parallel_size 2"
 # The flags of each layout, its ranks, and how many of them see different batches.

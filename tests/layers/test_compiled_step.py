@@ -241,6 +241,7 @@ def test_without_a_cpp_compiler_it_says_so_and_trains_eagerly(space):
     space.assert_same_weights("out-8", "eager-8")
 
 
+@takes_long
 def test_two_compiled_ranks_that_accumulate_and_recompute_equal_one_eager_process(space):
     space.dataset("lm")
     space.config("llama2/tiny")

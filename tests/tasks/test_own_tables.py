@@ -208,7 +208,8 @@ def test_predictions_follow_the_suffix_and_keep_columns(space):
     assert parquet.read_table("p.parquet").to_pylist() == typed
     sheet = calamine.CalamineWorkbook.from_path("p.xlsx").get_sheet_by_index(0).to_python()
     assert [row[:3] for row in sheet[1:]] == [[str(one["id"]), one["input_label"], one["label"] or ""] for one in typed]
-    assert read_csv(space, "p.csv") == read_csv(space, "p.txt", "\t")
+    for row, plain in zip(read_csv(space, "p.csv"), read_csv(space, "p.txt", "\t"), strict=True):
+        assert row == plain | dict(zip(("prob_007", "prob_=1+1"), plain["prob"].split() or ["", ""], strict=True))
     assert [row["input_label"] for row in read_csv(space, "p.csv")] == ["'=A1", *notes[1:]]
     assert [row.cells["label"] for row in read_table("p.csv", ["label"], [], Tally())] == [
         one["label"] or "" for one in typed

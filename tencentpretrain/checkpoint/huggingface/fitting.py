@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
 from tencentpretrain.checkpoint.huggingface.families import str2family
 from tencentpretrain.checkpoint.huggingface.family import Family, Values
@@ -30,12 +33,21 @@ _IMMATERIAL = {
 }
 
 
+@dataclasses.dataclass(init=False)
+class _Written(SimpleNamespace):
+    """Stands for a config class of transformers that declares nothing."""
+
+    sub_configs = ()
+
+
 def export_fault(config: ModelConfig) -> str | None:
     """Say why a model that is trained with this config will not export whole, if it will not."""
     if config.reads_only_patches and config.cls_head == "tanh" and {"cls", "classifier"} & set(config.target):
         return "their ViT classifier has no hidden layer, so only the body exports; --cls_head affine exports whole"
     try:
-        choose_family(standard_config(exported_part(dataclasses.replace(config, use_lora=False))))
+        standard = standard_config(exported_part(dataclasses.replace(config, use_lora=False)))
+        if not any(_plainly_fits(family, standard) for family in str2family.values()):
+            choose_family(standard)
     except InputError as error:
         return str(error)
     return None
@@ -74,9 +86,19 @@ def choose_family(config: ModelConfig) -> Family:
     raise InputError(f"no Hugging Face family fits; the nearest, {nearest}, cannot have {', '.join(misfits[nearest])}")
 
 
-def _misfits(family: Family, config: ModelConfig) -> list[str]:
+def _plainly_fits(family: Family, config: ModelConfig) -> bool:
+    """Importing transformers would delay every run by seconds, and most configs read back without its class."""
+    if ModelConfig(**family.structure).input_kind != config.input_kind or config.encoder != "transformer":
+        return False
     try:
-        values = family.read_config(parse_config(family, family.write_config(config)))
+        return not _misfits(family, config, lambda _, keys: _Written(**keys, architectures=None))
+    except (AttributeError, KeyError, TypeError):  # The class derives a key that the family reads.
+        return False
+
+
+def _misfits(family: Family, config: ModelConfig, parse: Callable[[Family, Values], Any] = parse_config) -> list[str]:
+    try:
+        values = family.read_config(parse(family, family.write_config(config)))
         returned = dataclasses.replace(ModelConfig(**values), target=config.target)
     except InputError:
         return [f"{name} {json.dumps(value)}" for name, value in _material(config).items()]

@@ -1,12 +1,13 @@
 """A family's table can be trusted only if some test compares it with transformers."""
 
 from tencentpretrain.checkpoint.huggingface.families import str2family
-from tests.checkpoint.huggingface import test_huggingface, test_huggingface_media
+from tests.checkpoint.huggingface import test_huggingface, test_huggingface_media, test_small_encoders
 from tests.huggingface_models import MODELS, transformers
 
 # These read images or speech, so each has a test of its own instead of a row in MODELS.
 MEDIA_CASES = {
     "vit": test_huggingface_media.test_vit,
+    "dinov2": test_small_encoders.test_dinov2_runs_at_its_processors_size_and_exports_so,
     "clip": test_huggingface_media.test_clip,
     "speech_to_text": test_huggingface_media.test_speech2text,
 }

@@ -8,6 +8,11 @@ from PIL import Image
 
 import tencentpretrain
 from tencentpretrain.batch import Batch, Layout, Stream
+from tencentpretrain.checkpoint.huggingface import fitting
+from tencentpretrain.checkpoint.huggingface.families import str2family
+from tencentpretrain.checkpoint.huggingface.standardize import standard_config
+from tencentpretrain.config import read_model_config
+from tencentpretrain.config.bundled import MODELS_FOLDER
 from tencentpretrain.layers.dropout import Dropout
 from tests import media
 from tests.huggingface_models import load_whole, our_model, random_model, transformers, uneven_inputs
@@ -78,12 +83,12 @@ def test_dinov2_embeds_as_the_pipeline(space):
     torch.testing.assert_close(ours, torch.tensor(theirs), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("is_gated", [False, True])
+@pytest.mark.parametrize("origin", ["theirs", "theirs with SwiGLU"])
 @torch.no_grad()
-def test_dinov2_runs_at_its_processors_size_and_exports_so(space, is_gated):
+def test_dinov2_runs_at_its_processors_size_and_exports_so(space, origin):
     sizes = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 28, "patch_size": 4}
     model = transformers.Dinov2ForImageClassification(
-        transformers.Dinov2Config(**sizes, use_swiglu_ffn=is_gated)
+        transformers.Dinov2Config(**sizes, use_swiglu_ffn="SwiGLU" in origin)
     ).eval()
     for weight in model.parameters():
         weight += 0.2 * torch.randn_like(weight)
@@ -153,3 +158,11 @@ def test_a_new_head_of_many_classes_learns_faster_unless_a_rate_is_given(space):
     space.run(f"{line} spelled --head_lr_mult 5")
     space.assert_same_weights("usual", "spelled")
     assert "head_lr_mult" not in space.run(f"{line} own --learning_rate 2e-5").log
+
+
+@pytest.mark.parametrize("path", sorted(MODELS_FOLDER.glob("*/tiny_config.json")), ids=lambda path: path.parent.name)
+def test_the_quick_check_passes_no_family_that_the_export_would_refuse(path):
+    config = standard_config(read_model_config(str(path), vocab_size=50, labels_num=2))
+    fitting_ones = [family for family in str2family.values() if fitting._plainly_fits(family, config)]
+    assert not any(fitting._misfits(family, config) for family in fitting_ones)
+    assert fitting_ones or path.parent.name not in ("bert", "gpt2")
