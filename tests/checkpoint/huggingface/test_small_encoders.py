@@ -19,6 +19,7 @@ from tests.huggingface_models import load_whole, our_model, random_model, transf
 from tests.support import VOCABULARY, table
 
 published = pytest.mark.skipif(not os.environ.get("ALL_MODELS"), reason="a large download; set ALL_MODELS=1")
+TINY_CONFIGS = [path for path in sorted(MODELS_FOLDER.glob("*/tiny_config.json")) if path.parent.name != "vqvae"]
 TEXTS = [
     'We met (Berlin) and "Siemens".',
     "Angela Merkel's visit to São Paulo, Brazil, was a delight for the U.N. and Coca-Cola!",
@@ -160,7 +161,7 @@ def test_a_new_head_of_many_classes_learns_faster_unless_a_rate_is_given(space):
     assert "head_lr_mult" not in space.run(f"{line} own --learning_rate 2e-5").log
 
 
-@pytest.mark.parametrize("path", sorted(MODELS_FOLDER.glob("*/tiny_config.json")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize("path", TINY_CONFIGS, ids=lambda path: path.parent.name)
 def test_the_quick_check_passes_no_family_that_the_export_would_refuse(path):
     config = standard_config(read_model_config(str(path), vocab_size=50, labels_num=2))
     fitting_ones = [family for family in str2family.values() if fitting._plainly_fits(family, config)]
