@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from tencentpretrain.checkpoint.adapters import read_with_adapter
+from tencentpretrain.checkpoint.huggingface.fitting import choose_family
 from tencentpretrain.checkpoint.huggingface.generation import token_ids
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
 from tencentpretrain.checkpoint.huggingface.writing import (
