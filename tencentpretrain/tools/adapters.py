@@ -8,7 +8,6 @@ from tencentpretrain.checkpoint.huggingface.fitting import choose_family
 from tencentpretrain.checkpoint.huggingface.generation import token_ids
 from tencentpretrain.checkpoint.huggingface.standardize import standardize
 from tencentpretrain.checkpoint.huggingface.writing import (
-    choose_family,
     text_files,
     write_folder,
 )
