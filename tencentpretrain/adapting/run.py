@@ -51,15 +51,11 @@ _TEMPERATURE = 0.05
 def adapt_retriever(settings: Settings, started: float) -> None:
     """Write the adapted model and its export, and print the self-check as a line of JSON."""
     config = settings.build(AdaptConfig)
-    output, export, rng = (
-        Path(config.output_model_path),
-        Path(f"{Path(config.output_model_path)}.hf"),
-        random.Random(config.seed),
-    )
+    output, rng = Path(config.output_model_path), random.Random(config.seed)
+    export = Path(f"{output}.hf")
     check_output(export / "config.json", create=False)
     if not config.overwrite:
-        for path in (output, *export.rglob("*")):
-            ledger.guard([path], ledger.aside_of(output))
+        ledger.guard([output, *export.rglob("*")], ledger.aside_of(output))
     import_extra("transformers", "transformers", "the export")
     flags, start_weight = _model_flags(settings, config)
     towers = Towers(Settings(groups.RETRIEVER, flags | {"load_model_path": config.pretrained_model_path}))

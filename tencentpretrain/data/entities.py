@@ -5,10 +5,9 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
+from tencentpretrain.data.cutting import Span
 from tencentpretrain.data.tags import as_iobes
 from tencentpretrain.tokenizers.word_piece import CHUNK, is_punctuation, split_chunk
-
-Span = tuple[int, int]
 
 
 def word_spans(text: str) -> Iterator[Span]:

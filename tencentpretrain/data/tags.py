@@ -27,7 +27,7 @@ def words_of(cell: str) -> list[str]:
 def is_conll(file: TextFile, columns: Columns) -> bool:
     """Tell whether the file has CoNLL's columns. Anything else has a header that names the text, or is JSON."""
     head = first_lines(file)
-    if not head or head[0][1].lstrip().startswith('{"') or is_json_list(file) or columns.named:
+    if not _may_lack_a_header(file, head, columns):
         return False
     if any(has_header(line, "text_a", least=1) for _, line in head):
         return False
@@ -39,9 +39,14 @@ def is_conll(file: TextFile, columns: Columns) -> bool:
 def is_plain_text(file: TextFile, columns: Columns) -> bool:
     """Tell whether the file is neither JSON nor a table, by its name or by its header."""
     head = first_lines(file)
-    if not head or head[0][1].lstrip().startswith('{"') or is_json_list(file) or columns.named:
+    if not _may_lack_a_header(file, head, columns):
         return False
     return not is_named_a_table(file) and not names_all(head[0][1], columns, least=1)
+
+
+def _may_lack_a_header(file: TextFile, head: Sequence[tuple[int, str]], columns: Columns) -> bool:
+    """It has lines, is no JSON, and no flag names a column of it."""
+    return bool(head) and not (head[0][1].lstrip().startswith('{"') or is_json_list(file) or columns.named)
 
 
 def read_conll(file: TextFile, tally: Tally, known_tags: Collection[str] | None) -> Iterator[TableRow]:

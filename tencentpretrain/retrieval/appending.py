@@ -82,11 +82,11 @@ class Earlier:
     def _check_namesake(self, document: Document, passages: list[Passage]) -> None:
         """Neither a row's number nor a relative path was chosen as an id, so an equal one may be chance."""
         number = self._by_id.get(document.id)
-        if number is not None and self._holds(number, passages):
+        if number is None or self._holds(number, passages):
             return
-        if number is not None and document.real_path and self._paths[number] != path_key(document):
+        if document.real_path and self._paths[number] != path_key(document):
             self._namesakes.append(document.id)
-        elif number is not None and self._paths[number] == NUMBERED_ROW:
+        elif self._paths[number] == NUMBERED_ROW:
             raise InputError(f"{self.index.path}: a row without an id has the number {document.id}; give all rows ids")
 
     def _with_the_text_of(self, passages: list[Passage]) -> int | None:
