@@ -5,7 +5,6 @@ import heapq
 import json
 import logging
 import random
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -33,7 +32,7 @@ from tencentpretrain.data.cutting import Cutter
 from tencentpretrain.data.tally import Tally
 from tencentpretrain.errors import InputError, import_extra
 from tencentpretrain.files import ledger
-from tencentpretrain.files.atomic import check_output, discard
+from tencentpretrain.files.atomic import check_output, discard, scratch_folder
 from tencentpretrain.loading.prefixes import sentence_with_prefixes
 from tencentpretrain.loading.source import ModelSource
 from tencentpretrain.retrieval.terms import Terms
@@ -148,13 +147,12 @@ def _read_passages(settings: Settings, towers: Towers, rng: random.Random) -> li
 
 def _tune(config: AdaptConfig, towers: Towers, passages: list[Pieces], deadline: float, start_weight: float) -> None:
     """Training starts from a copy of the towers, in which any adapter is folded in and any flag has acted."""
-    nearest = next(folder for folder in Path(config.output_model_path).absolute().parents if folder.exists())
-    with tempfile.TemporaryDirectory(prefix=".adapt-", dir=nearest) as folder:
+    with scratch_folder(Path(config.output_model_path), "adapt") as folder:
         with ledger.own_files():
-            _write(start := Path(folder, "start"), towers, None)
+            _write(start := folder / "start", towers, None)
         flags = {name: getattr(config, name) for name in ("batch_size", "learning_rate", "seed", "precision")}
         flags |= {"pretrained_model_path": start, "dropout": config.dropout}
-        if path := Tuning(flags, passages, random.Random(config.seed), Path(folder)).run_until(deadline):
+        if path := Tuning(flags, passages, random.Random(config.seed), folder).run_until(deadline):
             with ledger.own_files():
                 _move_towards(towers, dict(read_checkpoint(path).tensors), 1 - start_weight)
 

@@ -1,15 +1,11 @@
 """Train on pairs for a given time, by way of `finetune retriever`."""
 
-import json
 import logging
 import random
-import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from tencentpretrain.adapting.pseudo_queries import Pieces, training_pairs
 from tencentpretrain.arithmetic import ceil_div
@@ -17,12 +13,12 @@ from tencentpretrain.config import groups
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.source import Records, name_in_memory
 from tencentpretrain.files import ledger
-from tencentpretrain.runtime.logs import quiet
+from tencentpretrain.training.pace import pace_of
 from tencentpretrain.workflows.finetune import finetune
 
 logger = logging.getLogger(__name__)
 
-_REHEARSED_STEPS = 4
+_REHEARSED_STEPS = 6
 _FEWEST_STEPS = 10
 _MOST_PAIRS_PER_PASSAGE = 10
 _MOST_PAIRS = 1_000_000  # They are held in memory.
@@ -44,12 +40,8 @@ class Tuning:
         if self._usable < 2:
             logger.warning("The passages are too short to make training pairs of")
             return None
-        started = time.monotonic()
-        with quiet():
-            rehearsal = self._run("rehearsal", _REHEARSED_STEPS, report_steps=1)
-        totals = [json.loads(line)["seconds"] for line in rehearsal.read_text().splitlines()]
-        other_seconds = time.monotonic() - started - totals[-1]
-        steps = int((deadline - time.monotonic() - other_seconds) / statistics.mean(np.diff(totals).tolist()))
+        pace = pace_of(lambda: self._run("rehearsal", _REHEARSED_STEPS, report_steps=1))
+        steps = int((deadline - time.monotonic() - pace.other_seconds) / pace.update_seconds)
         if steps < _FEWEST_STEPS:
             logger.warning("The budget leaves no time to train, so only the last layer is fitted")
             return None

@@ -7,8 +7,8 @@ from tencentpretrain.budgeted import rule
 from tencentpretrain.budgeted.describe import Facts
 from tencentpretrain.budgeted.request import Request
 from tencentpretrain.budgeted.steps import Flags
-from tencentpretrain.budgeted.timing import Pace
 from tencentpretrain.errors import InputError
+from tencentpretrain.training.pace import Pace
 
 _VALIDATION_COST = 0.4  # Of a token, beside training on it.
 _VALIDATION_SHARE, _MOST_VALIDATIONS = 0.03, 20

@@ -12,12 +12,13 @@ from tencentpretrain.budgeted.request import Request
 from tencentpretrain.budgeted.sizing import Sizing
 from tencentpretrain.budgeted.start import find_start
 from tencentpretrain.budgeted.steps import Flags, Step, step_of
-from tencentpretrain.budgeted.timing import Pace, rehearse
+from tencentpretrain.budgeted.timing import rehearse
 from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.data.store import Dataset
 from tencentpretrain.files import ledger
 from tencentpretrain.runtime.logs import quiet
 from tencentpretrain.tools.vocabularies import build_vocabulary
+from tencentpretrain.training.pace import Pace
 from tencentpretrain.workflows.preprocess import preprocess
 from tencentpretrain.workflows.pretrain.plan import PretrainPlan
 

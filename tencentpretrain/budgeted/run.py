@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import tempfile
 from pathlib import Path
 
 from tencentpretrain.budgeted.outputs import Outputs
@@ -17,6 +16,7 @@ from tencentpretrain.config.parallel import ParallelConfig
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.errors import InputError
 from tencentpretrain.files import ledger
+from tencentpretrain.files.atomic import scratch_folder
 from tencentpretrain.training.run_files import RunFiles, metrics_path
 from tencentpretrain.workflows.pretrain import train_and_validate
 
@@ -34,10 +34,8 @@ def start(request: Request) -> Path | None:
         RunFiles(output, resume=False, resume_from=None, overwrite=overwrites)  # It refuses to end an unfinished run.
         outputs.check()
     logger.info("Preparing the text, and timing a few steps")
-    # Beside the output there is room for a dataset, which a temporary folder may lack.
-    nearest = next(folder for folder in outputs.model.absolute().parents if folder.exists())
-    with tempfile.TemporaryDirectory(prefix=".train-", dir=nearest) as folder:
-        scratch = Outputs(Path(folder, "rehearsal"))
+    with scratch_folder(outputs.model, "train") as folder:
+        scratch = Outputs(folder / "rehearsal")
         plan = Planner(request, outputs, scratch).plan()
         print("\n".join(plan.lines), flush=True)
         if settings["dry_run"]:

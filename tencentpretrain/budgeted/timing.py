@@ -1,10 +1,7 @@
 """Time a few steps on this machine."""
 
-import json
-import statistics
 import time
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,20 +11,12 @@ from tencentpretrain.config import ModelConfig
 from tencentpretrain.data.example import Answers, Example, Text, collate
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.runtime.hardware import Hardware
-from tencentpretrain.runtime.logs import quiet
+from tencentpretrain.training.pace import Pace, pace_of
 from tencentpretrain.workflows.pretrain import train_and_validate
 
 _GUESSED_PASSES = 3
 _PASSES_SHARE = 0.8  # Of an update; the optimizer and the loader take the rest.
 _MASKED_SHARE = 0.3
-
-
-class Pace(NamedTuple):
-    """How long a run takes."""
-
-    update_seconds: float
-    other_seconds: float
-    """For starting it and saving it once."""
 
 
 def guess_tokens_per_second(config: ModelConfig, hardware: Hardware, row_length: int, rows: int) -> float:
@@ -57,10 +46,4 @@ def rehearse(pretrain: Step, output: Path, updates: int, accumulation_steps: int
     unwatched = dict.fromkeys(("split", "valid_dataset_path", "eval_steps", "tensorboard_dir", "stop_at_step"))
     silent = {"log_level": "ERROR", "log_path": None, "report_steps": accumulation_steps}
     step = pretrain.plus(**length, **unwatched, **silent, output_model_path=output, save_checkpoint_steps=10**9)
-    started = time.perf_counter()
-    with quiet():
-        metrics = step.run(train_and_validate)
-    wall_seconds = time.perf_counter() - started
-    totals = [json.loads(line)["seconds"] for line in metrics.read_text().splitlines()]
-    settled = np.diff(totals)[len(totals) // 4 :]  # The first ones also fill caches.
-    return Pace(statistics.median(settled.tolist()), wall_seconds - totals[-1])
+    return pace_of(lambda: step.run(train_and_validate))

@@ -6,6 +6,7 @@ import fcntl
 import os
 import re
 import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, BinaryIO
@@ -62,6 +63,14 @@ def check_output(path: str | Path, create: bool = True) -> None:
         raise InputError(f"{path}: cannot be written: permission denied")
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
+
+
+@contextlib.contextmanager
+def scratch_folder(output: Path, command: str) -> Iterator[Path]:
+    """Yield a folder that is thrown away. Beside `output` there is room, which the temporary folder may lack."""
+    nearest = next(folder for folder in output.absolute().parents if folder.exists())
+    with tempfile.TemporaryDirectory(prefix=f".{command}-", dir=nearest) as folder:
+        yield Path(folder)
 
 
 def discard(path: Path) -> None:

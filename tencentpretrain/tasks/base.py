@@ -81,6 +81,8 @@ class Task(ABC):
     """Picks the best model, unless --best_metric does."""
     other_metrics: tuple[str, ...] = ()
     """What that flag may name besides it and `loss`."""
+    mean_f1: ClassVar[str | None] = None
+    """Its name for the mean F1 of all classes, which that flag also takes as `macro_f1`."""
     scorer: ClassVar[str | None] = None
     """The library that computes it."""
     lower_is_better: ClassVar[bool] = False

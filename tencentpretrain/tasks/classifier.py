@@ -37,6 +37,7 @@ class ClassifierTask(Task):
     target = "classifier"
     metric = "acc"
     other_metrics: tuple[str, ...] = ("f1",)
+    mean_f1: ClassVar[str | None] = "f1"
     optional_inputs: ClassVar[tuple[str, ...]] = ("text_b",)
     class_layer = "output_layer_2.weight"
     list_columns: ClassVar[tuple[str, ...]] = ("logits",)
@@ -97,7 +98,7 @@ class ClassifierTask(Task):
             logger.warning(
                 "The classes are unbalanced: %r has %d training rows, and %r has %d. --class_weights balanced makes "
                 "the rare ones count as much, and --best_metric %s picks the model by the mean F1 of all",
-                *(self.labels.names[common], most, self.labels.names[rare], least, self.other_metrics[-1]),
+                *(self.labels.names[common], most, self.labels.names[rare], least, self.mean_f1),
             )
 
     def restore(self) -> None:

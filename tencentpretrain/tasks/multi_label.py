@@ -47,6 +47,7 @@ class MultiLabelTask(ClassifierTask):
     name = "classifier_multi_label"
     problem_type = "multi_label_classification"
     other_metrics = ("f1", "macro_f1")
+    mean_f1 = "macro_f1"
     list_columns = ("label",)
     defers_examples = True  # Each has a number for every label.
 

@@ -30,6 +30,7 @@ class MultitaskTask(Task):
     name = target = "classifier_mt"
     metric = "acc"
     other_metrics = ("f1",)
+    mean_f1 = "f1"
     optional_inputs = ("text_b",)
     keeps_last = True
     labels: list[LabelSet]

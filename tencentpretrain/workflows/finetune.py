@@ -36,7 +36,6 @@ from tencentpretrain.runtime import distributed
 from tencentpretrain.tasks import Task, str2task
 from tencentpretrain.tasks.base import Cells, Item, Result
 from tencentpretrain.tasks.classifier import ClassifierTask
-from tencentpretrain.tasks.multitask import MultitaskTask
 from tencentpretrain.training import Job, Trainer
 from tencentpretrain.training.run_files import metrics_path
 from tencentpretrain.workflows.distillation import Distillation
@@ -274,8 +273,8 @@ def _speeds_up_the_head(task: Task) -> bool:
 
 def _best_metric(task: Task) -> str:
     name, known = task.group(FinetuneConfig).best_metric or task.metric, [task.metric, *task.other_metrics, "loss"]
-    if name == "macro_f1" and name not in known and isinstance(task, ClassifierTask | MultitaskTask):
-        name = "f1"
+    if name == "macro_f1" and task.mean_f1 is not None and task.mean_f1 in known:
+        return task.mean_f1
     if name not in known:
         raise InputError(f"--best_metric {name}: {task.name} is scored by {', '.join(dict.fromkeys(known))}")
     return name

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 import tencentpretrain
 from tencentpretrain.budgeted import planner, rule, sizing
 from tencentpretrain.budgeted.text import survey
-from tencentpretrain.budgeted.timing import Pace
 from tencentpretrain.config import groups
 from tencentpretrain.config.budget import Budget, parse_budget
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.store import Dataset
 from tencentpretrain.errors import InputError
+from tencentpretrain.training.pace import Pace
 from tests.support import documents
 
 TRAIN = "train --corpus_path corpus.txt --output_model_path out/m"
