@@ -1,3 +1,4 @@
+import gc
 import os
 import platform
 import sys
@@ -11,6 +12,7 @@ if not os.environ.get("TEST_GPU"):  # Commands would pick a GPU and bf16, where 
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support import Workspace
@@ -19,8 +21,22 @@ settings.register_profile("quick", derandomize=True, max_examples=40, deadline=N
 settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    """Otherwise the collector walks through all that torch and transformers have imported, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
 @pytest.fixture
 def space(tmp_path, monkeypatch):
     """An empty working directory in which to run commands."""
     monkeypatch.chdir(tmp_path)
     return Workspace(tmp_path)
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)

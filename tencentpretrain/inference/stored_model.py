@@ -1,8 +1,11 @@
 """A stored model, ready to run, and the lines to run it on."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from tencentpretrain.batch import Batch
 from tencentpretrain.config.data import EncodingConfig
@@ -23,6 +26,8 @@ from tencentpretrain.runtime.hardware import inference_hardware
 from tencentpretrain.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
+
+_CPU_BATCH_TOKENS = 1024  # More would push the activations out of the caches.
 
 
 class StoredModel:
@@ -63,13 +68,27 @@ class StoredModel:
         self.settings.log_needless()
         return self.model
 
-    def batches(self, examples: Iterable[Example], most_tokens: int | None = None) -> Iterator[Batch]:
+    def batches(self, examples: Iterable[Example]) -> Iterator[Batch]:
         """Yield batches on the device, with prediction mode in force while the caller runs the model on each."""
         with self.hardware.predicting():
             for group in in_groups(examples, self.config.batch_size):
-                size = max(1, most_tokens // max(one.tokens for one in group)) if most_tokens else len(group)
-                for part in in_groups(group, size):
-                    yield collate(part, self.config.seq_length).to(self.hardware.device)
+                yield self._batch_of(group)
+
+    def predict(self, function: Callable[[Batch], Tensor], examples: Sequence[Example]) -> Tensor:
+        """Return the row that `function` gives for each example, on the host. Examples of like length share a batch."""
+        order = sorted(range(len(examples)), key=lambda at: -examples[at].tokens)
+        groups, start = [], 0
+        while start < len(order):
+            size = self.config.batch_size
+            if self.hardware.device.type == "cpu":
+                size = min(size, max(1, _CPU_BATCH_TOKENS // examples[order[start]].tokens))
+            groups.append([examples[at] for at in order[start : start + size]])
+            start += size
+        parts = self.hardware.predict_all(lambda group: function(self._batch_of(group)).cpu(), groups)
+        return torch.cat(parts)[torch.tensor(order).argsort()]
+
+    def _batch_of(self, examples: Sequence[Example]) -> Batch:
+        return collate(examples, self.config.seq_length).to(self.hardware.device)
 
 
 def open_lines(path: str, settings: Settings, has_columns: bool = False) -> TextFile:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tencentpretrain.batch import Batch
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.example import Example
 from tencentpretrain.data.sentences import SIDES, SentenceReader
@@ -25,7 +26,6 @@ from tencentpretrain.tokenizers.base import PROBE
 logger = logging.getLogger(__name__)
 
 QUERY, PASSAGE = 0, 1
-_CPU_BATCH_TOKENS = 2048  # More would push the activations out of the caches.
 # What shapes a query's vector and leaves no trace in the weights.
 _UNSEEN_IN_WEIGHTS = ("pooling", "heads_num", "layers_num", "hidden_act", "mask", "layernorm_positioning")
 
@@ -68,16 +68,14 @@ class Towers:
         return [reader.prompt for reader in self._readers]
 
     def vectors(self, texts: Iterable[tuple[str, str]], side: int, tally: Tally) -> Tensor:
-        """Return the vectors of (title, text) pairs. Texts of like length share a batch."""
+        """Return the vectors of (title, text) pairs."""
         stored, name = self.stored, f"src_{side}"
         framed = [self._readers[side].passage(*pair, stored.config.seq_length, tally) for pair in texts]
-        order = sorted(range(len(framed)), key=lambda at: -len(framed[at].ids))
-        parts = []
-        most_tokens = _CPU_BATCH_TOKENS if stored.hardware.device.type == "cpu" else None
-        for batch in stored.batches((Example({name: framed[at]}, {}) for at in order), most_tokens):
-            pooled = stored.model.pooled(batch.streams[name], name, self._head.poolings[side])
-            parts.append(self._head.vectors(pooled, side).cpu())
-        vectors = torch.cat(parts)[torch.tensor(order).argsort()]
+
+        def encode(batch: Batch) -> Tensor:
+            return self._head.vectors(stored.model.pooled(batch.streams[name], name, self._head.poolings[side]), side)
+
+        vectors = stored.predict(encode, [Example({name: one}, {}) for one in framed])
         if self._normalizes:
             vectors = F.normalize(vectors)
         if not vectors.half().isfinite().all():

@@ -7,10 +7,11 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -21,6 +22,10 @@ logger = logging.getLogger(__name__)
 _PEAK_TFLOPS = {"A100": 312.0, "H[12]00(?!.*(PCIe|NVL))": 989.0}
 _CPU_INFO = Path("/proc/cpuinfo")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FEWEST_BATCHES_PER_THREAD = 4  # With fewer, the wait for the last one costs more than is gained.
+
+Given = TypeVar("Given")
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,23 @@ class Hardware:
         """Run a model without gradients, in the precision of inference."""
         with torch.no_grad(), self.autocast(training=False):
             yield
+
+    def predict_all(self, predict: Callable[[Given], Made], batches: Sequence[Given]) -> list[Made]:
+        """Return the result for each batch. A CPU's threads take a batch each, and so never wait for one another."""
+
+        def run(batch: Given) -> Made:
+            with self.predicting():
+                return predict(batch)
+
+        threads = torch.get_num_threads()
+        if self.device.type != "cpu" or threads == 1 or len(batches) < _FEWEST_BATCHES_PER_THREAD * threads:
+            return list(map(run, batches))
+        torch.set_num_threads(1)  # New threads inherit it.
+        try:
+            with ThreadPoolExecutor(threads) as pool:
+                return list(pool.map(run, batches))
+        finally:
+            torch.set_num_threads(threads)
 
     @property
     def precision_name(self) -> str:

@@ -14,7 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tencentpretrain
-from tencentpretrain.config import TokenizerConfig
+from tencentpretrain.config import TokenizerConfig, groups
+from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.collection import Document
 from tencentpretrain.data.cutting import Cutter
 from tencentpretrain.data.passages import encode_passage
@@ -24,7 +25,7 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.files.atomic import try_lock
 from tencentpretrain.retrieval import bm25
 from tencentpretrain.retrieval.index import Index, searched_text
-from tencentpretrain.retrieval.towers import Towers
+from tencentpretrain.retrieval.towers import PASSAGE, Towers
 from tencentpretrain.tasks.mining import hardest_negatives
 from tencentpretrain.tokenizers import load_tokenizer
 from tests.retrieval.collection import BUILD, GUIDE, WORDS, beir, prepare, prose, spelled
@@ -434,3 +435,10 @@ def test_a_folder_of_files_with_a_document_per_line_keeps_its_documents(space):
         space.write(f"lines/{number}.txt", "\n\n".join(f"{spelled(at)} {spelled(-at)}" for at in range(1, 6)))
     space.run("preprocess --vocab_path model --data_processor ict --seq_length 32 --corpus_path lines")
     assert len(plan_for("--pretrained_model_path model").loaders["train"]) == 10
+
+
+def test_batches_side_by_side_give_the_vectors_of_each_text_alone(retriever, two_threads):
+    towers = Towers(Settings(groups.RETRIEVER, {"load_model_path": retriever, "batch_size": 3}))
+    texts = [("", " ".join(WORDS[number : number + 1 + number * 7 % 23])) for number in range(40)]
+    alone = torch.cat([towers.vectors([text], PASSAGE, Tally()) for text in texts])
+    torch.testing.assert_close(towers.vectors(texts, PASSAGE, Tally()), alone, atol=1e-5, rtol=0)

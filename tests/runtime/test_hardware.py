@@ -1,4 +1,6 @@
-"""The precision that `auto` comes to."""
+"""The precision that `auto` comes to, and how a CPU shares batches out."""
+
+import time
 
 import pytest
 import torch
@@ -23,3 +25,30 @@ def test_a_cpu_trains_in_bf16_only_where_that_is_faster(tmp_path, monkeypatch, v
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
     assert hardware.Hardware(torch.device("cpu")).precision_name == expected
+
+
+@pytest.mark.parametrize(("count", "threads"), [(7, 2), (8, 1)])
+def test_many_batches_get_a_thread_each_and_keep_their_order_and_precision(two_threads, count, threads):
+    layer = torch.nn.Linear(1, 1)
+
+    def predict(number):
+        output = layer(torch.ones(1))
+        return number, torch.get_num_threads(), output.dtype, output.requires_grad
+
+    results = hardware.Hardware(torch.device("cpu"), "bf16").predict_all(predict, range(count))
+    assert results == [(number, threads, torch.bfloat16, False) for number in range(count)]
+    assert torch.get_num_threads() == 2
+
+
+def test_a_batch_that_fails_stops_the_others_and_gives_the_threads_back(two_threads):
+    started = []
+
+    def predict(number):
+        started.append(number)
+        time.sleep(0.01)
+        return 1 / number
+
+    with pytest.raises(ZeroDivisionError):
+        hardware.Hardware(torch.device("cpu")).predict_all(predict, range(1000))
+    assert len(started) < 1000
+    assert torch.get_num_threads() == 2
