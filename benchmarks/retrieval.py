@@ -40,6 +40,7 @@ from tencentpretrain.retrieval.towers import QUERY
 from tencentpretrain.tokenizers import load_tokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16"}
 
 
 def chapters() -> list[dict[str, str]]:
@@ -68,15 +69,16 @@ def find_phrases(path: Path, documents: list[dict[str, str]]) -> Row:
     return {"chapters": len(documents), "right_chapter": len(right), "right_place": at_place}
 
 
-def indexing(folder: Path, documents: list[dict[str, str]]) -> Iterator[Row]:
+def indexing(folder: Path, documents: list[dict[str, str]], precision: str) -> Iterator[Row]:
     from sentence_transformers import SentenceTransformer
 
     flags = {"load_model_path": f"hf:{MODEL}", "index_path": folder / "index", "overwrite": True, "log_level": "ERROR"}
     tencentpretrain.build_index(corpus_path=[{"text": "Imports are done now."}], **flags)
     started = time.perf_counter()
-    tencentpretrain.build_index(corpus_path=documents, **flags)
+    tencentpretrain.build_index(corpus_path=documents, precision=precision, **flags)
     ours, index = time.perf_counter() - started, Index(str(folder / "index"))
-    texts, peer = [index.passage(row).text for row in range(len(index))], SentenceTransformer(MODEL)
+    texts = [index.passage(row).text for row in range(len(index))]
+    peer = SentenceTransformer(MODEL, model_kwargs={"dtype": PRECISIONS[precision]})
     yield {"side": "ours", "passages": len(texts), "seconds": ours, "our_ratio": 1.0}
     for batch_size in (8, 32):
         peer.encode(texts[:batch_size])
@@ -151,13 +153,14 @@ def main() -> None:
     parts = ["indexing", "size", "quality"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--chapters", type=int, default=40)
+    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="of both sides in `indexing`")
     parser.add_argument("--sets", nargs="+", default=["cranfield", "scifact"])
     parser.add_argument("--budget", default="15m")
     arguments, tables = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as name:
         folder, documents = Path(name), chapters()[: arguments.chapters]
         if "indexing" in arguments.parts:
-            tables["indexing"] = list(indexing(folder, documents))
+            tables["indexing"] = list(indexing(folder, documents, arguments.precision))
             tables["phrases"] = [find_phrases(folder / "index", documents)]
         if "size" in arguments.parts:
             tables["size"] = list(size(folder))
