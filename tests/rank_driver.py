@@ -9,6 +9,7 @@ from pathlib import Path
 import torch.distributed
 
 from tencentpretrain.objectives import str2objective
+from tencentpretrain.runtime import group
 from tests.rank_objectives import OBJECTIVES
 from tests.support import Workspace
 
@@ -21,4 +22,4 @@ if __name__ == "__main__":
         with contextlib.chdir(Path(name).parent):
             results[name] = vars(Workspace(Path()).attempt(line))
     Path(f"results{os.environ['RANK']}.json").write_text(json.dumps(results))
-    torch.distributed.destroy_process_group()
+    group.leave()

@@ -26,6 +26,7 @@ dist: Any = torch.distributed  # Its stubs leave out the stores.
 _BEAT_SECONDS = 1.0
 _SILENT_BEATS = 30
 _LEAVING_SECONDS = 2
+_FREEING_SECONDS = 0.2
 _MEETING_TIME = timedelta(minutes=30)
 # The heartbeat notices a dead rank, so a collective may wait for as long as the leader needs to save.
 COLLECTIVE_TIME = timedelta(hours=6)
@@ -61,7 +62,15 @@ def joined(place: Place, backend: str) -> Iterator[None]:
         if isinstance(error, RuntimeError) and _BROKEN_CONNECTION.search(str(error)):
             raise RankLost(f"rank {place.rank} lost its connection to another rank") from error
         raise
+    leave()
+
+
+def leave() -> None:
+    """Give up the group, so that the process can end."""
     dist.destroy_process_group()
+    # gloo's threads may outlive it, and need the GIL to free their last tensors. If Python is exiting by then, they
+    # abort the process, and a run that finished would seem to have failed. Nothing tells when they are done.
+    time.sleep(_FREEING_SECONDS)
 
 
 def name_attempt(store: Any, place: Place) -> str:

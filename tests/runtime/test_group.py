@@ -1,5 +1,6 @@
 """How ranks meet, watch each other and part."""
 
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import torch.distributed as dist
 
 from tencentpretrain.runtime import group
 from tencentpretrain.runtime.place import Place
+from tests.support import takes_long
 
 BLOCKED = """
 import time, torch.distributed
@@ -28,6 +30,25 @@ def write(*_):
     raise MemoryError
 
 Outline.write = write
+"""
+# On one core, and with the GIL held for long, gloo's threads come late to their tensors.
+QUICK_EXITS = """
+import gc, os, sys, torch, torch.distributed as dist
+from tencentpretrain.runtime import group
+
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+sys.setswitchinterval(5)
+gc.freeze()
+for attempt in range(50):
+    for rank in (0, 1):
+        if not os.fork():
+            dist.init_process_group("gloo", f"file://{os.getcwd()}/store{attempt}", rank=rank, world_size=2)
+            torch.still_held = dist.group.WORLD
+            dist.all_gather_object([None, None], rank)
+            dist.all_reduce(torch.ones(3))
+            group.leave()
+            sys.exit()
+    print(os.wait()[1], os.wait()[1], flush=True)
 """
 
 
@@ -65,3 +86,10 @@ def test_the_cause_of_one_ranks_failure_is_told(space, fault):
         assert process.communicate(timeout=100)[0].splitlines()[-1].startswith("error: out of memory")
     finally:
         process.kill()
+
+
+@takes_long
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks, and pins itself to a core")
+def test_ranks_that_exit_right_after_a_collective_do_not_abort(space):
+    process = space.start("", [space.write("exits.py", QUICK_EXITS)])
+    assert process.communicate(timeout=300)[0].split() == ["0"] * 100
