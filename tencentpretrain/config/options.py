@@ -76,7 +76,7 @@ class Option:
     writes: Literal["file", "result", "folder", "run", "log"] | None = None
     """It names an output: a plain file, a costly result or a folder of them, the stem of a run, or the log."""
 
-    @property
+    @functools.cached_property
     def is_path(self) -> bool:
         """Whether the value names a file or a folder."""
         return self.type is str and _PATH_NAME.fullmatch(self.name) is not None

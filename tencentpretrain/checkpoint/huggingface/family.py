@@ -1,5 +1,6 @@
 """The terms in which a family of Hugging Face models is described."""
 
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -76,6 +77,11 @@ class Family:
     """Names a layer that their bare model has, though only some heads use it."""
     takes_any_size: bool = False
     """Whether their model resizes its positions to each image, so that its processor alone decides the size."""
+
+    @functools.cached_property
+    def input_kind(self) -> str:
+        """What the family's models read."""
+        return ModelConfig(**self.structure).input_kind
 
     def has_spare_pooler(self, ours: ModelConfig) -> bool:
         """Say whether their model has a pooler that none of our model's heads uses."""

@@ -73,7 +73,7 @@ def choose_family(config: ModelConfig) -> Family:
     """Return a family that can express the model, which it can if the config comes back the same from it."""
     if config.encoder != "transformer" and config.target != ("clr",):
         raise InputError(f"no Hugging Face family has encoder {json.dumps(config.encoder)}")
-    kinds = {name: ModelConfig(**family.structure).input_kind for name, family in str2family.items()}
+    kinds = {name: family.input_kind for name, family in str2family.items()}
     if config.input_kind not in kinds.values():
         raise InputError(f"no Hugging Face family has the embedding {config.input_kind}")
     misfits = {}
@@ -88,7 +88,7 @@ def choose_family(config: ModelConfig) -> Family:
 
 def _plainly_fits(family: Family, config: ModelConfig) -> bool:
     """Importing transformers would delay every run by seconds, and most configs read back without its class."""
-    if ModelConfig(**family.structure).input_kind != config.input_kind or config.encoder != "transformer":
+    if family.input_kind != config.input_kind or config.encoder != "transformer":
         return False
     try:
         return not _misfits(family, config, lambda _, keys: _Written(**keys, architectures=None))
@@ -106,7 +106,8 @@ def _misfits(family: Family, config: ModelConfig, parse: Callable[[Family, Value
     differing = [name for name in ours if ours[name] != theirs.get(name, ours[name])]
     if any(target not in family.heads for target in config.target):
         differing.append("target")
-    return [f"{name} {json.dumps((config.to_dict() | ours)[name])}" for name in differing]
+    shown = {"target": config.target} | ours
+    return [f"{name} {json.dumps(shown[name])}" for name in differing]
 
 
 def _material(config: ModelConfig) -> Values:
