@@ -18,7 +18,9 @@ demo: install
 	$(BIN)/tencentpretrain train --budget 90s --output_model_path demo_output/code --overwrite \
 		--corpus_path "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')/*.py"
 
+# Many tests start processes. Where Python writes no bytecode by itself, each would compile the package again.
 test: install
+	$(BIN)/python -m compileall -q tencentpretrain
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
 test-long: install

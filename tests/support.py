@@ -44,6 +44,12 @@ VOCABULARY = [*SPECIALS, *TOPICS[0], *TOPICS[1], ".", *(f"<extra_id_{number}>" f
 _SMALL = {"emb_size": 32, "hidden_size": 32, "feedforward_size": 48, "heads_num": 4, "attention_head_size": 8}
 
 
+def long_except(cases, *usual):
+    """The cases of a slow test, of which only `usual` run without `make test-long`."""
+    assert set(usual) <= set(cases)
+    return [case if case in usual else pytest.param(case, marks=takes_long) for case in cases]
+
+
 def sentence(rng, topic):
     """Words follow each other in their topic's order, so there is something to learn. Lengths are uneven."""
     start, words = rng.randrange(8), TOPICS[topic]

@@ -15,42 +15,44 @@ from tencentpretrain.errors import InputError
 from tencentpretrain.layers.feed_forward import str2feed_forward
 from tencentpretrain.model_builder import build_model, initialize
 
+# Each package is imported in a fork of its own, so that torch is imported only once.
 KEYS_BEFORE_AND_AFTER = """
-import importlib, json, pkgutil, sys
-import tencentpretrain
+import importlib, json, multiprocessing, pkgutil, sys
+import tencentpretrain, torch
 
-registry = getattr(importlib.import_module(sys.argv[1]), sys.argv[2])
-before = list(registry)
+def keys(package, registry, _):
+    return list(getattr(importlib.import_module(f"tencentpretrain.{package}"), registry))
+
+registries = json.loads(sys.argv[1])
+with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+    before = pool.starmap(keys, registries, chunksize=1)
 for module in pkgutil.walk_packages(tencentpretrain.__path__, "tencentpretrain."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)
-print(json.dumps([before, list(registry)]))
+print(json.dumps([before, [keys(*one) for one in registries]]))
 """
+REGISTRIES = [
+    ("embeddings", "str2embedding", "speech"),
+    ("encoders", "str2encoder", "gatedcnn"),
+    ("decoders", "str2decoder", "transformer"),
+    ("targets", "str2target", "vq"),
+    ("layers.feed_forward", "str2feed_forward", "gated"),
+    ("engines", "str2engine", "deepspeed"),
+    ("optim", "str2optimizer", "muon"),
+    ("optim", "str2scheduler", "wsd"),
+    ("objectives", "str2objective", "s2t"),
+    ("tokenizers", "str2tokenizer", "bert"),
+    ("tasks", "str2task", "classifier"),
+]
 
 
-@pytest.mark.parametrize(
-    ("package", "registry", "key"),
-    [
-        ("embeddings", "str2embedding", "speech"),
-        ("encoders", "str2encoder", "gatedcnn"),
-        ("decoders", "str2decoder", "transformer"),
-        ("targets", "str2target", "vq"),
-        ("layers.feed_forward", "str2feed_forward", "gated"),
-        ("engines", "str2engine", "deepspeed"),
-        ("optim", "str2optimizer", "muon"),
-        ("optim", "str2scheduler", "wsd"),
-        ("objectives", "str2objective", "s2t"),
-        ("tokenizers", "str2tokenizer", "bert"),
-        ("tasks", "str2task", "classifier"),
-    ],
-)
-def test_a_registry_is_complete_once_its_package_is_imported(package, registry, key):
-    command = [sys.executable, "-c", KEYS_BEFORE_AND_AFTER, f"tencentpretrain.{package}", registry]
+def test_a_registry_is_complete_once_its_package_is_imported():
+    command = [sys.executable, "-c", KEYS_BEFORE_AND_AFTER, json.dumps(REGISTRIES)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    before, after = json.loads(result.stdout.splitlines()[-1])
-    assert key in before
-    assert before == after
+    for (_, registry, key), before, after in zip(REGISTRIES, *json.loads(result.stdout.splitlines()[-1]), strict=True):
+        assert key in before, registry
+        assert before == after, registry
 
 
 def small_model(initialize=True, **settings):

@@ -27,7 +27,7 @@ from tests.chat.cases import (
     turns,
 )
 from tests.huggingface_models import load_whole, transformers
-from tests.support import Workspace, untimed
+from tests.support import Workspace, takes_long, untimed
 
 pytestmark = pytest.mark.xdist_group("chat")
 FROM_BASE = f"{CHAT} --pretrained_model_path base"
@@ -282,6 +282,7 @@ def test_a_teacher_of_the_same_size_with_other_tokens_is_refused(space):
     assert "its id 3 is '<c>', not '<b>'" in space.error(f"{line} --output_model_path out")
 
 
+@takes_long
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3", "tensor"])
 @pytest.mark.parametrize("task", ["chat", "dpo", "student"])
 def test_two_ranks_equal_one_process(on_ranks, task, engine):

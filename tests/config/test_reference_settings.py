@@ -15,7 +15,7 @@ from tencentpretrain.config.options import REQUIRED, merged_options
 from tencentpretrain.config.run import ProcessConfig
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.tokenizers import load_tokenizer
-from tests.support import COMPAT, DATA, ROOT, command_of, needs_shared
+from tests.support import COMPAT, DATA, ROOT, command_of, long_except, needs_shared
 
 CONFIGS = sorted(COMPAT.glob("configs/*/*.json"))
 
@@ -66,7 +66,9 @@ def test_our_config_of_the_same_name_describes_the_same_model(path):
     assert json.loads(path.read_text()).get("data_processor") == json.loads(ours.read_text()).get("data_processor")
 
 
-@pytest.mark.parametrize("name", [*bundled_configs(), *map(str, CONFIGS)], ids=lambda name: name[-30:])
+@pytest.mark.parametrize(
+    "name", long_except([*bundled_configs(), *map(str, CONFIGS)], *bundled_configs()), ids=lambda name: name[-30:]
+)
 def test_every_config_builds_on_the_meta_device(name):
     if name == "vqvae/tiny":
         pytest.skip("it describes diffusers' VQModel")

@@ -15,7 +15,7 @@ from tencentpretrain.config import DataConfig
 from tencentpretrain.data.masking import Masker
 from tencentpretrain.tokenizers import str2tokenizer
 from tencentpretrain.tokenizers.base import TokenizerSpec
-from tests.support import VOCABULARY, documents
+from tests.support import VOCABULARY, documents, long_except
 from tests.task_cases import CASES, prepare
 
 PREPROCESS = "preprocess --vocab_path vocab.txt --corpus_path corpus.txt --data_processor lm"
@@ -86,7 +86,7 @@ def damaged(data, rng):
     )
 
 
-@pytest.mark.parametrize("kind", ["ours", "lm", "bert", "mt"])
+@pytest.mark.parametrize("kind", long_except(["ours", "lm", "bert", "mt"], "ours", "bert"))
 def test_a_damaged_dataset_is_an_error_or_trains(space, kind):
     """Only ours has checksums, so only there must the weights be those of the whole file."""
     records = {

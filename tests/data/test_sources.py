@@ -26,7 +26,7 @@ from tencentpretrain.files.compression import zstd
 from tencentpretrain.objectives import str2objective
 from tencentpretrain.tasks import str2task
 from tencentpretrain.workflows import preflight
-from tests.support import documents, table
+from tests.support import documents, table, takes_long
 
 pyarrow, parquet, pandas, polars, datasets, xlsxwriter = map(
     pytest.importorskip, ("pyarrow", "pyarrow.parquet", "pandas", "polars", "datasets", "xlsxwriter")
@@ -157,6 +157,7 @@ def test_rows_in_memory_pickle_for_spawned_ranks():
         assert [row for _, row in rows.read()] == TICKETS
 
 
+@takes_long
 def test_two_ranks_train_on_a_stream_as_one_does_on_a_list(space):
     flags = TUNE | {"dropout": 0, "dev_fraction": 0.3}
     tencentpretrain.finetune(**flags, train_path=TICKETS, output_model_path="one", batch_size=4)

@@ -11,7 +11,7 @@ import pytest
 
 from tencentpretrain.data.workers import map_in_order
 from tencentpretrain.errors import InputError
-from tests.support import wait_until
+from tests.support import takes_long, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs forked workers, and finds them through /proc")
 
@@ -62,7 +62,12 @@ def test_an_error_comes_at_its_turn_as_one_line_and_busy_workers_are_not_awaited
 
 
 @pytest.mark.parametrize(
-    ("kill", "number"), [(os.killpg, signal.SIGINT), (os.killpg, signal.SIGTERM), (os.kill, signal.SIGKILL)]
+    ("kill", "number"),
+    [
+        (os.killpg, signal.SIGINT),
+        pytest.param(os.killpg, signal.SIGTERM, marks=takes_long),
+        pytest.param(os.kill, signal.SIGKILL, marks=takes_long),
+    ],
 )
 def test_loader_workers_end_with_their_run_which_saves_if_it_can(space, kill, number):
     space.dataset("bert")

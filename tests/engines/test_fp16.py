@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tencentpretrain.engines.native import NativeEngine
-from tests.support import torchrun
+from tests.support import takes_long, torchrun
 
 TRAIN = "pretrain --config_path config.json --learning_rate 1e-3 --total_steps 30 --report_steps 30"
 ANY_CPU = """
@@ -20,6 +20,7 @@ def bert(space):
     space.config(dropout=0)
 
 
+@takes_long
 def test_deepspeed_stage_0_learns_as_fp32_does(space):
     pytest.importorskip("deepspeed")
     space.write("any_cpu.py", ANY_CPU)

@@ -11,7 +11,7 @@ from tencentpretrain.commands import COMMANDS
 from tencentpretrain.config.options import merged_options
 from tencentpretrain.errors import InputError
 from tests import media
-from tests.support import Workspace, documents, table
+from tests.support import Workspace, documents, long_except, table
 
 PRETRAIN = "pretrain --config_path config.json --batch_size 4 --total_steps 4 --save_checkpoint_steps 2"
 TUNE = "finetune classifier --train_path train.tsv --dev_path dev.tsv --epochs_num 1 --seq_length 16 --warmup 0"
@@ -93,7 +93,7 @@ def test_every_flag_that_names_an_output_says_so():
                 assert option.writes, (name, option.name)
 
 
-@pytest.mark.parametrize("ranks", ["", "--world_size 2"])
+@pytest.mark.parametrize("ranks", long_except(["", "--world_size 2"], ""))
 def test_a_log_is_withdrawn_from_a_text_that_turns_out_to_be_an_input(space, ranks):
     space.run(f"{TUNE} --pretrained_model_path base-4 --output_model_path m --batch_size 4 --stop_at_step 1")
     before = contents(space.folder)

@@ -17,7 +17,7 @@ from tencentpretrain.layers.cross_entropy import cross_entropy, linear_cross_ent
 from tencentpretrain.layers.tuning import Tuning
 from tencentpretrain.model_builder import build_model
 from tencentpretrain.optim.muon import orthogonalize
-from tests.support import Result, takes_long, torchrun, untimed
+from tests.support import Result, long_except, takes_long, torchrun, untimed
 
 SMALL = {"emb_size": 16, "hidden_size": 16, "feedforward_size": 24, "vocab_size": 30, "heads_num": 2}
 SMALL |= {"layers_num": 2, "dropout": 0, "zero_init_outputs": False, "init_method_std": 0.3}
@@ -99,7 +99,7 @@ def assert_compiled_equals_eager(model, batch, **choices):
     torch.testing.assert_close(fast, plain, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", long_except(MODELS, "llama2", "bert"))
 def test_ragged_steps_compile_once_and_equal_eager_ones(traced, name):
     model, graphs = model_of(name), []
     for seed in range(50 if name in MAIN else 5):
@@ -110,7 +110,7 @@ def test_ragged_steps_compile_once_and_equal_eager_ones(traced, name):
     assert 2 <= graphs[0] <= 3
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])
+@pytest.mark.parametrize("name", long_except(["gpt2", "bert", "t5"], "gpt2"))
 def test_full_rows_draw_the_eager_dropout_masks_also_when_recomputed(traced, name):
     model = model_of(name, dropout=0.2)
     for seed in range(3):
@@ -169,7 +169,7 @@ def flash_on_a_cpu(monkeypatch):
         yield lambda: monkeypatch.setattr("tencentpretrain.layers.stack.can_attend_flat", lambda *_: True)
 
 
-@pytest.mark.parametrize("name", ["llama2", "bert", "t5", "post_norm_decoder"])
+@pytest.mark.parametrize("name", long_except(["llama2", "bert", "t5", "post_norm_decoder"], "llama2"))
 def test_the_gpus_attention_paths_compile_once_and_equal_the_rectangles(traced, flash_on_a_cpu, name):
     model = model_of(name)
     batches = [batch_for(model, seed, is_full=seed > 3) for seed in range(6)]
@@ -220,6 +220,7 @@ def test_compiling_is_announced_and_left_out_of_the_rate(space, traced):
     assert 0 < space.metrics("out")[-1]["seconds"] < elapsed - compiling + 0.2  # The log rounds.
 
 
+@takes_long
 def test_a_compiled_run_resumes_exactly(space, traced):
     space.dataset("bert")
     space.config()
@@ -230,6 +231,7 @@ def test_a_compiled_run_resumes_exactly(space, traced):
     space.assert_same_weights("whole-8", "parts-8")
 
 
+@takes_long
 def test_without_a_cpp_compiler_it_says_so_and_trains_eagerly(space):
     space.dataset("lm")
     space.config("fast/gpt_tiny")

@@ -21,7 +21,7 @@ from tencentpretrain.data.media.images import read_image
 from tencentpretrain.errors import InputError
 from tencentpretrain.model_builder import build_model
 from tests import media
-from tests.support import manual_commands, plain, plan_for, untimed
+from tests.support import manual_commands, plain, plan_for, takes_long, untimed
 
 TRAIN = "pretrain --config_path config.json --batch_size 8 --learning_rate 1e-3"
 EVERY_STEP = "--image_preprocess crop horizontal_flip color_jitter autoaugment center_crop normalize"
@@ -235,6 +235,7 @@ def test_zero_shot_classification(space):
     assert "are the same" in space.error(f"infer zero_shot {flags} --class_names zebra giraffe")
 
 
+@takes_long
 def test_from_images_to_a_tokenizer_to_pictures(space):
     space.dataset("dalle")
     space.config_for("dalle", vqgan_model_path=None, dropout=0)

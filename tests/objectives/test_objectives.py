@@ -8,7 +8,7 @@ import pytest
 
 from tencentpretrain.config.bundled import bundled_configs
 from tencentpretrain.trainer import str2dataloader, str2dataset, str2trainer
-from tests.support import ROOT, VOCABULARY, documents, plan_for, untimed
+from tests.support import ROOT, VOCABULARY, documents, long_except, plan_for, untimed
 
 PAD, UNK, CLS, SEP, MASK = range(5)
 SENTINEL = VOCABULARY.index("<extra_id_0>")
@@ -39,7 +39,7 @@ def test_every_objective_of_the_manual_is_registered():
         assert set(table) == documented
 
 
-@pytest.mark.parametrize("processor", str2trainer)
+@pytest.mark.parametrize("processor", long_except(str2trainer, "bert", "lm", "t5", "ict", "vit"))
 def test_it_learns_and_resumes_exactly(space, processor):
     space.dataset(processor)
     space.config_for(processor)

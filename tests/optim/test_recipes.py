@@ -15,7 +15,7 @@ from tencentpretrain.model_builder import build_model
 from tencentpretrain.optim import Schedule, build_optimizer, set_rate
 from tencentpretrain.training.flops import FlopCounter
 from tests.layers.test_fast_paths import SMALL, assert_same_with_gradients, random_stream
-from tests.support import documents, plan_for, table, untimed
+from tests.support import documents, long_except, plan_for, table, untimed
 
 TRAIN = "pretrain --config_path config.json"
 
@@ -82,7 +82,7 @@ def test_qk_norm(is_cross):
     )
 
 
-@pytest.mark.parametrize("processor", ["lm", "mlm"])
+@pytest.mark.parametrize("processor", long_except(["lm", "mlm"], "lm"))
 def test_every_key_at_once_learns_resumes_and_predicts_its_own_loss(space, processor):
     space.dataset(processor, "--full_sentences")
     keys = {"qk_norm": True, "hidden_act": "relu_squared", "zero_init_outputs": True, "logit_softcap": 5}

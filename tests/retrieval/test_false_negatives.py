@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from tests import media
-from tests.support import Workspace, torchrun
+from tests.support import Workspace, takes_long, torchrun
 from tests.task_cases import BERT, tsv
 
 ONCE = "--report_steps 1 --batch_size 2 --precision fp32"
@@ -103,6 +103,7 @@ def test_any_right_passage_ranks_first(space):
     assert (scores["loss"], scores["mrr"]) == (0, 1)
 
 
+@takes_long
 def test_nor_is_a_right_candidate_on_another_rank(space, monkeypatch):
     cases, lines = ["second positive", "right hard negative", "two partners", "copied block", "copied image"], {}
     folders = {case: Workspace(space.write(f"{case}/data", "").parent) for case in [*cases, "retriever"]}

@@ -16,7 +16,7 @@ from tencentpretrain.batch import Batch
 from tencentpretrain.data.prose import split_sentences
 from tencentpretrain.retrieval import index as index_file
 from tencentpretrain.retrieval.answers import Question, matcher
-from tests.support import SPECIALS, Workspace, manual_commands, plain, plan_for
+from tests.support import SPECIALS, Workspace, long_except, manual_commands, plain, plan_for
 
 WORDS = [f"w{number}" for number in range(120)]
 rng = random.Random(0)
@@ -342,7 +342,7 @@ def dpr(documents):
     ]
 
 
-@pytest.mark.parametrize("form", [squad, dpr])
+@pytest.mark.parametrize("form", long_except([squad, dpr], dpr))
 def test_fine_tuning_learns_new_pairs_and_resumes_exactly(space, form):
     space.write("train.json", json.dumps(form(range(12)), indent=1))
     tune = "finetune retriever --pretrained_model_path ict-80 --train_path train.json --dev_path train.json"

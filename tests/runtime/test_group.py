@@ -75,6 +75,7 @@ def test_the_heartbeat_does_not_grow_the_file_that_ranks_meet_in(tmp_path, monke
         assert (tmp_path / "store").stat().st_size == size
 
 
+@takes_long
 @pytest.mark.parametrize("fault", [BLOCKED, UNSAVED], ids=["leaving the group blocks", "in a background save"])
 def test_the_cause_of_one_ranks_failure_is_told(space, fault):
     space.dataset()

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support import ROOT, free_port, table, takes_long, torchrun, wait_until
+from tests.support import ROOT, free_port, long_except, table, takes_long, torchrun, wait_until
 
 TRAIN = "--config_path config.json --learning_rate 3e-4 --total_steps 6 --output_model_path out --precision fp32"
 ENDLESS = f"{TRAIN} --batch_size 4 --total_steps 100000 --report_steps 1"
@@ -64,7 +64,7 @@ def assert_saved_where_it_stopped(space):
     assert (space.folder / f"out-{step}").exists()
 
 
-@pytest.mark.parametrize("launcher", ["spawn", "torchrun", "deepspeed"])
+@pytest.mark.parametrize("launcher", long_except(["spawn", "torchrun", "deepspeed"], "torchrun"))
 def test_each_launcher(space, launcher):
     program, flags = {
         "spawn": lambda: ([], "--world_size 2 --gpu_ranks 0 1 --backend gloo"),
@@ -77,11 +77,13 @@ def test_each_launcher(space, launcher):
     assert_equals_one_process(space)
 
 
+@takes_long
 def test_two_nodes_started_separately(space):
     finish(*nodes(space, [f"{TRAIN} --batch_size 4"] * 2))
     assert_equals_one_process(space)
 
 
+@takes_long
 def test_nodes_with_different_commands_are_refused(space):
     for process in nodes(space, [TRAIN, f"{TRAIN} --seed 8"]):
         assert process.communicate(timeout=100)[0].endswith("error: ranks 0 and 1 differ in their seed: 7 against 8\n")
@@ -96,6 +98,7 @@ def test_three_ranks_resume_bit_for_bit(space):
     space.assert_same_weights("out-6", "whole-6")
 
 
+@takes_long
 def test_the_deepspeed_twins_of_the_classifier_need_no_launcher(space):
     pytest.importorskip("deepspeed")
     space.write("table.tsv", table(100))
@@ -107,13 +110,14 @@ def test_the_deepspeed_twins_of_the_classifier_need_no_launcher(space):
     assert (space.folder / "p").read_text().split() == ["label", *"01" * 50]
 
 
+@takes_long
 def test_bad_input_is_one_line_from_any_number_of_ranks(space):
     process = space.start(f"{TRAIN} --world_size 2 --dataset_path absent.pt", [SCRIPT])
     assert process.communicate()[0] == "error: absent.pt: no such file\n"
     assert process.returncode == 2
 
 
-@pytest.mark.parametrize("victim", ["parent", "rank 1", "torchrun", "deepspeed"])
+@pytest.mark.parametrize("victim", long_except(["parent", "rank 1", "torchrun", "deepspeed"], "parent"))
 def test_sigterm_saves_at_the_next_update(space, victim):
     program = {"torchrun": lambda: torchrun(2), "deepspeed": deepspeed_launcher}.get(victim, list)()
     process = space.start(f"{ENDLESS} --world_size 2", [*program, SCRIPT])
@@ -124,6 +128,7 @@ def test_sigterm_saves_at_the_next_update(space, victim):
     assert_saved_where_it_stopped(space)
 
 
+@takes_long
 def test_a_killed_rank_ends_the_job(space):
     process = space.start(f"{ENDLESS} --world_size 2", [SCRIPT])
     training_ranks(space, process)[1].kill()

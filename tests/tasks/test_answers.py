@@ -15,7 +15,7 @@ import tencentpretrain
 from tencentpretrain.data.entities import entities_of, word_spans
 from tencentpretrain.errors import InputError
 from tencentpretrain.tokenizers.word_piece import CHUNK, split_chunk
-from tests.support import TOPICS, sentence, table
+from tests.support import TOPICS, sentence, table, takes_long
 
 RATE = "--learning_rate 3e-3 --adam_bias_correction"
 LABELS = ["common", "<b>rare</b>"]
@@ -33,7 +33,9 @@ def unbalanced(space):
     space.write("train.tsv", "\n".join(["label\ttext_a", *rows]))
 
 
-@pytest.mark.parametrize(("task", "mean"), [("classifier", "f1"), ("classifier_multi_label", "macro_f1")])
+@pytest.mark.parametrize(
+    ("task", "mean"), [("classifier", "f1"), pytest.param("classifier_multi_label", "macro_f1", marks=takes_long)]
+)
 def test_balanced_weights_bring_a_rare_class_back(space, task, mean):
     unbalanced(space)
     log = tune(space, "--epochs_num 40 --batch_size 36", task)

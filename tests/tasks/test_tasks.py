@@ -23,7 +23,7 @@ from tencentpretrain.tasks import str2task
 from tencentpretrain.tasks.ner import _windows
 from tencentpretrain.tokenizers import load_tokenizer
 from tests import task_cases as cases
-from tests.support import DATA, TOPICS, VOCABULARY, needs_shared, untimed
+from tests.support import DATA, TOPICS, VOCABULARY, long_except, needs_shared, untimed
 from tests.task_cases import BERT, CASES, column, prepare
 
 INFER = "--load_model_path out --test_path data --prediction_path predicted"
@@ -44,7 +44,9 @@ def as_the_originals(space, name="out"):
     return model
 
 
-@pytest.mark.parametrize("name", sorted(str2task.keys() - cases.ELSEWHERE))
+@pytest.mark.parametrize(
+    "name", long_except(sorted(str2task.keys() - cases.ELSEWHERE), "classifier", "ner", "cmrc", "text2text")
+)
 def test_it_fits_and_the_inference_script_gives_the_dev_score(space, name):
     task, case = str2task[name], CASES[name]
     space.run(f"{prepare(space, name)} --epochs_num 25 --output_model_path out")
@@ -64,7 +66,7 @@ def test_it_fits_and_the_inference_script_gives_the_dev_score(space, name):
         assert spearmanr(cosines, [row[0] == "1" for row in rows])[0] == pytest.approx(saved, abs=1e-3)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", long_except(CASES, "classifier", "classifier_mt", "simcse", "ner", "c3", "text2text"))
 def test_it_resumes_exactly_and_takes_lora(space, name):
     tune = f"{prepare(space, name)} --epochs_num 2"
     space.run(f"{tune} --output_model_path base")

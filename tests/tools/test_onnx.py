@@ -57,6 +57,7 @@ def test_a_classifier_that_was_trained_here_is_served_in_fp32_and_int8(space):
     assert Path("served.earlier-1/served/model.onnx").read_bytes() == graph
 
 
+@takes_long
 def test_sentence_vectors_are_served_with_their_dense_layer(space):
     library = pytest.importorskip("sentence_transformers")
     save("mpnet_bare")

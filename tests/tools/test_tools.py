@@ -13,6 +13,9 @@ from tests.support import TOPICS, VOCABULARY, Workspace, documents, table
 TABLE = "embedding.word.embedding.weight"
 
 
+pytestmark = pytest.mark.xdist_group("tools")  # So that `trained` is made once.
+
+
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     space = Workspace(tmp_path_factory.mktemp("tools"))

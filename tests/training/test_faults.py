@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support import documents, untimed, wait_until
+from tests.support import documents, long_except, untimed, wait_until
 
 TRAIN = "pretrain --config_path config.json --batch_size 4 --learning_rate 1e-3 --total_steps 120 --report_steps 3"
 
@@ -50,7 +50,7 @@ def test_sigkill_between_and_inside_saves(space):
 
 
 @pytest.mark.usefixtures("bert")
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", long_except([signal.SIGTERM, signal.SIGINT], signal.SIGINT))
 def test_a_polite_signal_saves_first(space, number):
     process = start_training(space, "--save_checkpoint_steps 5", "out-5")
     process.send_signal(number)

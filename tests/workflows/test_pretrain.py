@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tencentpretrain.layers.attention import Attention
-from tests.support import DATA, ROOT, needs_shared, plan_for
+from tests.support import DATA, ROOT, needs_shared, plan_for, takes_long
 
 TRAIN = "pretrain --config_path config.json --batch_size 4 --learning_rate 1e-3 --total_steps 10"
 OUT = f"{TRAIN} --output_model_path out"
@@ -105,6 +105,7 @@ def test_recomputing_runs_each_layer_twice_and_changes_nothing(space, monkeypatc
     space.assert_same_weights("out-10", "other-10", atol=1e-6)
 
 
+@takes_long
 def test_compiling_changes_nothing(space):
     space.run(OUT)
     torch.compiler.reset()

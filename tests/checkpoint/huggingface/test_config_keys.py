@@ -24,6 +24,7 @@ from tests.huggingface_models import (
     uneven_inputs,
     usual_mean,
 )
+from tests.support import long_except
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
 _IMAGES = _TOWER | {"image_size": 8, "patch_size": 4}
@@ -233,7 +234,7 @@ def saved(model, folder):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-@pytest.mark.parametrize("model_type", str2family)
+@pytest.mark.parametrize("model_type", long_except(str2family, "bert", "llama", "vit"))
 @torch.no_grad()
 def test_every_key_is_honoured_harmless_or_named(tmp_path, model_type):
     architecture, settings = CASES[model_type]
