@@ -84,7 +84,14 @@ class StoredModel:
                 size = min(size, max(1, _CPU_BATCH_TOKENS // examples[order[start]].tokens))
             groups.append([examples[at] for at in order[start : start + size]])
             start += size
-        parts = self.hardware.predict_all(lambda group: function(self._batch_of(group)).cpu(), groups)
+
+        def run(group: list[Example]) -> Tensor:
+            return function(self._batch_of(group)).cpu()
+
+        oversized = sum(group[0].tokens > _CPU_BATCH_TOKENS for group in groups)
+        with self.hardware.predicting():  # Side by side, each would take its memory at once.
+            parts = list(map(run, groups[:oversized]))
+        parts += self.hardware.predict_all(run, groups[oversized:])
         return torch.cat(parts)[torch.tensor(order).argsort()]
 
     def _batch_of(self, examples: Sequence[Example]) -> Batch:

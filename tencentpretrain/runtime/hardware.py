@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from tencentpretrain.errors import InputError
+from tencentpretrain.runtime.signals import StopRequest
 
 logger = logging.getLogger(__name__)
 
@@ -78,18 +79,25 @@ class Hardware:
     def predict_all(self, predict: Callable[[Given], Made], batches: Sequence[Given]) -> list[Made]:
         """Return the result for each batch. A CPU's threads take a batch each, and so never wait for one another."""
 
-        def run(batch: Given) -> Made:
+        def run_in_thread(batch: Given) -> Made:
+            torch.set_autocast_cache_enabled(False)  # Each thread would hold a copy of the weights.
             with self.predicting():
                 return predict(batch)
 
         threads = torch.get_num_threads()
         if self.device.type != "cpu" or threads == 1 or len(batches) < _FEWEST_BATCHES_PER_THREAD * threads:
-            return list(map(run, batches))
+            with self.predicting():
+                return list(map(predict, batches))
         torch.set_num_threads(1)  # New threads inherit it.
+        pool = ThreadPoolExecutor(threads)
         try:
-            with ThreadPoolExecutor(threads) as pool:
-                return list(pool.map(run, batches))
+            return list(pool.map(run_in_thread, batches))
+        except BaseException:
+            with StopRequest(may_be_forced=False):  # A process that exits while a thread is in torch aborts.
+                pool.shutdown(cancel_futures=True)
+            raise
         finally:
+            pool.shutdown()
             torch.set_num_threads(threads)
 
     @property

@@ -18,6 +18,7 @@ from tencentpretrain.config import TokenizerConfig, groups
 from tencentpretrain.config.settings import Settings
 from tencentpretrain.data.collection import Document
 from tencentpretrain.data.cutting import Cutter
+from tencentpretrain.data.example import Example, Text, join
 from tencentpretrain.data.passages import encode_passage
 from tencentpretrain.data.prose import markdown_sections
 from tencentpretrain.data.tally import Tally
@@ -442,3 +443,13 @@ def test_batches_side_by_side_give_the_vectors_of_each_text_alone(retriever, two
     texts = [("", " ".join(WORDS[number : number + 1 + number * 7 % 23])) for number in range(40)]
     alone = torch.cat([towers.vectors([text], PASSAGE, Tally()) for text in texts])
     torch.testing.assert_close(towers.vectors(texts, PASSAGE, Tally()), alone, atol=1e-5, rtol=0)
+
+
+def test_long_passages_are_encoded_one_at_a_time_by_all_threads(retriever, two_threads):
+    stored = Towers(Settings(groups.RETRIEVER, {"load_model_path": retriever, "batch_size": 1})).stored
+    lengths = [1025, 10] * 8
+    examples = [Example({"src": Text(join([5] * length))}, {}) for length in lengths]
+    seen = stored.predict(
+        lambda batch: torch.tensor([[len(batch.streams["src"].ids), torch.get_num_threads()]]), examples
+    )
+    assert seen.tolist() == [[1025, 2], [10, 1]] * 8

@@ -1,5 +1,7 @@
 """The precision that `auto` comes to, and how a CPU shares batches out."""
 
+import os
+import signal
 import time
 
 import pytest
@@ -52,3 +54,24 @@ def test_a_batch_that_fails_stops_the_others_and_gives_the_threads_back(two_thre
         hardware.Hardware(torch.device("cpu")).predict_all(predict, range(1000))
     assert len(started) < 1000
     assert torch.get_num_threads() == 2
+
+
+def test_no_number_of_interrupts_leaves_a_thread_running(two_threads):
+    finished = []
+
+    def predict(number):
+        for _ in range(3):
+            time.sleep(0.1)
+            if number == 0:
+                os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(0.1)
+        finished.append(number)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            hardware.Hardware(torch.device("cpu")).predict_all(predict, range(100))
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert 0 in finished
+    assert len(finished) < 100
