@@ -28,7 +28,9 @@ class Check:
                 query, passages[row] = passages[row].take_query(rng)
                 self.queries.append(query)
             vectors.append(towers.vectors([passages[row].title_and_text for row in rows], PASSAGE, Tally()))
-            if time.monotonic() > deadline:
+            used_up = sum(not one.makes_pairs for one in passages[: len(self)])
+            # A short passage that gave a query makes no training pair any more.
+            if time.monotonic() > deadline or used_up > len(passages) / 3:
                 break
         halfway = time.monotonic()
         self.start_score = self.score(self.query_vectors(towers), torch.cat(vectors))

@@ -72,7 +72,7 @@ def adapt_retriever(settings: Settings, started: float) -> None:
         name: tensor.detach().to("cpu", copy=True) for name, tensor in distinct_tensors(towers.stored.model).items()
     }
     if start_weight < 1:
-        _tune(config, towers, passages, started + config.seconds - closing_seconds, start_weight)
+        _tune(config, towers, passages, check, started + config.seconds - closing_seconds, start_weight)
 
     logger.info("Fitting the last layer on %d passages and %d of their sentences", len(mapped), len(asked))
     vectors = towers.vectors([one.title_and_text for one in mapped], PASSAGE, Tally())
@@ -145,14 +145,17 @@ def _read_passages(settings: Settings, towers: Towers, rng: random.Random) -> li
     return passages
 
 
-def _tune(config: AdaptConfig, towers: Towers, passages: list[Pieces], deadline: float, start_weight: float) -> None:
+def _tune(
+    config: AdaptConfig, towers: Towers, passages: list[Pieces], check: Check, deadline: float, start_weight: float
+) -> None:
     """Training starts from a copy of the towers, in which any adapter is folded in and any flag has acted."""
     with scratch_folder(Path(config.output_model_path), "adapt") as folder:
         with ledger.own_files():
             _write(start := folder / "start", towers, None)
         flags = {name: getattr(config, name) for name in ("batch_size", "learning_rate", "seed", "precision")}
         flags |= {"pretrained_model_path": start, "dropout": config.dropout}
-        if path := Tuning(flags, passages, random.Random(config.seed), folder).run_until(deadline):
+        tuning = Tuning(flags, passages, random.Random(config.seed), folder)
+        if path := tuning.run_until(deadline, check.seconds_per_query):
             with ledger.own_files():
                 _move_towards(towers, dict(read_checkpoint(path).tensors), 1 - start_weight)
 

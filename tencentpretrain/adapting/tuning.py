@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 _REHEARSED_STEPS = 6
 _FEWEST_STEPS = 10
+_LEAST_QUERIES_PER_PAIR = 6  # What a pair costs: it has three sentences, and a backward pass.
+_NO_TIME = "The budget leaves no time to train, so only the last layer is fitted"
 _MOST_PAIRS_PER_PASSAGE = 10
 _MOST_PAIRS = 1_000_000  # They are held in memory.
 _RECIPE = {"epochs_num": 1, "adam_bias_correction": True, "weight_decay": 0.0}
@@ -35,15 +37,19 @@ class Tuning:
         self._batch_size = max(2, min(flags["batch_size"], self._usable // 4))
         self._flags = _RECIPE | flags | {"batch_size": self._batch_size}
 
-    def run_until(self, deadline: float) -> Path | None:
+    def run_until(self, deadline: float, seconds_per_query: float) -> Path | None:
         """Return the tuned checkpoint, unless there is too little time or text."""
         if self._usable < 2:
             logger.warning("The passages are too short to make training pairs of")
             return None
+        fewest_pairs = (_REHEARSED_STEPS + _FEWEST_STEPS) * self._batch_size
+        if time.monotonic() + fewest_pairs * _LEAST_QUERIES_PER_PAIR * seconds_per_query > deadline:
+            logger.warning(_NO_TIME)
+            return None
         pace = pace_of(lambda: self._run("rehearsal", _REHEARSED_STEPS, report_steps=1))
         steps = int((deadline - time.monotonic() - pace.other_seconds) / pace.update_seconds)
         if steps < _FEWEST_STEPS:
-            logger.warning("The budget leaves no time to train, so only the last layer is fitted")
+            logger.warning(_NO_TIME)
             return None
         enough = ceil_div(min(_MOST_PAIRS, _MOST_PAIRS_PER_PASSAGE * self._usable), self._batch_size)
         if steps > enough:

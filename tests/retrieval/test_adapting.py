@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import tencentpretrain
 from tencentpretrain.adapting import run
 from tencentpretrain.adapting.lexical_map import bm25_weights, fit_map
 from tencentpretrain.adapting.pseudo_queries import Pieces, training_pairs
+from tencentpretrain.adapting.tuning import Tuning
 from tencentpretrain.data.cutting import Passage
 from tencentpretrain.retrieval.terms import Terms
 from tests.huggingface_models import random_model, transformers
@@ -76,6 +78,21 @@ def test_an_adapter_can_be_the_start_and_two_towers_leave_no_stale_export(space)
     assert "out.hf will not be written" in log
     assert "--learning_rate is needless" in log
     assert not Path("out.hf/config.json").exists()
+
+
+def test_the_check_leaves_short_texts_to_train_on(space):
+    rows = (json.dumps({"text": " ".join(WORDS[start : start + 9])}) for start in range(100))
+    space.write("short.jsonl", "\n".join(rows))
+    result = space.run(f"{ADAPT} plain --corpus_path short.jsonl")
+    assert json.loads(result.out)["queries"] == 64
+    assert "Training for 40 steps of 9 pairs" in result.log
+
+
+def test_nothing_is_rehearsed_if_no_training_could_follow(tmp_path, caplog):
+    tuning = Tuning({"batch_size": 8}, [Pieces("Title", ["A sentence."])] * 40, random.Random(0), tmp_path)
+    assert tuning.run_until(time.monotonic() + 60, seconds_per_query=0.1) is None
+    assert "no time to train" in caplog.text
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_heading_is_not_left_in_the_text_that_it_must_find():
