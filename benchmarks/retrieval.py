@@ -37,10 +37,10 @@ from tencentpretrain.model_builder import build_model
 from tencentpretrain.retrieval.index import Index
 from tencentpretrain.retrieval.searcher import Searcher
 from tencentpretrain.retrieval.towers import QUERY
+from tencentpretrain.runtime.hardware import Hardware, default_device
 from tencentpretrain.tokenizers import load_tokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-PRECISIONS = {"fp32": "float32", "bf16": "bfloat16"}
 
 
 def chapters() -> list[dict[str, str]]:
@@ -78,7 +78,8 @@ def indexing(folder: Path, documents: list[dict[str, str]], precision: str) -> I
     tencentpretrain.build_index(corpus_path=documents, precision=precision, **flags)
     ours, index = time.perf_counter() - started, Index(str(folder / "index"))
     texts = [index.passage(row).text for row in range(len(index))]
-    peer = SentenceTransformer(MODEL, model_kwargs={"dtype": PRECISIONS[precision]})
+    dtype = Hardware(default_device(), precision).dtype(training=False)
+    peer = SentenceTransformer(MODEL, model_kwargs={"dtype": dtype})
     yield {"side": "ours", "passages": len(texts), "seconds": ours, "our_ratio": 1.0}
     for batch_size in (8, 32):
         peer.encode(texts[:batch_size])
@@ -153,7 +154,7 @@ def main() -> None:
     parts = ["indexing", "size", "quality"]
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--chapters", type=int, default=40)
-    parser.add_argument("--precision", choices=PRECISIONS, default="fp32", help="of both sides in `indexing`")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="of both sides in `indexing`")
     parser.add_argument("--sets", nargs="+", default=["cranfield", "scifact"])
     parser.add_argument("--budget", default="15m")
     arguments, tables = parser.parse_args(), {}

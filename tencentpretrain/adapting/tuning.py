@@ -21,7 +21,6 @@ logger = logging.getLogger(__name__)
 _REHEARSED_STEPS = 6
 _FEWEST_STEPS = 10
 _LEAST_QUERIES_PER_PAIR = 6  # What a pair costs: it has three sentences, and a backward pass.
-_NO_TIME = "The budget leaves no time to train, so only the last layer is fitted"
 _MOST_PAIRS_PER_PASSAGE = 10
 _MOST_PAIRS = 1_000_000  # They are held in memory.
 _RECIPE = {"epochs_num": 1, "adam_bias_correction": True, "weight_decay": 0.0}
@@ -42,14 +41,9 @@ class Tuning:
         if self._usable < 2:
             logger.warning("The passages are too short to make training pairs of")
             return None
-        fewest_pairs = (_REHEARSED_STEPS + _FEWEST_STEPS) * self._batch_size
-        if time.monotonic() + fewest_pairs * _LEAST_QUERIES_PER_PAIR * seconds_per_query > deadline:
-            logger.warning(_NO_TIME)
-            return None
-        pace = pace_of(lambda: self._run("rehearsal", _REHEARSED_STEPS, report_steps=1))
-        steps = int((deadline - time.monotonic() - pace.other_seconds) / pace.update_seconds)
+        steps = self._steps_until(deadline, seconds_per_query)
         if steps < _FEWEST_STEPS:
-            logger.warning(_NO_TIME)
+            logger.warning("The budget leaves no time to train, so only the last layer is fitted")
             return None
         enough = ceil_div(min(_MOST_PAIRS, _MOST_PAIRS_PER_PASSAGE * self._usable), self._batch_size)
         if steps > enough:
@@ -58,6 +52,14 @@ class Tuning:
         logger.info("Training for %d steps of %d pairs", steps, self._batch_size)
         self._run("tuned", steps, report_steps=ceil_div(steps, 10))
         return self._folder / "tuned"
+
+    def _steps_until(self, deadline: float, seconds_per_query: float) -> int:
+        """A rehearsal tells how many fit, unless it would itself use the time up."""
+        fewest_pairs = (_REHEARSED_STEPS + _FEWEST_STEPS) * self._batch_size
+        if time.monotonic() + fewest_pairs * _LEAST_QUERIES_PER_PAIR * seconds_per_query > deadline:
+            return 0
+        pace = pace_of(lambda: self._run("rehearsal", _REHEARSED_STEPS, report_steps=1))
+        return int((deadline - time.monotonic() - pace.other_seconds) / pace.update_seconds)
 
     def _run(self, name: str, steps: int, report_steps: int) -> Path:
         pairs = training_pairs(self._passages, steps * self._batch_size, self._rng)

@@ -73,15 +73,14 @@ def choose_family(config: ModelConfig) -> Family:
     """Return a family that can express the model, which it can if the config comes back the same from it."""
     if config.encoder != "transformer" and config.target != ("clr",):
         raise InputError(f"no Hugging Face family has encoder {json.dumps(config.encoder)}")
-    kinds = {name: family.input_kind for name, family in str2family.items()}
-    if config.input_kind not in kinds.values():
+    candidates = [name for name, family in str2family.items() if family.input_kind == config.input_kind]
+    if not candidates:
         raise InputError(f"no Hugging Face family has the embedding {config.input_kind}")
     misfits = {}
-    for name in sorted(kinds, key=lambda name: name != config.huggingface_type):
-        if kinds[name] == config.input_kind:
-            misfits[name] = _misfits(str2family[name], config)
-            if not misfits[name]:
-                return str2family[name]
+    for name in sorted(candidates, key=lambda name: name != config.huggingface_type):
+        misfits[name] = _misfits(str2family[name], config)
+        if not misfits[name]:
+            return str2family[name]
     nearest = min(misfits, key=lambda name: len(misfits[name]))
     raise InputError(f"no Hugging Face family fits; the nearest, {nearest}, cannot have {', '.join(misfits[nearest])}")
 
